@@ -1,0 +1,35 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test lint bench clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits/demo.py
+
+test: .venv/installed
+	.venv/bin/pytest -n 3 $(ARGS)
+
+# mypy does not read package_dir, so it gets the installed layout as links.
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	mkdir -p build/typed/inferd
+	for name in ipc sdk runtime plugins tools; do ln -sfn ../../../$$name build/typed/inferd/$$name; done
+	cd build/typed && ../../.venv/bin/mypy --strict --config-file ../../pyproject.toml -p inferd
+
+bench: .venv/installed
+	.venv/bin/inferd bench $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+.venv-demo/installed: setup.cfg
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable '.[demo]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Shared memory, messages and channels: what every inferd process has in common."""

@@ -1,0 +1,124 @@
+"""Blocks: the memory behind buffers and arrays.
+
+Whatever may still read a block holds a reference to it: its DataInfo, a request in flight, an
+encoded value that refers to it, any array or memoryview. So there is one rule for reuse. A block
+goes back when the last reference does.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.ipc.segment import Segment
+
+ALIGNMENT = 64
+
+
+class Block:
+    """A range of a segment, or with no segment a piece of private memory."""
+
+    __slots__ = ("ledger", "loans", "memory", "offset", "on_return", "segment")
+
+    def __init__(
+        self,
+        memory: memoryview,
+        segment: Segment | None = None,
+        offset: int = 0,
+        on_return: Callable[[], None] | None = None,
+    ) -> None:
+        self.memory = memory  # does not keep the block alive: hand out `view` or `array` instead
+        self.segment = segment
+        self.offset = offset
+        self.on_return = on_return  # called from a finalizer
+        self.loans: list[tuple[int, int]] = []
+        self.ledger: dict[int, Any] | None = None  # lists this block under its id while it lives
+
+    @classmethod
+    def private(cls, length: int) -> Self:
+        """Aligned, writable memory that is not shared."""
+        raw = bytearray(length + ALIGNMENT)
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT
+        return cls(memoryview(raw)[start : start + length])
+
+    def view(self) -> memoryview:
+        return self.memory if self.on_return is None else self.array().data
+
+    def array(self) -> NDArray[np.uint8]:
+        if self.segment is not None:
+            return np.asarray(self)  # which makes this block the array's base
+        if isinstance(self.memory.obj, bytes):  # it came inside a message, at any address
+            aligned = self.private(len(self.memory)).memory
+            aligned[:] = self.memory
+            self.memory = aligned.toreadonly()
+        return np.frombuffer(self.memory, np.uint8)
+
+    @property
+    def address(self) -> int:
+        segment = self.segment
+        assert segment is not None
+        if not segment.address:
+            segment.address = np.frombuffer(segment.memory, np.uint8).ctypes.data
+        return segment.address + self.offset
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        data = (self.address, self.memory.readonly)
+        return {"version": 3, "typestr": "|u1", "shape": (len(self.memory),), "data": data}
+
+    def __del__(self) -> None:
+        if self.ledger is not None:
+            self.ledger.pop(id(self), None)
+        if self.on_return is not None:
+            self.on_return()
+
+
+Span = tuple[Block, int, int]  # start and length within the block
+Spans = tuple[Span, ...]  # a buffer, then the buffers that its encoded values refer to
+
+
+def span_of(array: NDArray[Any]) -> Span | None:
+    """Where in shared memory an array lies, if it lies there in one piece."""
+    base: object = array.base
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    if not isinstance(base, Block) or not array.flags.c_contiguous or not array.size:
+        return None
+    return base, array.__array_interface__["data"][0] - base.address, array.nbytes
+
+
+_returned = threading.Condition()
+_waiting: list[Spans] = []
+
+
+def lend(spans: Spans) -> None:
+    for block, start, length in spans:
+        block.loans.append((start, length))
+
+
+def end_loan(spans: Spans) -> None:
+    for block, start, length in spans:
+        block.loans.remove((start, length))
+    if _waiting:
+        with _returned:
+            _returned.notify_all()
+
+
+def is_lent(spans: Spans) -> bool:
+    return any(
+        loan == (start, length) or (loan[0] < start + length and start < loan[0] + loan[1])
+        for block, start, length in spans
+        for loan in tuple(block.loans)
+    )
+
+
+def wait_returned(spans: Spans, timeout: float | None) -> bool:
+    with _returned:
+        _waiting.append(spans)
+        try:
+            return _returned.wait_for(lambda: not is_lent(spans), timeout)
+        finally:
+            _waiting.remove(spans)

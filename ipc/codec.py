@@ -1,0 +1,256 @@
+"""Typed, portable values in a buffer.
+
+    "IFD1" | header length, u32 little-endian | header | blob | blob | ...
+
+The header is a MessagePack array of the values. An array, a DataInfo or a long string stands in it
+as an extension that gives its type and size. Its bytes are the next blob, which starts on the next
+multiple of 64; or, if it is in shared memory already, the next buffer that travels with this one.
+No offset is written down, so none can be wrong and no two values can overlap.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec.msgpack import Decoder, Ext
+from numpy.typing import NDArray
+
+from inferd.ipc.block import ALIGNMENT, Block, Span, Spans, span_of
+from inferd.ipc.datainfo import Data, DataInfo, spans_of
+from inferd.ipc.errors import InvalidInput, LimitExceeded
+from inferd.ipc.messages import MAX_INLINE, MAX_PARTS, Count, pack
+from inferd.ipc.named import copy_out
+
+MAX_DEPTH = 64
+MAX_HEADER = 16 * 2**20
+
+_PREFIX = struct.Struct("<4sI")
+_MAGIC = b"IFD1"
+
+_ARRAY, _SCALAR, _BUFFER, _BYTES, _TEXT, _SHARED_ARRAY, _SHARED_BUFFER = range(1, 8)
+
+# Long doubles are left out: their layout depends on the machine.
+_PORTABLE = re.compile(r"\|[biu]1|[<>]([iuf][248]|c8|c16|U[1-9]\d{0,7})|\|S[1-9]\d{0,7}")
+_KEYS = (str, int, float, bytes, bool, type(None))
+
+_header = Decoder(list[Any])
+_form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=32)]])
+
+
+def encode(*values: object) -> bytes:
+    """The values as plain bytes, with nothing left in shared memory."""
+    spans = encode_spans(values, Block.private, lambda block: False)
+    return bytes(spans[0][0].memory)
+
+
+def encode_spans(
+    values: Sequence[object], allocate: Callable[[int], Block], shareable: Callable[[Block], bool]
+) -> Spans:
+    """Write the values to a new block, and refer to those in blocks that are `shareable`."""
+    writer = _Writer(shareable)
+    try:
+        header = pack([writer.describe(value, 0) for value in values])
+    except OverflowError:
+        raise InvalidInput("cannot encode an int that needs more than 64 bits") from None
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"cannot encode a str that is not valid Unicode: {error}") from None
+    _check_header(len(header))
+    end = start = _PREFIX.size + len(header)
+    for _, size in writer.blobs:
+        end += -end % ALIGNMENT + size
+    block = allocate(end)
+    memory = block.memory
+    memory[:start] = _PREFIX.pack(_MAGIC, len(header)) + header
+    for blob, size in writer.blobs:
+        padding = -start % ALIGNMENT
+        memory[start : start + padding] = bytes(padding)
+        start += padding
+        if isinstance(blob, tuple):
+            copy_out(memory[start : start + size], blob[0], blob[1])
+        elif size:
+            np.ndarray(blob.shape, blob.dtype, memory, start)[...] = blob
+        start += size
+    return ((block, 0, end), *writer.shared)
+
+
+def decode(data: Data) -> tuple[Any, ...]:
+    """The values in a buffer. Arrays are views of it, and stay valid after it is freed."""
+    spans = spans_of(data)
+    block, start, length = spans[0]
+    memory = block.memory[start : start + length]
+    magic, size = _PREFIX.unpack_from(memory) if length >= _PREFIX.size else (b"", 0)
+    if magic != _MAGIC:
+        raise InvalidInput(f"these {length} bytes are not encoded values")
+    _check_header(size)
+    reader = _Reader(spans, _PREFIX.size + size)
+    try:
+        # A copy, because the sender can change shared memory while the parser is in it.
+        header = _header.decode(bytes(memory[_PREFIX.size : reader.used]))
+        values = tuple([reader.restore(value, 0) for value in header])
+    except InvalidInput:
+        raise
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+        raise InvalidInput(f"the encoded values are damaged: {error}") from None
+    if reader.used != length:
+        raise InvalidInput(f"the encoded values take {reader.used} bytes, not the {length} given")
+    return values
+
+
+class _Writer:
+    def __init__(self, shareable: Callable[[Block], bool]) -> None:
+        self._shareable = shareable
+        self.blobs: list[tuple[Span | NDArray[Any], int]] = []
+        self.shared: list[Span] = []
+
+    def describe(self, value: object, depth: int) -> object:
+        """What stands for a value in the header."""
+        if type(value) is np.ndarray:
+            return self._array(value)
+        if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+            self.blobs.append((np.asarray(value), value.nbytes))
+            return _extension(_SCALAR, value.dtype, ())
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int | float):
+            return int(value) if isinstance(value, int) else float(value)
+        if isinstance(value, str):
+            text = str.encode(value)
+            return text.decode() if len(text) <= MAX_INLINE else self._bytes(_TEXT, text)
+        if isinstance(value, bytes | bytearray | memoryview):
+            short = memoryview(value).nbytes <= MAX_INLINE
+            return bytes(value) if short else self._bytes(_BYTES, value)
+        if isinstance(value, DataInfo):
+            return self._bytes(_BUFFER, value)
+        if isinstance(value, list | tuple | dict):
+            if depth >= MAX_DEPTH:
+                raise _too_deep()
+            if isinstance(value, dict):
+                return {_key(key): self.describe(item, depth + 1) for key, item in value.items()}
+            return [self.describe(item, depth + 1) for item in value]
+        if isinstance(value, np.memmap):
+            return self._array(np.asarray(value))
+        raise InvalidInput(f"cannot encode a value of type {type(value).__name__}")
+
+    def _array(self, array: NDArray[Any]) -> Ext:
+        span = None if array.base is None else span_of(array)
+        if span is not None and self._share(span):
+            return _extension(_SHARED_ARRAY, array.dtype, array.shape)
+        self.blobs.append((array if span is None else span, array.nbytes))
+        return _extension(_ARRAY, array.dtype, array.shape)
+
+    def _bytes(self, code: int, data: Data) -> Ext:
+        span, *referred = spans_of(data)
+        if referred:
+            raise InvalidInput("cannot encode a DataInfo whose own values refer to other buffers")
+        if code == _BUFFER and self._share(span):
+            code = _SHARED_BUFFER
+        else:
+            self.blobs.append((span, span[2]))
+        return _extension(code, np.dtype(np.uint8), (span[2],))
+
+    def _share(self, span: Span) -> bool:
+        """Past the limit on a message's buffers, values are copied like any others."""
+        if len(self.shared) + 1 >= MAX_PARTS or not self._shareable(span[0]):
+            return False
+        self.shared.append(span)
+        return True
+
+
+class _Reader:
+    def __init__(self, spans: Spans, used: int) -> None:
+        self._body = spans[0]
+        self._shared: Iterator[Span] = iter(spans[1:])
+        self.used = used
+
+    def restore(self, value: Any, depth: int) -> object:
+        kind = type(value)
+        if kind is Ext:
+            return self._extension(value)
+        if kind in _KEYS:
+            return value
+        if kind not in (list, dict):
+            raise InvalidInput(f"encoded values cannot hold a {kind.__name__}")
+        if depth >= MAX_DEPTH:
+            raise _too_deep()
+        if kind is list:
+            return [self.restore(item, depth + 1) for item in value]
+        return {_key(key): self.restore(item, depth + 1) for key, item in value.items()}
+
+    def _extension(self, extension: Ext) -> object:
+        code = extension.code
+        dtype, shape, size = _parse(bytes(extension.data))
+        block, start, _ = span = self._next_shared(size) if code > _TEXT else self._next_blob(size)
+        if code in (_ARRAY, _SHARED_ARRAY):
+            return np.ndarray(shape, dtype, block.array(), start)
+        if code in (_BUFFER, _SHARED_BUFFER):
+            return DataInfo((span,), must_free=False)
+        raw = bytes(block.memory[start : start + size])
+        if code == _SCALAR and not shape and dtype.kind in "biufc":
+            return np.frombuffer(raw, dtype)[0]
+        if code in (_BYTES, _TEXT):
+            return raw if code == _BYTES else raw.decode()
+        raise InvalidInput(f"encoded values cannot hold extension type {code}")
+
+    def _next_blob(self, size: int) -> Span:
+        block, start, length = self._body
+        offset = self.used + -self.used % ALIGNMENT
+        self.used = offset + size
+        if self.used > length:
+            raise InvalidInput(f"the encoded values need {self.used} bytes; {length} were given")
+        return block, start + offset, size
+
+    def _next_shared(self, size: int) -> Span:
+        span = next(self._shared, None)
+        if span is None or span[2] != size:
+            raise InvalidInput(
+                f"an encoded value refers to a shared buffer of {size} bytes that did not come "
+                "with it: pass the DataInfo itself, not a copy of its bytes"
+            )
+        return span
+
+
+@lru_cache(maxsize=256)
+def _extension(code: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ext:
+    if not _PORTABLE.fullmatch(dtype.str):
+        raise InvalidInput(f"cannot encode numpy values of type {dtype}")
+    return Ext(code, pack((dtype.str, shape)))
+
+
+def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    if len(form) > 512:  # which also bounds what the cache holds
+        raise InvalidInput(f"the encoded values are damaged: a type takes {len(form)} bytes")
+    return _parse_short(form)
+
+
+@lru_cache(maxsize=256)
+def _parse_short(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    name, shape = _form.decode(form)
+    if not _PORTABLE.fullmatch(name):
+        raise InvalidInput(f"encoded values cannot hold an array of type {name!r}")
+    dtype = np.dtype(name)
+    return dtype, shape, math.prod(shape) * dtype.itemsize
+
+
+def _key(key: object) -> object:
+    if type(key) not in _KEYS:
+        raise InvalidInput(f"cannot encode a dict key of type {type(key).__name__}")
+    return key
+
+
+def _check_header(size: int) -> None:
+    if size > MAX_HEADER:
+        raise LimitExceeded(
+            f"lists, dicts and short values take {size} bytes, past the limit of {MAX_HEADER}; "
+            "put bulk data in arrays"
+        )
+
+
+def _too_deep() -> InvalidInput:
+    return InvalidInput(f"values are nested more than {MAX_DEPTH} deep, which is the limit")

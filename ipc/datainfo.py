@@ -1,0 +1,171 @@
+"""DataInfo: one buffer with one owner."""
+
+import math
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from inferd.ipc.block import Block, Spans, is_lent, wait_returned
+from inferd.ipc.errors import InvalidInput, OwnershipError
+
+Shape = int | Sequence[int]
+
+
+class DataInfo:
+    """A buffer. Whoever allocates or receives one frees it, with `free` or a `with` block."""
+
+    __slots__ = ("__weakref__", "_must_free", "_spans", "length")
+
+    _GONE = "was freed"
+
+    def __init__(self, spans: Spans, must_free: bool = True) -> None:
+        self._spans: Spans | None = spans
+        self._must_free = must_free
+        self.length = spans[0][2]
+
+    def spans(self) -> Spans:
+        """The memory of this buffer. For inferd's own use."""
+        if self._spans is None:
+            raise OwnershipError(f"this buffer of {self.length} bytes {self._GONE}")
+        return self._spans
+
+    @property
+    def data(self) -> memoryview:
+        """The bytes, in place. Those of a result and of a plugin's input are read-only."""
+        block, start, length = self.spans()[0]
+        return block.view()[start : start + length]
+
+    def array(self, dtype: DTypeLike = "uint8", shape: Shape = -1) -> NDArray[Any]:
+        """The bytes as an array, in place. A shape without -1 may cover just the start."""
+        block, start, length = self.spans()[0]
+        kind, dims = plain_dtype(dtype), dimensions(shape)
+        size = length if -1 in dims else math.prod(dims) * kind.itemsize
+        try:
+            return block.array()[start : start + min(size, length)].view(kind).reshape(dims)
+        except ValueError:
+            raise InvalidInput(
+                f"a buffer of {length} bytes does not hold {kind} of shape {dims}"
+            ) from None
+
+    def view(self, offset: int, length: int) -> "DataInfo":
+        """A part of this buffer, such as one slot of a ring. It needs no freeing of its own."""
+        self.spans()
+        offset, length = operator.index(offset), operator.index(length)
+        if offset < 0 or length < 0 or offset + length > self.length:
+            raise InvalidInput(
+                f"{length} bytes at offset {offset} are outside this buffer of {self.length} bytes"
+            )
+        return _View(self, offset, length)
+
+    @property
+    def lent(self) -> bool:
+        """Whether a worker may still read any of these bytes."""
+        return is_lent(self.spans())
+
+    def wait_returned(self, timeout: float | None = None) -> bool:
+        """Wait until the buffer is no longer lent. False means that the time ran out."""
+        return wait_returned(self.spans(), timeout)
+
+    def free(self) -> None:
+        """Give the buffer up. Its memory is reused once no loan, array or memoryview is left."""
+        if self._spans is None:
+            raise OwnershipError(f"this buffer of {self.length} bytes was freed already")
+        self._spans = None
+
+    def __bytes__(self) -> bytes:
+        block, start, length = self.spans()[0]
+        return bytes(block.memory[start : start + length])
+
+    def __enter__(self) -> Self:
+        self.spans()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._spans is not None:
+            self.free()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a DataInfo has one owner and cannot be copied; bytes(buffer) can")
+
+    def __repr__(self) -> str:
+        return f"<DataInfo of {self.length} bytes{', freed' if self._spans is None else ''}>"
+
+    def __del__(self) -> None:
+        if self._must_free and self._spans is not None:
+            self.free()
+            message = f"a DataInfo of {self.length} bytes was never freed"
+            warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
+
+
+class _View(DataInfo):
+    """Holds its parent and not the memory, so that freeing the parent is enough."""
+
+    __slots__ = ("_offset", "_parent")
+
+    def __init__(self, parent: DataInfo, offset: int, length: int) -> None:
+        self._spans = ()
+        self._must_free = False
+        self._parent = parent
+        self._offset = offset
+        self.length = length
+
+    def spans(self) -> Spans:
+        super().spans()
+        block, start, _ = self._parent.spans()[0]
+        return ((block, start + self._offset, self.length),)
+
+
+class Borrowed(DataInfo):
+    """A plugin's input, which is its to read until it answers."""
+
+    __slots__ = ()
+
+    _GONE = "was only borrowed until the answer; copy what you need to keep"
+
+    def free(self) -> None:
+        raise OwnershipError("a plugin borrows its input and cannot free it")
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def revoke(self) -> None:
+        self._spans = None
+
+
+Data = DataInfo | bytes | bytearray | memoryview | NDArray[Any]
+
+
+def spans_of(data: Data) -> Spans:
+    """The memory behind anything that can be sent. Bytes that are not a DataInfo are not copied."""
+    if isinstance(data, DataInfo):
+        return data.spans()
+    try:
+        memory = memoryview(data)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise InvalidInput(f"expected a DataInfo or bytes, not {type(data).__name__}") from None
+    if type(data) is not bytes:
+        if "O" in memory.format:
+            raise InvalidInput("an array of Python objects has no bytes to send")
+        flat = memory.c_contiguous and memory.nbytes
+        memory = memory.cast("B") if flat else memoryview(memory.tobytes())
+    return ((Block(memory), 0, len(memory)),)
+
+
+def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        kind = np.dtype(dtype)
+    except TypeError as error:
+        raise InvalidInput(str(error)) from None
+    if kind.hasobject:
+        raise InvalidInput("shared memory cannot hold Python objects")
+    return kind
+
+
+def dimensions(shape: Shape) -> tuple[int, ...]:
+    if isinstance(shape, int | np.integer):
+        return (int(shape),)
+    return tuple(map(operator.index, shape))

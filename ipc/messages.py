@@ -1,0 +1,229 @@
+"""What clients exchange with the server and with workers.
+
+Each message is a MessagePack array: its tag, then its fields in order.
+"""
+
+import operator
+from enum import IntEnum
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from inferd.ipc.errors import BY_NAME, InferdError, ProtocolError
+
+PROTOCOL = 1
+
+MAX_MESSAGE = 32 * 1024
+MAX_INLINE = 4096  # the largest payload that travels inside its message
+MAX_PARTS = 256  # a payload's buffer and those that it refers to
+MAX_TIDY = 1024  # handles, and segments, in one message
+MAX_TEXT = 4000  # characters of an error message
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Name = Annotated[str, Meta(max_length=256)]
+ChannelName = Literal["zmq", "lane"]
+
+
+class Message(Struct, array_like=True, gc=False):
+    """The base of all messages."""
+
+
+class Failure(Message):
+    """An error on its way to another process."""
+
+    error: str
+    code: int
+    message: str
+    origin: str
+
+    @classmethod
+    def of(cls, error: InferdError) -> Self:
+        known = (base.__name__ for base in type(error).__mro__ if base in BY_NAME.values())
+        text = str(error).encode(errors="backslashreplace").decode()
+        return cls(next(known, "InferdError"), int(error.code), text[:MAX_TEXT], error.origin)
+
+    def exception(self) -> InferdError:
+        error = BY_NAME.get(self.error, InferdError)(self.message, self.code)
+        error.origin = self.origin
+        return error
+
+
+class TensorSpec(Struct, array_like=True, frozen=True):
+    """One input or output of a model.
+
+    A free dimension is None, and so is the shape of a tensor of unknown rank. A quantised tensor
+    stands for `(value - zero_point) * scale`.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None
+    scale: float | None = None
+    zero_point: int = 0
+
+
+class EngineInfo(Struct, array_like=True, frozen=True):
+    """What a worker knows once its plugin has loaded."""
+
+    plugin: str
+    version: int
+    stateless: bool
+    asynchronous: bool
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    backend: str  # what runs the engine's model; empty if it has none
+
+
+# Between client and worker.
+
+
+class Op(IntEnum):
+    PROCESS = 0
+    PREPARE = 1
+    SET_OPTION = 2
+    GET_OPTION = 3
+    RELEASE = 4
+
+
+class Ref(Message):
+    """A range of one of the sender's segments. A result's has the handle that frees it."""
+
+    segment: Count
+    offset: Count
+    length: Count
+    handle: Count = 0
+
+
+Payload = Annotated[list[bytes | Ref], Meta(max_length=MAX_PARTS)]
+
+
+class Call(Message, tag=1):
+    id: Count
+    op: Op
+    deadline: float  # on CLOCK_MONOTONIC
+    option: int | Name  # for PROCESS, the operation
+    payload: Payload
+    free: list[int]
+
+
+class Reply(Message, tag=2):
+    id: Count
+    payload: Payload
+    failure: Failure | None = None
+
+
+class Cancel(Message, tag=3):
+    id: Count
+
+
+class Tidy(Message, tag=4):
+    """Results that the client is done with, and segments that the sender has retired."""
+
+    free: list[int]
+    retire: list[int]
+
+
+class Share(Message, tag=5):
+    """Carries a segment's descriptor. Travels on the link, whatever the channel."""
+
+    segment: Count
+    size: Count
+
+
+class Bye(Message, tag=6):
+    """The worker is leaving in good order. No call that is still unanswered has started."""
+
+    reason: str
+
+
+ToWorker = Call | Cancel | Tidy | Share
+FromWorker = Reply | Tidy | Share | Bye
+
+
+# Between client and server.
+
+
+class Hello(Message, tag=16):
+    """A client's first message. It and `Refused` keep their form in every protocol version."""
+
+    protocol: int
+
+
+class Welcome(Message, tag=17):
+    pid: int
+
+
+class Refused(Message, tag=18):
+    """Answers the question `id`, or with id 0 ends the connection."""
+
+    id: Count
+    failure: Failure
+
+
+class Open(Message, tag=19):
+    id: Count
+    engine: Name
+    channel: ChannelName
+    priority: Annotated[int, Meta(ge=-100, le=100)] = 0
+    latest_only: bool = False
+    poll: bool = True
+
+
+class Opened(Message, tag=20):
+    """Carries the client's end of the link."""
+
+    id: Count
+    engine: str
+    address: str  # of the worker's ROUTER socket; empty for the lane
+    token: bytes
+    max_in_flight: int
+    trust_named_segments: bool
+    info: EngineInfo
+
+
+class Lost(Message, tag=21):
+    """Ends sessions, named by the ids that opened them."""
+
+    sessions: list[int]
+    engine: str
+    cause: str
+    died: bool  # false if the worker lives, and dropped the session
+    running_session: int = 0
+    running_call: int = 0
+
+
+class GetStatus(Message, tag=22):
+    id: Count
+
+
+class Report(Message, tag=23):
+    id: Count
+    body: dict[str, Any]
+
+
+class CountBuffers(Message, tag=24):
+    """Asks the client for a `BufferCount`."""
+
+
+class BufferCount(Message, tag=25):
+    """The client's live buffers. Results in a worker's segments are the worker's to count."""
+
+    live: Count
+    bytes: Count
+
+
+ToServer = Hello | Open | GetStatus | BufferCount
+FromServer = Welcome | Refused | Opened | Lost | Report | CountBuffers
+
+T = TypeVar("T")
+
+pack = msgspec.msgpack.Encoder(enc_hook=operator.index).encode  # the hook takes kinds of int
+
+
+def unpack(decoder: "msgspec.msgpack.Decoder[T]", data: bytes | memoryview) -> T:
+    """Validate a message that has just arrived."""
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed message: {error}") from None

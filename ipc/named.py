@@ -1,0 +1,101 @@
+"""Named POSIX segments: buffers that programs outside inferd can make or read.
+
+They cannot be sealed, and reading the mapping of one that has shrunk raises SIGBUS. So inferd
+reads them through their descriptor, where shrinking is a short read.
+"""
+
+import os
+from contextlib import suppress
+
+import posix_ipc
+
+from inferd.ipc.block import Block
+from inferd.ipc.datainfo import DataInfo
+from inferd.ipc.errors import AccessDenied, InvalidInput, LimitExceeded
+from inferd.ipc.segment import Segment
+
+
+class Created(DataInfo):
+    """A named segment that this process made. Freeing it removes the name."""
+
+    __slots__ = ("_name", "_pid")
+
+    def __init__(self, block: Block, name: str) -> None:
+        super().__init__(((block, 0, len(block.memory)),))
+        self._name = name
+        self._pid = os.getpid()
+
+    def free(self) -> None:
+        super().free()
+        if os.getpid() == self._pid:
+            with suppress(posix_ipc.ExistentialError):
+                posix_ipc.unlink_shared_memory(self._name)
+
+
+def create(name: str, length: int, mode: int) -> DataInfo:
+    if length <= 0:
+        raise InvalidInput(f"the named segment {name!r} needs a positive length, not {length}")
+    memory = _open(name, posix_ipc.O_CREX, read_only=False)
+    try:
+        os.fchmod(memory.fd, mode)
+        os.posix_fallocate(memory.fd, 0, length)
+    except OSError as error:
+        memory.close_fd()
+        memory.unlink()
+        raise LimitExceeded(
+            f"/dev/shm has no room for {name!r}, {length} bytes: {error.strerror}"
+        ) from None
+    segment = Segment(memory.fd, length, writable=True, name=name)
+    return Created(Block(segment.memory, segment), memory.name)
+
+
+def attach(name: str) -> DataInfo:
+    """Open a named segment: for writing too, if its permissions allow."""
+    try:
+        memory, writable = _open(name, 0, read_only=False), True
+    except AccessDenied:
+        memory, writable = _open(name, 0, read_only=True), False
+    size = memory.size
+    if not size:
+        memory.close_fd()
+        raise InvalidInput(f"the named segment {name!r} is empty")
+    segment = Segment(memory.fd, size, writable, name)
+    return DataInfo(((Block(segment.memory, segment), 0, size),))
+
+
+def copy_out(target: memoryview, block: Block, start: int) -> None:
+    """Fill `target` from any block, without touching the mapping of a named segment."""
+    segment = block.segment
+    if segment is None or segment.name is None:
+        target[:] = block.memory[start : start + len(target)]
+        return
+    offset = block.offset + start
+    while target:
+        count = os.preadv(segment.fd, [target], offset)
+        if not count:
+            raise _shrunk(segment)
+        target, offset = target[count:], offset + count
+
+
+def check_size(segment: Segment) -> None:
+    if os.fstat(segment.fd).st_size < segment.size:
+        raise _shrunk(segment)
+
+
+def _shrunk(segment: Segment) -> InvalidInput:
+    now = os.fstat(segment.fd).st_size
+    return InvalidInput(
+        f"the named segment {segment.name!r} has shrunk from {segment.size} to {now} bytes"
+    )
+
+
+def _open(name: str, flags: int, read_only: bool) -> posix_ipc.SharedMemory:
+    try:
+        return posix_ipc.SharedMemory("/" + name.removeprefix("/"), flags, read_only=read_only)
+    except posix_ipc.ExistentialError:
+        state = "exists already" if flags else "does not exist"
+        raise InvalidInput(f"the named segment {name!r} {state}") from None
+    except posix_ipc.PermissionsError:
+        raise AccessDenied(f"user {os.geteuid()} may not open the named segment {name!r}") from None
+    except (ValueError, OSError) as error:
+        raise InvalidInput(f"cannot open the named segment {name!r}: {error}") from None

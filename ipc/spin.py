@@ -1,0 +1,51 @@
+"""The lane's short poll before sleeping.
+
+Waking a sleeping thread takes longer than many models run, so each side first polls for about as
+long as its recent waits took. It yields between polls, which lets the other side run if they share
+a core. A yield that comes back late means that other work wants the core; polling then loses a
+whole time slice on every call, so it stops for a while.
+"""
+
+from collections.abc import Callable
+from os import sched_yield
+from time import monotonic
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LONGEST_POLL = 500e-6
+_MARGIN = 60e-6
+_SLOW_YIELD = 700e-6  # just under the scheduler's shortest time slice
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+
+
+class Spinner:
+    def __init__(self) -> None:
+        self._budget = _LONGEST_POLL
+        self._paused_until = 0.0
+        self._pause = _SHORTEST_PAUSE
+
+    def spin(self, poll: Callable[[float], T], since: float) -> T | None:
+        """Call `poll(0)` until it returns something true, or the budget is spent."""
+        if not self._budget or since < self._paused_until:
+            return None
+        before, give_up = since, since + self._budget
+        while before < give_up:
+            if ready := poll(0):
+                return ready
+            sched_yield()
+            now = monotonic()
+            if now - before > _SLOW_YIELD:
+                again = now - self._paused_until < 2 * _SHORTEST_PAUSE
+                self._pause = min(self._pause * 4, _LONGEST_PAUSE) if again else _SHORTEST_PAUSE
+                self._paused_until = now + self._pause
+                break
+            before = now
+        return None
+
+    def learn(self, waited: float) -> None:
+        """Note how long a wait took, polling and sleeping together."""
+        if waited > _LONGEST_POLL:
+            self._budget = self._budget / 2 if self._budget > _MARGIN else 0.0
+        else:
+            self._budget = min(max(2 * waited + _MARGIN, self._budget * 0.9), _LONGEST_POLL)

@@ -1,0 +1,125 @@
+"""One end of a session: messages in order, and the segments that they name."""
+
+from collections import deque
+from collections.abc import Callable
+
+from inferd.ipc.block import Block, Span
+from inferd.ipc.channel import Link
+from inferd.ipc.errors import InvalidInput, LimitExceeded, ProtocolError
+from inferd.ipc.messages import MAX_TIDY, Message, Ref, Tidy, pack
+from inferd.ipc.segment import Segment
+
+MAX_SEGMENTS = 512  # that one side of a session may have shared at a time
+
+
+class Wire:
+    """`transmit` is the channel's send. `poke` asks the owner to call `tidy` soon."""
+
+    def __init__(
+        self, link: Link, transmit: Callable[[bytes], None], poke: Callable[[], None]
+    ) -> None:
+        self.link = link
+        self.outbox: deque[bytes | Segment] = deque()
+        self.freed: deque[int] = deque()  # handles of the other side's results
+        self._transmit = transmit
+        self._poke = poke
+        self._shared: dict[int, set[Callable[[int], None]]] = {}
+        self._retired: deque[int] = deque()
+
+    def send(self, message: Message) -> None:
+        self.outbox.append(pack(message))
+        if not self.flush():
+            self._poke()
+
+    def flush(self) -> bool:
+        """Send what there is room for, and say whether that was all."""
+        outbox = self.outbox
+        try:
+            while outbox:
+                item = outbox[0]
+                if isinstance(item, bytes):
+                    self._transmit(item)
+                else:
+                    self.link.share(item)
+                outbox.popleft()
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            outbox.clear()  # the reading side is about to find that the peer is gone
+        return True
+
+    def refer(self, span: Span, handle: int = 0) -> bytes | Ref:
+        """A part of a payload. Its segment is shared ahead of the next message."""
+        block, start, length = span
+        segment = block.segment
+        if segment is None:
+            return bytes(block.memory[start : start + length])
+        if segment.id not in self._shared:
+            if len(self._shared) >= MAX_SEGMENTS:
+                self.tidy()
+            if len(self._shared) >= MAX_SEGMENTS:
+                raise LimitExceeded(f"a session can use at most {MAX_SEGMENTS} segments at a time")
+            self._shared[segment.id] = segment.on_retire
+            segment.on_retire.add(self._on_retire)
+            self.outbox.append(segment)
+        return Ref(segment.id, block.offset + start, length, handle)
+
+    def resolve(self, part: bytes | Ref, on_return: Callable[[], None] | None = None) -> Span:
+        """The memory behind a part of a payload that has arrived."""
+        if isinstance(part, bytes):
+            return Block(memoryview(part)), 0, len(part)
+        segment = self.link.segments.get(part.segment) or self._overtaken(part.segment)
+        end = part.offset + part.length
+        if end > segment.size:
+            raise InvalidInput(
+                f"{part.length} bytes at offset {part.offset} are outside "
+                f"segment {part.segment} of {segment.size} bytes"
+            )
+        block = Block(segment.memory[part.offset : end], segment, part.offset, on_return)
+        return block, 0, part.length
+
+    def free(self, handle: int) -> None:
+        """Give a result back with the next message. Safe in a finalizer."""
+        self.freed.append(handle)
+        self._poke()
+
+    def take_freed(self) -> list[int]:
+        return _take(self.freed) if self.freed else []
+
+    def forget(self, retired: list[int]) -> None:
+        """Let go of segments that the other side has retired."""
+        for segment in retired:
+            if segment not in self.link.segments:
+                self._overtaken(segment)
+            del self.link.segments[segment]
+
+    def tidy(self) -> bool:
+        """Send what waits to be sent, and say whether that was all."""
+        while self.freed or self._retired:
+            retired = _take(self._retired)
+            for segment in retired:
+                self._shared.pop(segment, None)
+            self.outbox.append(pack(Tidy(self.take_freed(), retired)))
+        return self.flush()
+
+    def close(self) -> None:
+        """Let go of everything but the link."""
+        for on_retire in self._shared.values():
+            on_retire.discard(self._on_retire)
+        self._shared.clear()
+        self.outbox.clear()
+        self.link.segments.clear()
+
+    def _overtaken(self, segment: int) -> Segment:
+        """A segment that was shared before its message was sent, and so is waiting on the link."""
+        if self.link.receive() is not None or segment not in self.link.segments:
+            raise ProtocolError(f"a message names segment {segment}, which was not shared")
+        return self.link.segments[segment]
+
+    def _on_retire(self, segment: int) -> None:
+        self._retired.append(segment)
+        self._poke()
+
+
+def _take(queue: deque[int]) -> list[int]:
+    return [queue.popleft() for _ in range(min(len(queue), MAX_TIDY))]

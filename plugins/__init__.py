@@ -1,0 +1,1 @@
+"""Everything that knows a model format, a device or an algorithm."""

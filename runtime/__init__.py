@@ -1,0 +1,1 @@
+"""The service itself: supervisor, server and worker."""

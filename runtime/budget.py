@@ -1,0 +1,38 @@
+"""A worker's side of the service's account of shared memory."""
+
+import socket
+import threading
+
+from inferd.ipc import packets
+from inferd.ipc.errors import LimitExceeded
+from inferd.ipc.messages import MAX_MESSAGE, pack, unpack
+from inferd.runtime.control import Reserve, Verdict, decoder
+
+_decoder = decoder(Verdict)
+
+
+class Account:
+    """A blocking line to the server, for any thread. Only a pool's growth uses it."""
+
+    def __init__(self) -> None:
+        self._sock, self.servers_end = packets.pair()
+        self._lock = threading.Lock()
+
+    def change(self, session: int, size: int) -> None:
+        with self._lock:
+            self._sock.send(pack(Reserve(session, size)), socket.MSG_NOSIGNAL)
+            refusal = unpack(_decoder, self._sock.recv(MAX_MESSAGE)).refusal if size > 0 else None
+        if refusal is not None:
+            raise LimitExceeded(refusal)
+
+
+class SessionBudget:
+    def __init__(self, account: Account, session: int) -> None:
+        self._account = account
+        self._session = session
+
+    def take(self, size: int) -> None:
+        self._account.change(self._session, size)
+
+    def give_back(self, size: int) -> None:
+        self._account.change(self._session, -size)

@@ -1,0 +1,137 @@
+"""What the service's own processes say to each other. None of it is a public interface."""
+
+from typing import Any
+
+from msgspec.msgpack import Decoder
+
+from inferd.ipc.messages import EngineInfo, Message, Open
+from inferd.runtime.config import Source
+from inferd.runtime.settings import Config, EngineConfig
+from inferd.runtime.tables import convert_size
+
+CONTROL_FD = "INFERD_CONTROL_FD"
+
+
+def decoder(kinds: Any) -> "Decoder[Any]":
+    return Decoder(kinds, dec_hook=convert_size)
+
+
+class Ping(Message, tag=True):
+    pass
+
+
+class Drain(Message, tag=True):
+    """Finish what has been accepted, then exit."""
+
+    reason: str
+
+
+# Between supervisor and server.
+
+
+class Boot(Message, tag=True):
+    folder: str
+    source: Source
+    config: Config
+    restarts: int
+
+
+class Up(Message, tag=True):
+    """Clients can connect, and preloaded engines can answer or have failed."""
+
+
+class Spawn(Message, tag=True):
+    """Carries the new worker's end of its control socket."""
+
+    child: int
+    label: str
+
+
+class Spawned(Message, tag=True):
+    child: int
+    pid: int
+
+
+class Signal(Message, tag=True):
+    child: int
+    number: int
+
+
+class Exited(Message, tag=True):
+    child: int
+    cause: str  # reads on from "the worker ..."
+
+
+ToSupervisor = Up | Spawn | Signal | Ping
+FromSupervisor = Boot | Spawned | Exited | Ping | Drain
+
+
+# Between server and worker.
+
+
+class Load(Message, tag=True):
+    name: str
+    engine: EngineConfig
+    service: Config  # without its engines
+    folder: str  # of the sockets
+    base: str  # of relative paths
+
+
+class Loaded(Message, tag=True):
+    """Carries the worker's status page, and the server's end of its budget socket."""
+
+    info: EngineInfo
+
+
+class LoadError(Message, tag=True):
+    message: str
+
+
+class Attach(Message, tag=True):
+    """Carries the worker's end of the link."""
+
+    session: int
+    client: int
+    uid: int
+    pid: int
+    guest: bool  # admitted by the engine's `allow` alone
+    token: bytes
+    request: Open
+
+
+class Attached(Message, tag=True):
+    session: int
+    address: str
+
+
+class Detach(Message, tag=True):
+    """The session's client is gone."""
+
+    session: int
+
+
+class Detached(Message, tag=True):
+    session: int
+    fault: str | None  # why the worker dropped it
+
+
+class Leaving(Message, tag=True):
+    """The worker will exit of its own accord."""
+
+    reason: str
+    idle: bool
+
+
+ToWorker = Load | Attach | Detach | Ping | Drain
+FromWorker = Loaded | LoadError | Attached | Detached | Leaving
+
+
+class Reserve(Message, tag=True):
+    """Changes a session's shared memory. The server answers an increase with a `Verdict`."""
+
+    session: int
+    size: int
+
+
+class Verdict(Message, tag=True):
+    refusal: str | None

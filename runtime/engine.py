@@ -1,0 +1,143 @@
+"""An engine: moves its workers towards the wanted number, and gives them sessions."""
+
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
+from inferd.ipc.loop import Timer
+from inferd.runtime import page
+from inferd.runtime.backoff import Backoff, LoadFailure
+from inferd.runtime.clients import SessionRecord
+from inferd.runtime.control import Leaving
+from inferd.runtime.handle import WorkerHandle
+from inferd.runtime.log import log
+from inferd.runtime.settings import Config
+
+if TYPE_CHECKING:
+    from inferd.runtime.server import Server
+
+
+class Engine:
+    def __init__(self, server: "Server", name: str, service: Config) -> None:
+        self.server = server
+        self.name = name
+        self.service = service
+        self.config = service.engines[name]
+        self.workers: list[WorkerHandle] = []
+        self.waiting: list[SessionRecord] = []  # for want of a worker that is loading or ready
+        self.wanted = False
+        self.retired = False
+        self.error: str | None = None  # the latest
+        self.restarts = 0
+        self.requests = self.errors = 0  # of workers that are gone
+        self.histogram = [0] * page.BUCKETS
+        self._backoff = Backoff()
+        self._delay: Timer | None = None
+
+    def __str__(self) -> str:
+        return f"engine {self.name!r}"
+
+    @property
+    def state(self) -> str:
+        if any(worker.state == "ready" for worker in self.workers):
+            return "ready"
+        if self._backoff.parked_at is not None:
+            return "failed"
+        if not self.wanted:
+            return "idle"
+        return "restarting" if self.error else "loading"
+
+    def start(self) -> None:
+        self.wanted = self._backoff.may_try(monotonic())
+        self._reconcile()
+
+    def open(self, session: SessionRecord) -> None:
+        self.waiting.append(session)
+        self.start()
+
+    def retire(self, reason: str) -> None:
+        """Drain every worker, for good."""
+        self.retired, self.wanted = True, False
+        for worker in tuple(self.workers):
+            worker.drain(reason)
+
+    def on_ready(self, worker: WorkerHandle) -> None:
+        log.info("worker %d of %s is ready", worker.pid, self)
+        self._backoff.on_loaded()
+        self.server.on_engine_changed()
+
+    def on_leaving(self, notice: Leaving) -> None:
+        if notice.idle:
+            self.wanted = False
+        else:
+            self.restarts += 1
+            self.error = f"a worker was replaced: {notice.reason}"
+
+    def on_exit(self, worker: WorkerHandle, cause: str, in_request: bool) -> None:
+        self.workers.remove(worker)
+        served = 0
+        if worker.page is not None:
+            served = worker.page.words[page.REQUESTS]
+            self.requests += served
+            self.errors += worker.page.words[page.ERRORS]
+            self.histogram = list(map(int.__add__, self.histogram, worker.page.histogram()))
+        if not worker.asked_to_leave:
+            delay = self._after_death(worker, cause, bool(served) or in_request)
+            if delay is not None:
+                self.restarts += 1
+            if delay and self._delay is None:
+                self._delay = self.server.loop.call_later(delay, self._end_delay)
+        self._reconcile()
+        self.server.on_engine_changed()
+
+    def _after_death(self, worker: WorkerHandle, cause: str, was_used: bool) -> float | None:
+        now = monotonic()
+        if worker.ready_since:
+            self.error = f"the worker {cause}"
+            log.error("worker %d of %s %s", worker.pid, self, cause)
+            self.wanted = not self.retired
+            return self._backoff.on_death(now - worker.ready_since, was_used)
+        self.error = worker.load_error or f"the worker {cause} while it loaded"
+        log.error("%s cannot load: %s", self, self.error)
+        kind: LoadFailure = "timeout" if worker.hang else "error" if worker.load_error else "crash"
+        delay = self._backoff.on_load_failure(kind, now, can_park=self.state != "ready")
+        if delay is None:
+            log.error("%s is parked as failed", self)
+            self.wanted = False
+        return delay
+
+    def _end_delay(self) -> None:
+        self._delay = None
+        self._reconcile()
+
+    def _reconcile(self) -> None:
+        if self.retired:
+            return
+        refusal = self._spawn()
+        if self.state == "failed":
+            refusal = LoadFailed(f"{self} cannot load: {self.error}")
+        open_workers = [each for each in self.workers if each.state in ("loading", "ready")]
+        if self._backoff.troubled:  # then a worker that is loading is a poor bet
+            open_workers = [each for each in open_workers if each.state == "ready"] or open_workers
+        while self.waiting and (open_workers or refusal):
+            session = self.waiting.pop(0)
+            if open_workers and self.state != "failed":
+                min(open_workers, key=lambda worker: len(worker.sessions)).add(session)
+            elif refusal:
+                session.refuse(refusal)
+
+    def _spawn(self) -> InferdError | None:
+        """Start the workers that are missing. Says why, if that leaves the engine with none."""
+        # A worker that is leaving counts until it is gone: it may hold a device, or the memory.
+        while self.wanted and self._delay is None and len(self.workers) < self.config.workers:
+            limit = self.server.config.max_workers
+            try:
+                if len(self.server.workers) >= limit:
+                    raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
+                self.workers.append(WorkerHandle(self))
+            except (LimitExceeded, OSError) as error:
+                if self.workers:
+                    break
+                self.wanted = False
+                return LimitExceeded(f"{self} cannot start: {error}")
+        return None

@@ -1,0 +1,136 @@
+"""The server's listening socket, and the lifelines of the clients that it admits."""
+
+import itertools
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.msgpack import Decoder
+
+from inferd.ipc import messages as m
+from inferd.ipc.errors import AccessDenied, InferdError, LimitExceeded, ProtocolError
+from inferd.ipc.folder import SERVER_SOCKET
+from inferd.ipc.packets import Peer
+from inferd.runtime import sockets
+from inferd.runtime.clients import ClientRecord, Credentials
+from inferd.runtime.log import log
+
+if TYPE_CHECKING:
+    from inferd.runtime.server import Server
+
+_decoder = Decoder(m.ToServer)
+
+
+class Lobby:
+    def __init__(self, server: "Server") -> None:
+        self.clients: set[ClientRecord] = set()
+        self._server = server
+        self._loop = server.loop
+        self._path = server.folder / SERVER_SOCKET
+        self._ids = itertools.count(1)
+        self._listener: socket.socket | None = None
+
+    def listen(self) -> None:
+        """Bind under another name first, so that no client meets a socket that is half set up."""
+        self.stop_listening()
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        fresh = sockets.worker_socket(self._server.folder)
+        with sockets.private_umask():
+            listener.bind(str(fresh))
+        self._listener = listener
+        listener.listen(socket.SOMAXCONN)
+        config = self._server.config
+        sockets.permit(fresh, 0o600, 0o666, config.group, sockets.has_guests(config))
+        fresh.rename(self._path)
+        self._loop.watch(listener.fileno(), self._accept)
+
+    def stop_listening(self) -> None:
+        if self._listener is not None:
+            self._loop.unwatch(self._listener.fileno())
+            self._listener.close()
+            self._listener = None
+
+    def check_socket(self) -> None:
+        """Cleaners of temporary files do delete sockets."""
+        if self._listener is None or self._path.exists():
+            return
+        log.error("%s was deleted; open sessions go on", self._path)
+        with suppress(OSError):  # the folder may be gone too, and with it our lock
+            self.listen()
+            log.info("listening on %s again", self._path)
+
+    def drop(self, client: ClientRecord, error: InferdError | None = None) -> None:
+        if client not in self.clients:
+            return
+        if error is not None:
+            log.warning("dropping client %d of user %d: %s", client.who.pid, client.who.uid, error)
+            client.refuse(0, error)
+        self.clients.remove(client)
+        client.peer.close()
+        if client.pidfd is not None:
+            self._loop.unwatch(client.pidfd)
+            os.close(client.pidfd)
+        self._server.on_client_gone(client)
+
+    def admission(self, who: Credentials) -> InferdError | None:
+        config = self._server.config
+        if who.is_member(config) or any(who.uid in each.allow for each in config.engines.values()):
+            return None
+        return AccessDenied(f"user {who.uid} is not in the service's `group` or in any `allow`")
+
+    def _accept(self) -> None:
+        listener = self._listener
+        assert listener is not None
+        try:
+            sock, _ = listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # the socket stays readable, so look away for a while
+            log.error("cannot accept a client: %s (ulimit -n)", error)
+            self._loop.unwatch(listener.fileno())
+            self._loop.call_later(1.0, partial(self._resume, listener))
+            return
+        client = ClientRecord(next(self._ids), Credentials.of(sock))
+        on_message, on_close = partial(self._on_message, client), partial(self.drop, client)
+        client.peer = Peer(self._loop, sock, _decoder, on_message, on_close, trusted=False)
+        refusal = self.admission(client.who)
+        limit = self._server.config.max_clients
+        if refusal is None and len(self.clients) >= limit:
+            refusal = LimitExceeded(f"the service has {limit} clients, which is its max_clients")
+        if refusal is not None:
+            log.debug("refusing client %d: %s", client.who.pid, refusal)
+            client.refuse(0, refusal)
+            client.peer.close()
+            return
+        self.clients.add(client)
+        self._watch_process(client)
+
+    def _resume(self, listener: socket.socket) -> None:
+        if listener is self._listener:
+            self._loop.watch(listener.fileno(), self._accept)
+
+    def _watch_process(self, client: ClientRecord) -> None:
+        """End-of-file is not enough: a forked child keeps the lifeline open."""
+        try:
+            client.pidfd = os.pidfd_open(client.who.pid)
+        except ProcessLookupError:
+            self.drop(client)
+        except OSError:
+            log.debug("client %d cannot be watched from this pid namespace", client.who.pid)
+        else:
+            self._loop.watch(client.pidfd, partial(self.drop, client))
+
+    def _on_message(self, client: ClientRecord, message: m.ToServer, fds: Sequence[int]) -> None:
+        if isinstance(message, m.Hello) == client.greeted:
+            self.drop(client, ProtocolError("Hello must come first, and once"))
+        elif not isinstance(message, m.Hello):
+            self._server.on_request(client, message)
+        elif message.protocol != m.PROTOCOL:
+            versions = f"the client speaks protocol {message.protocol} and the service {m.PROTOCOL}"
+            self.drop(client, ProtocolError(versions))
+        else:
+            client.greeted = True
+            client.peer.send(m.Welcome(os.getpid()))

@@ -1,0 +1,44 @@
+"""The service's log: one event a line, on standard error."""
+
+import logging
+import os
+import sys
+
+TRACE = 5
+
+log = logging.getLogger("inferd")
+
+_LEVELS = {"trace": TRACE, "debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
+_SYSLOG = {50: 2, 40: 3, 30: 4, 20: 6}  # the priorities of sd-daemon(3)
+
+
+class _OneLine(logging.Formatter):
+    """Escapes line breaks and other control characters, so that no text can forge a line."""
+
+    def __init__(self, process: str, journal: bool) -> None:
+        stamp = "" if journal else "%(asctime)s %(levelname)s "
+        super().__init__(f"{stamp}%(role)s: %(message)s", defaults={"role": process})
+        self._journal = journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = printable(super().format(record))
+        return f"<{_SYSLOG.get(record.levelno, 7)}>{line}" if self._journal else line
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def start_logging(process: str) -> None:
+    """INFERD_LOG names the level."""
+    logging.addLevelName(TRACE, "TRACE")
+    stream = os.fstat(2)
+    journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_OneLine(process, journal))
+    wanted = os.environ.get("INFERD_LOG", "info").lower()
+    level = _LEVELS.get(wanted, logging.INFO)
+    logging.basicConfig(handlers=[handler], level=max(level, logging.INFO), force=True)
+    log.setLevel(level)
+    if wanted not in _LEVELS:
+        log.warning("INFERD_LOG is %r, and not one of %s", wanted, ", ".join(_LEVELS))

@@ -1,0 +1,73 @@
+"""A worker's status page: counters in shared memory that it alone writes.
+
+The server reads them without disturbing the worker, and still can when the worker hangs or is dead.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from inferd.ipc.segment import Segment
+
+PROGRESS = 0  # changes whenever the worker shows that it is not hung
+SESSION = 1  # of the call that is running
+CALL = 2
+SESSION_SERVED = 3  # requests that this worker has answered for that session
+REQUESTS = 4
+ERRORS = 5
+QUEUED = 6
+RESULTS = 7  # blocks that clients have not freed
+RESULT_BYTES = 8
+LATENCY = 16  # a histogram, from a request's arrival to its answer
+
+BUCKETS = 240
+_PER_DOUBLING = 8
+_SIZE = 4096
+_LAST_ERROR = slice((LATENCY + BUCKETS) * 8, _SIZE)
+
+
+class Page:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.words = segment.memory.cast("Q")
+
+    @classmethod
+    def create(cls) -> Self:
+        return cls(Segment.create(_SIZE, "inferd-status"))
+
+    @classmethod
+    def adopt(cls, fd: int) -> Self:
+        segment = Segment.adopt(fd, _SIZE)
+        segment.close_fd()
+        return cls(segment)
+
+    def count_request(self, seconds: float) -> None:
+        words = self.words
+        words[REQUESTS] += 1
+        words[LATENCY + min(int(_PER_DOUBLING * math.log2(1 + seconds * 1e6)), BUCKETS - 1)] += 1
+
+    def count_error(self, message: str) -> None:
+        self.words[ERRORS] += 1
+        room = _LAST_ERROR.stop - _LAST_ERROR.start
+        self.segment.memory[_LAST_ERROR] = message.encode()[:room].ljust(room, b"\0")
+
+    def last_error(self) -> str:
+        return bytes(self.segment.memory[_LAST_ERROR]).rstrip(b"\0").decode(errors="ignore")
+
+    def histogram(self) -> list[int]:
+        return self.words[LATENCY : LATENCY + BUCKETS].tolist()
+
+
+def buckets(histogram: Sequence[int]) -> list[tuple[float, int]]:
+    """For each bucket in use, the longest latency that it counts, in seconds, and its count."""
+    used = ((bucket, count) for bucket, count in enumerate(histogram) if count)
+    return [((math.pow(2, (bucket + 1) / _PER_DOUBLING) - 1) / 1e6, n) for bucket, n in used]
+
+
+def percentile(buckets: Sequence[tuple[float, int]], share: float) -> float | None:
+    rank, seen = share * sum(count for _, count in buckets), 0
+    for limit, count in buckets:
+        seen += count
+        if count > 0 and seen >= rank:
+            return limit
+    return None

@@ -1,0 +1,223 @@
+"""A session as its worker sees it: its queue, its pool, and the results that it has not freed.
+
+Nothing that arrives here is trusted. A bad call fails; a bad message ends the session.
+"""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from msgspec.msgpack import Decoder
+
+from inferd.ipc import errors
+from inferd.ipc.block import Block, Span, Spans
+from inferd.ipc.channel import Link
+from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
+from inferd.ipc.errors import InferdError
+from inferd.ipc.messages import (
+    MAX_INLINE,
+    Call,
+    Cancel,
+    Failure,
+    Op,
+    Ref,
+    Reply,
+    Tidy,
+    ToWorker,
+    unpack,
+)
+from inferd.ipc.pool import Pool
+from inferd.ipc.segment import Segment
+from inferd.ipc.wire import MAX_SEGMENTS, Wire
+from inferd.runtime import page
+from inferd.runtime.budget import SessionBudget
+from inferd.runtime.control import Attach
+from inferd.sdk.plugin import PluginSession
+
+if TYPE_CHECKING:
+    from inferd.runtime.host import Host
+
+MAX_CLIENT_SEGMENTS = 4 * MAX_SEGMENTS  # that one client may have mapped in one worker
+
+_decoder: "Decoder[Any]" = Decoder(ToWorker)
+_PROCESS = Op.PROCESS
+
+
+class Job:
+    """A call that has been accepted."""
+
+    __slots__ = ("arrived", "call", "input", "seat")
+
+    def __init__(self, seat: "Seat", call: Call, spans: Spans) -> None:
+        self.seat = seat
+        self.call = call
+        self.input = Borrowed(spans, must_free=False)
+        self.arrived = monotonic()
+
+
+class Seat:
+    def __init__(self, host: "Host", order: Attach, link_fd: int) -> None:
+        self.id = order.session
+        self.order = order
+        self.session = PluginSession(order.session, order.uid, order.pid)
+        self.queue: deque[Job] = deque()
+        self.running = 0
+        self.served = 0
+        self.prepared = False
+        self.ended = False  # no call is taken any more; the plugin may still hold some
+        self.fault: str | None = None
+        self.lane = order.request.channel == "lane"
+        self.polls = self.lane and order.request.poll
+        self.pool = Pool(SessionBudget(host.account, self.id), host.ticker.poke)
+        self.link = Link(link_fd, _decoder, self._adopt)
+        self._host = host
+        self._words = host.page.words
+        self._limit = host.config.max_in_flight
+        self._results: dict[int, Span] = {}
+        self._handles = itertools.count(1)
+        self.address = ""
+        transmit: Callable[[bytes], None] = self.link.send
+        if not self.lane:
+            self.address, transmit = host.route().add(order.token, order.guest, self._on_frame)
+        self.wire = Wire(self.link, transmit, host.ticker.poke)
+        host.loop.watch(link_fd, self._on_link)
+
+    def stage(self, result: Data) -> Spans:
+        """Take a plugin's result over, copying what is not in the pool. Safe in any thread."""
+        spans = spans_of(result)
+        if len(spans) > 1:
+            spans = (self._own(spans[0], MAX_INLINE), *[self._own(each, 0) for each in spans[1:]])
+        else:
+            spans = (self._own(spans[0], MAX_INLINE),)
+        if type(result) is DataInfo:
+            result.free()
+        return spans
+
+    def reply(self, call_id: int, outcome: Spans | InferdError) -> None:
+        if self.ended:
+            return
+        wire = self.wire
+        if isinstance(outcome, InferdError):
+            wire.send(Reply(call_id, [], Failure.of(outcome)))
+        else:
+            wire.send(Reply(call_id, [self._hand_out(span) for span in outcome]))
+        if len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
+            self.end("its client does not read its replies")
+
+    def drop(self, job: Job, error: InferdError) -> None:
+        """End a job that has not started."""
+        self.queue.remove(job)
+        self._words[page.QUEUED] -= 1
+        self.reply(job.call.id, error)
+
+    def end(self, fault: str | None = None) -> None:
+        if self.ended:
+            return
+        self.ended, self.fault = True, fault
+        self._words[page.QUEUED] -= len(self.queue)
+        self.queue.clear()
+        self._free(list(self._results))
+        self._host.loop.unwatch(self.link.fd)
+        self._host.on_ended(self)
+
+    def close(self) -> None:
+        """Closing the link tells the client that none of its buffers is being read."""
+        self.wire.close()
+        self.link.close()
+        self.pool.close()
+
+    def _own(self, span: Span, inline: int) -> Span:
+        block, start, length = span
+        if length <= inline:
+            if type(block.memory.obj) is bytes:
+                return span
+            return Block(memoryview(bytes(block.memory[start : start + length]))), 0, length
+        if self.pool.owns(block):
+            return span
+        copy = self.pool.block(length)
+        copy.memory[:] = block.memory[start : start + length]
+        return copy, 0, length
+
+    def _hand_out(self, span: Span) -> bytes | Ref:
+        if span[0].segment is None:
+            return self.wire.refer(span)
+        handle = next(self._handles)
+        self._results[handle] = span
+        self._words[page.RESULTS] += 1
+        self._words[page.RESULT_BYTES] += span[2]
+        return self.wire.refer(span, handle)
+
+    def _free(self, handles: list[int]) -> None:
+        for handle in handles:
+            span = self._results.pop(handle, None)
+            if span is None:
+                raise errors.ProtocolError(f"result {handle} is not this session's to free")
+            self._words[page.RESULTS] -= 1
+            self._words[page.RESULT_BYTES] -= span[2]
+
+    def _adopt(self, fd: int, size: int) -> Segment:
+        mine = (
+            seat for seat in self._host.seats.values() if seat.order.client == self.order.client
+        )
+        if sum(len(seat.link.segments) for seat in mine) >= MAX_CLIENT_SEGMENTS:
+            os.close(fd)
+            raise errors.LimitExceeded(
+                f"a client can share at most {MAX_CLIENT_SEGMENTS} segments with one worker"
+            )
+        segment = Segment.adopt(fd, size, self._host.config.trust_named_segments)
+        segment.close_fd()
+        return segment
+
+    def _on_link(self) -> None:
+        try:
+            message = self.link.receive()
+            if message is not None:
+                if not self.lane:
+                    raise errors.ProtocolError("a ZeroMQ session sent a message on its link")
+                self._on_message(message)
+            elif self.link.hung_up:
+                self.end()
+        except InferdError as error:
+            self.end(str(error))
+
+    def _on_frame(self, data: bytes) -> None:
+        try:
+            self._on_message(unpack(_decoder, data))
+        except InferdError as error:
+            self.end(str(error))
+
+    def _on_message(self, message: ToWorker) -> None:
+        if type(message) is Call:
+            if message.free:
+                self._free(message.free)
+            if self._host.accepting:  # if not, the Bye that follows is the answer
+                self._accept(message)
+        elif type(message) is Tidy:
+            self._free(message.free)
+            self.wire.forget(message.retire)
+        elif type(message) is Cancel:
+            for job in [job for job in self.queue if job.call.id == message.id]:
+                self.drop(job, errors.Cancelled("the call was cancelled"))
+        else:
+            raise errors.ProtocolError("a segment must be shared on the link")
+
+    def _accept(self, call: Call) -> None:
+        try:
+            job = Job(
+                self, call, tuple([self.wire.resolve(part) for part in call.payload or [b""]])
+            )
+        except errors.InvalidInput as error:
+            self.reply(call.id, error)
+            return
+        if self.order.request.latest_only and call.op is _PROCESS:
+            for older in [each for each in self.queue if each.call.op is _PROCESS]:
+                self.drop(older, errors.Superseded("a newer request took this one's place"))
+        if len(self.queue) + self.running >= self._limit + (call.op is Op.RELEASE):
+            self.reply(call.id, errors.QueueFull(f"max_in_flight is {self._limit}"))
+        elif not self.ended:
+            self.queue.append(job)
+            self._words[page.QUEUED] += 1
+            self._host.scheduler.add(self, self.order.request.priority)

@@ -1,0 +1,85 @@
+"""Every setting, declared once. The reference in the manual is generated from these."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from inferd.ipc.messages import ChannelName
+
+
+class Size(int):
+    """Bytes. A file gives a number, or a string such as "64 MiB"."""
+
+
+def _doc(text: str, **bounds: Any) -> Meta:
+    return Meta(description=text, **bounds)
+
+
+Seconds = Annotated[float, Meta(gt=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Id = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+
+class EngineConfig(Struct, kw_only=True):
+    plugin: Annotated[str, _doc("The plugin's name. The default serves `model` as it is.")] = (
+        "model"
+    )
+    version: Annotated[int | None, _doc("The plugin's version, if several are installed.")] = None
+    model: Annotated[str | None, _doc("The model file.")] = None
+    device: Annotated[str, _doc("Where the model runs.")] = "cpu"
+    threads: Annotated[int, _doc("Threads for one request.", ge=1, le=1024)] = 1
+    options: Annotated[dict[str, Any], _doc("The plugin's own settings.")] = {}
+    workers: Annotated[Positive, _doc("Worker processes. Sessions are spread over them.")] = 1
+    preload: Annotated[bool, _doc("Start with the service, not on first use.")] = False
+    idle_unload: Annotated[
+        Seconds | None, _doc("End a worker after this many seconds without use.")
+    ] = None
+    exclusive: Annotated[
+        bool, _doc("The device has one owner: a reload stops the old worker first.")
+    ] = False
+    hang_timeout: Annotated[
+        Seconds, _doc("Kill a worker that spends this many seconds on one call.")
+    ] = 10.0
+    load_timeout: Annotated[
+        Seconds, _doc("Kill a worker that takes this many seconds to load.")
+    ] = 120.0
+    memory_limit: Annotated[
+        Size | None, _doc("Replace a worker, between requests, whose private memory is above this.")
+    ] = None
+    max_in_flight: Annotated[int, _doc("Unanswered calls of one session.", ge=1, le=4096)] = 64
+    channels: Annotated[
+        tuple[ChannelName, ...], _doc("The channels that clients may use.", min_length=1)
+    ] = ("zmq", "lane")
+    trust_named_segments: Annotated[
+        bool, _doc("Read named segments in place. Shrinking one then kills the worker.")
+    ] = False
+    allow: Annotated[
+        tuple[str | Id, ...], _doc("Further users, by name or id, who may use this engine.")
+    ] = ()
+    cpus: Annotated[tuple[Id, ...], _doc("The CPUs that its workers run on. Empty means all.")] = ()
+    nice: Annotated[
+        Annotated[int, Meta(ge=-20, le=19)] | None, _doc("The niceness of its workers.")
+    ] = None
+
+
+class Config(Struct, kw_only=True):
+    plugin_path: Annotated[tuple[str, ...], _doc("Folders of plugin files.")] = ()
+    cache_dir: Annotated[str | None, _doc("A folder that plugins may write to.")] = None
+    group: Annotated[
+        str | Id | None, _doc("A group, by name or id, whose members may use every engine.")
+    ] = None
+    max_workers: Annotated[Positive, _doc("Workers of all engines together.")] = 64
+    max_clients: Annotated[Positive, _doc("Connected clients.")] = 1024
+    max_sessions: Annotated[Positive, _doc("Sessions of all clients together.")] = 4096
+    max_client_sessions: Annotated[Positive, _doc("Sessions of one client.")] = 256
+    shared_memory: Annotated[
+        Size | None, _doc("Shared memory for all results. The default is half of the machine's.")
+    ] = None
+    client_memory: Annotated[
+        Size | None,
+        _doc("The same for one client. The default is half of `shared_memory`, at most 1 GiB."),
+    ] = None
+    drain_timeout: Annotated[
+        Seconds, _doc("Seconds that accepted requests get to finish when the service stops.")
+    ] = 10.0
+    engines: Annotated[dict[str, EngineConfig], _doc("One table for each engine.")] = {}

@@ -1,0 +1,102 @@
+"""The socket folder: its lock, its permissions and what is left in it."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from inferd.ipc.errors import ConfigError
+from inferd.ipc.folder import SERVER_SOCKET
+from inferd.runtime.settings import Config
+
+_MAX_PATH = 107  # sun_path, less its terminator
+_MAX_NAME = len("w4194304-0123abcd.sock")
+
+
+def worker_socket(folder: Path) -> Path:
+    """A path that no other worker has had, even one with the same pid."""
+    return folder / f"w{os.getpid()}-{os.urandom(4).hex()}.sock"
+
+
+def remove_worker_sockets(folder: Path, pid: int) -> None:
+    for path in folder.glob(f"w{pid}-*.sock"):
+        path.unlink(missing_ok=True)
+
+
+def claim(folder: Path) -> int:
+    """Lock the folder for as long as the returned descriptor is open."""
+    longest = _MAX_PATH - _MAX_NAME - 1
+    if len(bytes(folder)) > longest:
+        raise ConfigError(f"{folder} is too long for socket paths: the limit is {longest} bytes")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use {folder} for sockets: {error.strerror}; name another with --dir"
+        ) from None
+    try:
+        found = os.fstat(fd)
+        if found.st_uid != os.geteuid():
+            raise ConfigError(f"{folder} belongs to user {found.st_uid}, not to this one")
+        if found.st_mode & 0o022 and not _is_ours_alone(folder):
+            raise ConfigError(f"other users can write to {folder}; name a folder of its own")
+        # The folder itself is locked, so there is no lock file to go stale or to be deleted.
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise ConfigError(f"another inferd service is running in {folder}") from None
+    return fd
+
+
+def sweep(folder: Path) -> None:
+    """Remove the sockets of processes that are gone."""
+    for path in _our_sockets(folder):
+        path.unlink(missing_ok=True)
+
+
+def has_guests(config: Config) -> bool:
+    return any(engine.allow for engine in config.engines.values())
+
+
+def open_up(folder: Path, config: Config) -> None:
+    """Let those whom the configuration admits reach the sockets, but not list them."""
+    if _is_ours_alone(folder):
+        permit(folder, 0o700, 0o111, config.group, has_guests(config))
+
+
+def permit(path: Path, base: int, bits: int, group: str | int | None, everyone: bool) -> None:
+    """Give `bits` to the group, or to everyone, on top of the mode `base`."""
+    if isinstance(group, int):
+        try:
+            os.chown(path, -1, group)
+        except PermissionError:
+            raise ConfigError(f"group: the service's user is not in group {group}") from None
+    path.chmod(base | bits & (0o077 if everyone else 0o070 if group is not None else 0))
+
+
+@contextmanager
+def private_umask() -> Iterator[None]:
+    """Make a socket closed to others from the moment that it is bound."""
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def _our_sockets(folder: Path) -> set[Path]:
+    found = set()
+    for path in (folder / SERVER_SOCKET, *folder.glob("w*-????????.sock")):
+        with suppress(FileNotFoundError):
+            if stat.S_ISSOCK(path.lstat().st_mode):
+                found.add(path)
+    return found
+
+
+def _is_ours_alone(folder: Path) -> bool:
+    """A folder with anything else in it, such as a home or /tmp, keeps its permissions."""
+    sticky = folder.stat().st_mode & stat.S_ISVTX
+    return not sticky and all(map(Path.is_socket, folder.iterdir()))

@@ -1,0 +1,62 @@
+"""What applications import. Plugin authors add `inferd.sdk.plugin`."""
+
+from inferd.ipc.codec import decode, encode
+from inferd.ipc.datainfo import DataInfo
+from inferd.ipc.errors import (
+    AccessDenied,
+    Cancelled,
+    Closed,
+    ConfigError,
+    DeadlineExceeded,
+    EngineNotFound,
+    InferdError,
+    InvalidInput,
+    LimitExceeded,
+    LoadFailed,
+    OwnershipError,
+    PluginError,
+    ProtocolError,
+    QueueFull,
+    RetCode,
+    ServiceDead,
+    StateLost,
+    Superseded,
+    WorkerDied,
+)
+from inferd.ipc.messages import TensorSpec
+from inferd.sdk._callbacks import ServiceDeadEvent
+from inferd.sdk._memory import BufferInfo
+from inferd.sdk.client import Client
+from inferd.sdk.service import Service
+from inferd.sdk.session import Session
+
+__all__ = [
+    "AccessDenied",
+    "BufferInfo",
+    "Cancelled",
+    "Client",
+    "Closed",
+    "ConfigError",
+    "DataInfo",
+    "DeadlineExceeded",
+    "EngineNotFound",
+    "InferdError",
+    "InvalidInput",
+    "LimitExceeded",
+    "LoadFailed",
+    "OwnershipError",
+    "PluginError",
+    "ProtocolError",
+    "QueueFull",
+    "RetCode",
+    "Service",
+    "ServiceDead",
+    "ServiceDeadEvent",
+    "Session",
+    "StateLost",
+    "Superseded",
+    "TensorSpec",
+    "WorkerDied",
+    "decode",
+    "encode",
+]

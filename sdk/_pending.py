@@ -1,0 +1,93 @@
+"""A call from its start to its one ending."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from inferd.ipc.block import Spans, end_loan
+from inferd.ipc.datainfo import DataInfo
+from inferd.ipc.errors import InferdError
+from inferd.ipc.messages import Op
+from inferd.sdk._callbacks import Callbacks
+
+Outcome = DataInfo | InferdError
+
+
+class ResultFuture(Future[DataInfo]):
+    """Runs its callbacks on the callback thread, whichever thread settles it."""
+
+    def __init__(self, callbacks: Callbacks, session: object = None) -> None:
+        super().__init__()
+        self._callback_thread = callbacks
+        self.session = session  # kept open until the call has ended
+
+    def add_done_callback(self, fn: Callable[[Future[DataInfo]], Any]) -> None:
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(lambda future: self._callback_thread.run(fn, future))
+
+    def when_done(self, fn: Callable[[Future[DataInfo]], Any]) -> None:
+        """Call `fn` in the settling thread, which may hold the session's lock."""
+        super().add_done_callback(fn)
+
+
+class Pending:
+    """The ending and the loan are apart: a call that times out has ended, but is still lent."""
+
+    __slots__ = (
+        "ended",
+        "future",
+        "id",
+        "lent",
+        "losses",
+        "op",
+        "option",
+        "origin",
+        "outcome",
+        "sent",
+        "staged",
+        "timeout",
+        "until",
+    )
+
+    def __init__(
+        self, op: Op | None, option: int | str, lent: Spans, staged: Spans, timeout: float
+    ) -> None:
+        self.op = op  # None only waits for the session to be ready
+        self.option = option
+        self.lent = lent  # what the caller passed
+        self.staged = staged  # what is sent
+        self.timeout = timeout
+        self.until = timeout
+        self.id = 0
+        self.origin: str | None = None
+        self.sent = False
+        self.losses = 0  # workers that died under it
+        self.ended = False
+        self.outcome: Outcome | None = None  # for a caller that reads its own reply
+        self.future: ResultFuture | None = None  # for all others
+
+    def take_back(self) -> None:
+        """No worker can read the input any more."""
+        end_loan(self.lent)
+        self.lent = self.staged = ()
+
+    def end(self, outcome: Outcome) -> None:
+        """Give the caller its outcome. If it has had one, a result is freed."""
+        ended, self.ended = self.ended, True
+        future, self.future = self.future, None
+        try:
+            if ended:
+                raise InvalidStateError
+            if future is None:
+                self.outcome = outcome
+                return
+            future.session = None
+            if isinstance(outcome, DataInfo):
+                future.set_result(outcome)
+            else:
+                future.set_exception(outcome)
+        except InvalidStateError:
+            if isinstance(outcome, DataInfo):
+                outcome.free()

@@ -1,0 +1,151 @@
+"""Client: a process's connection to the service, and its shared memory."""
+
+import os
+import warnings
+import weakref
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec.structs import astuple
+
+from inferd.ipc import named
+from inferd.ipc.allocator import Allocator
+from inferd.ipc.block import Block
+from inferd.ipc.datainfo import Data, DataInfo, spans_of
+from inferd.ipc.errors import InvalidInput, PluginError
+from inferd.ipc.folder import candidates
+from inferd.ipc.messages import GetStatus, Open
+from inferd.ipc.segment import physical_memory
+from inferd.sdk._callbacks import OnServiceDead
+from inferd.sdk._connection import Connection
+from inferd.sdk._memory import BufferInfo, caller
+from inferd.sdk._recovery import RecoveringExchange
+from inferd.sdk.session import Session, seconds
+
+
+class Client(Allocator):
+    """Safe across threads. It connects in the background, and again whenever the server is back.
+
+    `dir` is the service's socket folder. `timeout` is the deadline, in seconds, of calls that give
+    none. `quota` bounds the shared memory that this client allocates; the default is 1 GiB or a
+    quarter of the machine's memory, whichever is less. With `trace`, `buffers()` says where each
+    buffer came from. `on_service_dead` runs on the thread named `inferd-callbacks`.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        on_service_dead: OnServiceDead | None = None,
+        *,
+        timeout: float = 30.0,
+        quota: int | None = None,
+        trace: bool = False,
+    ) -> None:
+        self.timeout = seconds(timeout)
+        quota = min(2**30, physical_memory() // 4) if quota is None else quota
+        self._connection = Connection(candidates(dir), on_service_dead, quota, trace)
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._finalizer = weakref.finalize(self, _on_forgotten, self._connection)
+        self._finalizer.atexit = False
+
+    def prepare(
+        self,
+        engine: str,
+        data: Data = b"",
+        *,
+        channel: Literal["zmq", "lane"] = "zmq",
+        timeout: float | None = None,
+        priority: int = 0,
+        latest_only: bool = False,
+        poll: bool = True,
+        on_service_dead: OnServiceDead | None = None,
+    ) -> Session:
+        """Open a session, and wait until the engine has loaded and prepared it with `data`.
+
+        A worker serves the highest `priority` first, from -100 to 100. With `latest_only`, a new
+        request supersedes one that has not started. Without `poll`, a lane session always sleeps.
+        """
+        self._connection.check_open()
+        timeout = self.timeout if timeout is None else seconds(timeout)
+        request = _checked(Open(0, engine, channel, priority, latest_only, poll))
+        exchange = RecoveringExchange(self._connection, request, spans_of(data), on_service_dead)
+        try:
+            self._connection.add(exchange)
+            exchange.wait_ready(timeout)
+        except BaseException:
+            exchange.abort()
+            raise
+        session = Session(self, exchange)
+        self._sessions.add(session)
+        return session
+
+    def alloc(self, length: int, *, name: str | None = None, mode: int = 0o600) -> DataInfo:
+        """A shared buffer of `length` bytes. It may hold what you wrote to an earlier one.
+
+        With `name` it is a new POSIX segment that other programs can open, as far as `mode` lets
+        them, until it is freed.
+        """
+        if name is None:
+            return super().alloc(length)
+        self._connection.check_open()
+        return self._record_named(named.create(name, length, mode))
+
+    def attach(self, name: str) -> DataInfo:
+        """The whole of a named POSIX segment. Freeing it leaves the segment as it is."""
+        self._connection.check_open()
+        return self._record_named(named.attach(name))
+
+    def buffers(self) -> list[BufferInfo]:
+        """The buffers that are not yet freed, or that a loan or an array still holds."""
+        return self._connection.memory.buffers()
+
+    def status(self, timeout: float | None = None) -> dict[str, Any]:
+        """What `inferd status --json` prints."""
+        question = GetStatus(next(self._connection.ids))
+        return self._connection.query(question, self.timeout if timeout is None else timeout)
+
+    def close(self) -> None:
+        """Close every session and disconnect. Buffers and arrays stay readable."""
+        if self._finalizer.detach() is None or self._connection.forked:
+            return
+        try:
+            for session in tuple(self._sessions):
+                with suppress(PluginError):  # the worker has logged it
+                    session.close()
+        finally:
+            self._connection.close(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _block(self, length: int) -> Block:
+        self._connection.check_open()
+        return self._connection.memory.block(length)
+
+    def _shareable(self, block: Block) -> bool:
+        return block.segment is not None
+
+    def _record_named(self, buffer: DataInfo) -> DataInfo:
+        memory = self._connection.memory
+        memory.record(buffer.spans()[0][0], "named", caller() if memory.trace else None)
+        return buffer
+
+
+def _checked(request: Open) -> Open:
+    """Refuse here what the server would take for a malformed message."""
+    try:
+        return msgspec.convert((Open.__struct_config__.tag, *astuple(request)), Open)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$[")
+        name = Open.__struct_fields__[int(where.rstrip("]`")) - 1]
+        raise InvalidInput(f"bad {name} for prepare: {problem}") from None
+
+
+def _on_forgotten(connection: Connection) -> None:
+    if not connection.forked:
+        connection.close(wait=False)
+        warnings.warn("an inferd Client was never closed", ResourceWarning, stacklevel=1)

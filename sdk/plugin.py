@@ -1,0 +1,180 @@
+"""What plugin authors import.
+
+A worker makes one instance of its plugin and calls every hook on one thread, so a plugin needs no
+lock of its own unless it starts threads.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from inferd.ipc.allocator import Allocator
+from inferd.ipc.block import Block
+from inferd.ipc.codec import decode, encode
+from inferd.ipc.datainfo import Data, DataInfo
+from inferd.ipc.errors import InvalidInput, PluginError
+from inferd.ipc.messages import MAX_INLINE, TensorSpec
+from inferd.ipc.pool import Pool
+
+__all__ = [
+    "API_VERSION",
+    "Callback",
+    "Context",
+    "DataInfo",
+    "Declaration",
+    "InvalidInput",
+    "Model",
+    "Plugin",
+    "PluginError",
+    "PluginSession",
+    "Request",
+    "Response",
+    "TensorSpec",
+    "decode",
+    "encode",
+    "plugin_interface_impl",
+]
+
+API_VERSION = "1.0"
+
+
+class Model(Protocol):
+    """A model that is loaded on a device."""
+
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    backend: str
+
+    def run(self, inputs: Sequence[Any], request: "Request | None" = None) -> list[NDArray[Any]]:
+        """Check the inputs and run. With `request`, outputs may be written straight to its pool."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What `load` is told about its engine."""
+
+    engine: str
+    options: Any  # an instance of the plugin's `Options`, or a dict if it declares none
+    model: Path | None
+    device: str
+    threads: int
+    folder: Path  # where relative paths in the configuration start
+    cache_dir: Path | None
+    open_model: Callable[[], Model]
+
+
+@dataclass(eq=False)
+class PluginSession:
+    """One client's session. `state` is the plugin's own; `uid` and `pid` come from the kernel."""
+
+    id: int
+    uid: int
+    pid: int
+    state: Any = field(default_factory=dict)
+
+
+class Response:
+    """An answer. A DataInfo in it passes to the client, and is no longer the plugin's."""
+
+    __slots__ = ("result",)
+
+    def __init__(self, result: Data = b"") -> None:
+        self.result = result
+
+
+class Request(Allocator):
+    """`msg` is borrowed until the answer. `alloc`, `empty` and `encode` make room for that."""
+
+    __slots__ = ("_pool", "id", "msg", "operation", "session")
+
+    def __init__(
+        self, id: int, operation: int, msg: DataInfo, session: PluginSession, pool: Pool
+    ) -> None:
+        self.id = id
+        self.operation = operation
+        self.msg = msg
+        self.session = session
+        self._pool = pool
+
+    def _block(self, length: int) -> Block:
+        return Block.private(length) if length <= MAX_INLINE else self._pool.block(length)
+
+    def _shareable(self, block: Block) -> bool:
+        return self._pool.owns(block)
+
+
+Callback = Callable[[Response | BaseException], None]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    version: int
+    api: str
+    algorithm_type: int | None = None
+
+
+class Plugin:
+    """Define `sync_process` or `async_process`. Every other hook is optional.
+
+    An exception in a hook fails that one call with `PluginError`.
+    """
+
+    declaration: ClassVar[Declaration]
+
+    #: A dataclass or msgspec Struct that the engine's `options` table must fit.
+    Options: ClassVar[type[Any] | None] = None
+
+    #: True if no answer depends on an earlier request, so that one may be sent again after a crash.
+    stateless: bool = False
+
+    #: The most requests that `async_process` holds at once. Others wait their turn in the queue.
+    concurrency: int = 1024
+
+    #: The tensors that clients see as `session.inputs` and `session.outputs`.
+    inputs: Sequence[TensorSpec] = ()
+    outputs: Sequence[TensorSpec] = ()
+
+    def load(self, context: Context) -> None:
+        """Runs once, before any session."""
+
+    def unload(self) -> None:
+        """Runs last, when the worker exits in good order."""
+
+    def prepare(self, session: PluginSession, data: DataInfo) -> Data | None:
+        """Start a session. The client gets the result as `session.prepared`."""
+        return None
+
+    def release(self, session: PluginSession, data: DataInfo, is_full_unload: bool) -> None:
+        """End a session, also one whose client died. `is_full_unload` marks the worker's last."""
+
+    def sync_process(self, request: Request) -> Response:
+        raise NotImplementedError
+
+    def async_process(self, request: Request, callback: Callback) -> None:
+        """Answer later, once and from any thread, with `callback(response_or_error)`."""
+        raise NotImplementedError
+
+    def set_option(self, session: PluginSession, option: int | str, data: DataInfo) -> None:
+        raise InvalidInput(f"plugin {self.declaration.name!r} has no option {option!r}")
+
+    def get_option(self, session: PluginSession, option: int | str, data: DataInfo) -> Data | None:
+        raise InvalidInput(f"plugin {self.declaration.name!r} has no option {option!r}")
+
+
+P = TypeVar("P", bound=type[Plugin])
+
+
+def plugin_interface_impl(
+    *, name: str, version: int, api: str, algorithm_type: int | None = None
+) -> Callable[[P], P]:
+    """Declare a class as a plugin. `api` is the plugin API version that it was written for."""
+
+    def declare(cls: P) -> P:
+        cls.declaration = Declaration(name, version, api, algorithm_type)
+        return cls
+
+    return declare

@@ -1,0 +1,82 @@
+"""Service: a private inferd for a script or a test."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from inferd.ipc.errors import ConfigError
+
+StrPath = str | os.PathLike[str]
+
+
+class Service:
+    """Starts a service in a temporary folder, and returns once preloaded engines can answer.
+
+    `models` are model files or folders of them. `config` is a TOML file, or the same settings as
+    a dict. The service ends with `close`, or with this process however that ends.
+    """
+
+    def __init__(
+        self,
+        models: Iterable[StrPath] | StrPath = (),
+        config: StrPath | Mapping[str, Any] | None = None,
+    ) -> None:
+        models = [models] if isinstance(models, str | os.PathLike) else models
+        arguments = ["--", *(os.fspath(model) for model in models)]
+        if isinstance(config, Mapping):
+            arguments.insert(0, f"--settings={json.dumps(dict(config), default=os.fspath)}")
+        elif config is not None:
+            arguments.insert(0, f"--config={os.fspath(config)}")
+        self.dir = Path(tempfile.mkdtemp(prefix="inferd-"))
+        readable, writable = os.pipe()
+        command = [sys.executable, "-P", "-m", "inferd.runtime.supervisor", f"--dir={self.dir}"]
+        command += [f"--owner={os.getpid()}", f"--ready-fd={writable}", *arguments]
+        with os.fdopen(readable, encoding="utf-8") as ready, os.fdopen(writable, "wb") as theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[writable],
+                process_group=0,
+                env={"INFERD_LOG": "warning", **os.environ},
+            )
+            self._finalizer = weakref.finalize(self, _stop, self._process, self.dir, os.getpid())
+            theirs.close()
+            try:
+                verdict = json.loads(ready.readline() or '"the service ended while it started"')
+                if verdict is not None:
+                    raise ConfigError(verdict)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def pid(self) -> int:
+        """The supervisor's."""
+        return self._process.pid
+
+    def close(self) -> None:
+        """Let running requests finish, stop every process and remove the folder."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _stop(process: "subprocess.Popen[bytes]", folder: Path, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    process.wait()
+    shutil.rmtree(folder, ignore_errors=True)

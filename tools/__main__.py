@@ -1,0 +1,3 @@
+from inferd.tools.cli import main
+
+main(prog_name="inferd")

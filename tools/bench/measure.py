@@ -1,0 +1,101 @@
+"""What the sections of the benchmark share."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any
+
+import click
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: Path | None
+    data: Path | None
+    quick: bool
+
+    def count(self, full: int) -> int:
+        return max(full // 10, 2) if self.quick else full
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A target bounds the ratio to the baseline if there is one, and otherwise the value."""
+
+    name: str
+    value: float
+    unit: str
+    p99: float | None = None
+    against: str | None = None
+    baseline: float | None = None
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.baseline is None else self.value / self.baseline
+
+    @property
+    def met(self) -> bool | None:
+        judged = self.value if self.ratio is None else self.ratio
+        if self.at_most is not None:
+            return judged <= self.at_most
+        return None if self.at_least is None else judged >= self.at_least
+
+
+class Times(list[float]):
+    """Durations in microseconds."""
+
+    @property
+    def p50(self) -> float:
+        return statistics.median(self)
+
+    @property
+    def p99(self) -> float:
+        return sorted(self)[int(len(self) * 0.99)]
+
+    def figure(
+        self, name: str, against: tuple[str, "Times"] | None = None, **target: Any
+    ) -> Figure:
+        label, baseline = (against[0], against[1].p50) if against else (None, None)
+        return Figure(name, self.p50, "µs", self.p99, label, baseline, **target)
+
+
+def take_turns(
+    calls: Mapping[str, Callable[[], object]], rounds: int, each: int, gap: float = 0.0
+) -> dict[str, Times]:
+    """Time the calls in alternating runs, so that a drifting machine affects them all alike."""
+    times = {name: Times() for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            for _ in range(1 + each // 10):  # each run starts cold
+                call()
+            for _ in range(each):
+                if gap:
+                    sleep(gap)
+                start = perf_counter()
+                call()
+                times[name].append((perf_counter() - start) * 1e6)
+    return times
+
+
+@contextmanager
+def helper(code: str, *arguments: object) -> Iterator["subprocess.Popen[str]"]:
+    """A Python process that runs `code`, and lives until the block ends."""
+    command = [sys.executable, "-P", "-c", code, *map(str, arguments)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def skip(what: str, why: str) -> None:
+    click.echo(f"skipped {what}: {why}", err=True)

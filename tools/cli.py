@@ -1,0 +1,40 @@
+"""The `inferd` command. Each subcommand is a module, imported only when it is used."""
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from inferd.ipc.errors import ConfigError, InferdError
+from inferd.runtime.log import printable
+
+COMMANDS = ("serve", "run", "status", "bench")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"inferd.tools.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InferdError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="inferd")
+@click.option("--dir", "folder", metavar="FOLDER", help="The service's socket folder.")
+def main(folder: str | None) -> None:
+    """A resident inference service for embedded Linux."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if folder:
+        os.environ["INFERD_DIR"] = folder

@@ -1,0 +1,26 @@
+"""The MODEL_OR_ENGINE argument."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from inferd.runtime.config import MODEL_SUFFIXES
+from inferd.sdk import Client, Service
+
+CONNECT_TIME = 2.0
+
+
+def is_model(target: str) -> bool:
+    return Path(target).suffix.lower() in MODEL_SUFFIXES
+
+
+@contextmanager
+def connect(target: str, config: str | None, folder: str | None) -> Iterator[tuple[Client, str]]:
+    """A client and an engine's name. A model file or a configuration gets a private service."""
+    models = [target] if is_model(target) else []
+    with ExitStack() as stack:
+        if models or config:
+            folder = str(stack.enter_context(Service(models, config)).dir)
+        client = stack.enter_context(Client(folder))
+        client.status(CONNECT_TIME)  # a person at a terminal does not wait for a service to appear
+        yield client, Path(target).stem if models else target
