@@ -1,5 +1,6 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
+SOURCE = ipc sdk runtime plugins tools
 export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test lint bench clean
@@ -8,6 +9,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
 
 test: .venv/installed
+	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/pytest -n 3 $(ARGS)
 
 # mypy does not read package_dir, so it gets the installed layout as links.
@@ -15,10 +17,11 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	mkdir -p build/typed/inferd
-	for name in ipc sdk runtime plugins tools; do ln -sfn ../../../$$name build/typed/inferd/$$name; done
+	for name in $(SOURCE); do ln -sfn ../../../$$name build/typed/inferd/$$name; done
 	cd build/typed && ../../.venv/bin/mypy --strict --config-file ../../pyproject.toml -p inferd
 
 bench: .venv/installed
+	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/inferd bench $(ARGS)
 
 clean:

@@ -21,21 +21,13 @@ ALIGNMENT = 64
 class Block:
     """A range of a segment, or with no segment a piece of private memory."""
 
-    __slots__ = ("ledger", "loans", "memory", "offset", "on_return", "segment")
+    __slots__ = ("__weakref__", "loans", "memory", "offset", "segment")
 
-    def __init__(
-        self,
-        memory: memoryview,
-        segment: Segment | None = None,
-        offset: int = 0,
-        on_return: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, memory: memoryview, segment: Segment | None = None, offset: int = 0) -> None:
         self.memory = memory  # does not keep the block alive: hand out `view` or `array` instead
         self.segment = segment
         self.offset = offset
-        self.on_return = on_return  # called from a finalizer
         self.loans: list[tuple[int, int]] = []
-        self.ledger: dict[int, Any] | None = None  # lists this block under its id while it lives
 
     @classmethod
     def private(cls, length: int) -> Self:
@@ -45,7 +37,7 @@ class Block:
         return cls(memoryview(raw)[start : start + length])
 
     def view(self) -> memoryview:
-        return self.memory if self.on_return is None else self.array().data
+        return self.memory
 
     def array(self) -> NDArray[np.uint8]:
         if self.segment is not None:
@@ -69,11 +61,23 @@ class Block:
         data = (self.address, self.memory.readonly)
         return {"version": 3, "typestr": "|u1", "shape": (len(self.memory),), "data": data}
 
+
+class Lease(Block):
+    """A block that someone wants back. `on_return` is called from a finalizer."""
+
+    __slots__ = ("_on_return",)
+
+    def __init__(
+        self, memory: memoryview, segment: Segment, offset: int, on_return: Callable[[], None]
+    ) -> None:
+        self._on_return = on_return
+        Block.__init__(self, memory, segment, offset)
+
+    def view(self) -> memoryview:
+        return self.array().data
+
     def __del__(self) -> None:
-        if self.ledger is not None:
-            self.ledger.pop(id(self), None)
-        if self.on_return is not None:
-            self.on_return()
+        self._on_return()
 
 
 Span = tuple[Block, int, int]  # start and length within the block

@@ -1,7 +1,7 @@
 """The link, and the interface of the channels that carry a session's messages."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from msgspec.msgpack import Decoder
@@ -10,6 +10,8 @@ from inferd.ipc import packets
 from inferd.ipc.errors import ProtocolError
 from inferd.ipc.messages import Share, pack, unpack
 from inferd.ipc.segment import Segment
+
+_share = Decoder(Share)
 
 
 class Channel(Protocol):
@@ -57,23 +59,24 @@ class Link:
                 data, fds = packets.receive(self.sock)
             except BlockingIOError:
                 return None
-            if not data:
+            if fds:
+                self._take_segment(data, fds)
+            elif data:
+                return unpack(self._decoder, data)
+            else:
                 self.hung_up = True
                 return None
-            try:
-                message = unpack(self._decoder, data)
-                if len(fds) != (type(message) is Share):
-                    name = type(message).__name__
-                    raise ProtocolError(f"a {name} message came with {len(fds)} descriptors")
-                if fds and message.segment in self.segments:
-                    raise ProtocolError(f"segment {message.segment} was shared twice")
-            except ProtocolError:
-                packets.close_all(fds)
-                raise
-            if not fds:
-                return message
-            self.segments[message.segment] = self._adopt(fds[0], message.size)
 
     def close(self) -> None:
         self.sock.close()
         self.segments.clear()
+
+    def _take_segment(self, data: bytes, fds: Sequence[int]) -> None:
+        try:
+            share = unpack(_share, data)
+            if len(fds) != 1 or share.segment in self.segments:
+                raise ProtocolError("a segment is shared once, with one descriptor")
+        except ProtocolError:
+            packets.close_all(fds)
+            raise
+        self.segments[share.segment] = self._adopt(fds[0], share.size)

@@ -126,6 +126,9 @@ class Borrowed(DataInfo):
 
     _GONE = "was only borrowed until the answer; copy what you need to keep"
 
+    def __init__(self, spans: Spans) -> None:
+        self._spans, self._must_free, self.length = spans, False, spans[0][2]
+
     def free(self) -> None:
         raise OwnershipError("a plugin borrows its input and cannot free it")
 

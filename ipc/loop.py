@@ -1,6 +1,6 @@
 """The event loop that each process runs once.
 
-asyncio is not used: a worker turns this loop several times for a request that takes 20 µs in all,
+asyncio is not used: a worker turns this loop several times for a request of some microseconds,
 and a client's threads change what it watches without waking it.
 """
 
@@ -16,7 +16,11 @@ from time import monotonic
 
 Callback = Callable[[], object]
 
-LONGEST_SLEEP = 3600.0  # poll(2) and epoll_wait(2) take a 32-bit count of milliseconds
+
+def time_left(until: float) -> float:
+    """At most an hour, because poll(2) and epoll_wait(2) take 32 bits of milliseconds."""
+    left = until - monotonic()
+    return 0.0 if left < 0 else left if left < 3600 else 3600.0
 
 
 class Waker:
@@ -94,6 +98,11 @@ class Loop:
         if not events:
             return False
         watched = self._watched
+        if len(events) == 1:
+            callback = watched.get(events[0][0])
+            if callback is not None:
+                callback()
+            return True
         # Looked up first: a callback may close a descriptor, and another may then get its number.
         for fd, callback in [(fd, watched.get(fd)) for fd, _ in events]:
             if callback is not None and watched.get(fd) is callback:
@@ -107,10 +116,13 @@ class Loop:
             if callback is not None:
                 callback()
 
+    def sleep(self) -> bool:
+        """Like `poll`, but wait for a descriptor or until a timer is due."""
+        return self.poll(time_left(self._timers[0][0]) if self._timers else -1)
+
     def turn(self) -> None:
         """Sleep until something happens, and serve it."""
-        timers = self._timers
-        self.poll(min(max(timers[0][0] - monotonic(), 0), LONGEST_SLEEP) if timers else -1)
+        self.sleep()
         self.run_timers()
 
     def close(self) -> None:

@@ -137,8 +137,8 @@ class Bye(Message, tag=6):
     reason: str
 
 
-ToWorker = Call | Cancel | Tidy | Share
-FromWorker = Reply | Tidy | Share | Bye
+ToWorker = Call | Cancel | Tidy
+FromWorker = Reply | Tidy | Bye
 
 
 # Between client and server.
@@ -161,9 +161,16 @@ class Refused(Message, tag=18):
     failure: Failure
 
 
+class Algorithm(Message):
+    """Names an engine by what its plugin declares."""
+
+    type: int
+    version: int
+
+
 class Open(Message, tag=19):
     id: Count
-    engine: Name
+    engine: Name | Algorithm
     channel: ChannelName
     priority: Annotated[int, Meta(ge=-100, le=100)] = 0
     latest_only: bool = False
@@ -213,7 +220,14 @@ class BufferCount(Message, tag=25):
     bytes: Count
 
 
-ToServer = Hello | Open | GetStatus | BufferCount
+class Reload(Message, tag=26):
+    """Answered with a `Report`, once the new configuration serves or has been tried."""
+
+    id: Count
+    check_only: bool
+
+
+ToServer = Hello | Open | GetStatus | BufferCount | Reload
 FromServer = Welcome | Refused | Opened | Lost | Report | CountBuffers
 
 T = TypeVar("T")

@@ -22,6 +22,7 @@ SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _RECEIVE_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED = int(socket.MSG_TRUNC)
 _FDS_TRUNCATED = int(socket.MSG_CTRUNC)
+_CUT = _TRUNCATED | _FDS_TRUNCATED
 _FD_SPACE = socket.CMSG_LEN(2 * 4)
 
 _SPILLED = pack(None)  # stands for a long message, which is in the last descriptor
@@ -55,7 +56,7 @@ def receive(sock: socket.socket) -> tuple[bytes, Sequence[int]]:
         # Reported once, ahead of the packets that the peer sent before it died.
         return receive(sock)
     fds: Sequence[int] = array("i", rights[0][2]) if rights else ()
-    if data and not flags & (_TRUNCATED | _FDS_TRUNCATED):
+    if data and not flags & _CUT:
         return data, fds
     close_all(fds)
     if flags & _TRUNCATED:

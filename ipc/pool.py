@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from inferd.ipc.block import ALIGNMENT, Block
+from inferd.ipc.block import ALIGNMENT, Block, Lease
 from inferd.ipc.errors import Closed, LimitExceeded
 from inferd.ipc.segment import Segment
 
@@ -108,7 +108,7 @@ class Pool:
                 arena.take(size)
         segment = arena.segment
         on_return = partial(self._on_return, (segment.id, start, start + size))
-        return Block(segment.memory[start : start + length], segment, start, on_return)
+        return Lease(segment.memory[start : start + length], segment, start, on_return)
 
     def trim(self, now: float) -> bool:
         """Retire idle segments, and say whether others may follow."""

@@ -1,4 +1,4 @@
-"""The lane's short poll before sleeping.
+"""The short poll before sleeping.
 
 Waking a sleeping thread takes longer than many models run, so each side first polls for about as
 long as its recent waits took. It yields between polls, which lets the other side run if they share
@@ -22,16 +22,17 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 class Spinner:
     def __init__(self) -> None:
         self._budget = _LONGEST_POLL
+        self._waited = 0.0
         self._paused_until = 0.0
         self._pause = _SHORTEST_PAUSE
 
-    def spin(self, poll: Callable[[float], T], since: float) -> T | None:
-        """Call `poll(0)` until it returns something true, or the budget is spent."""
-        if not self._budget or since < self._paused_until:
-            return None
-        before, give_up = since, since + self._budget
+    def wait(self, poll: Callable[[float], T], sleep: Callable[[], T]) -> T:
+        """Call `poll(0)` until it returns something true, and if that takes long, `sleep()`."""
+        began = before = monotonic()
+        give_up = began + self._next_budget() if began >= self._paused_until else began
         while before < give_up:
             if ready := poll(0):
+                self._waited = before - began
                 return ready
             sched_yield()
             now = monotonic()
@@ -39,13 +40,15 @@ class Spinner:
                 again = now - self._paused_until < 2 * _SHORTEST_PAUSE
                 self._pause = min(self._pause * 4, _LONGEST_PAUSE) if again else _SHORTEST_PAUSE
                 self._paused_until = now + self._pause
-                break
             before = now
-        return None
+        ready = sleep()
+        self._waited = monotonic() - began
+        return ready
 
-    def learn(self, waited: float) -> None:
-        """Note how long a wait took, polling and sleeping together."""
-        if waited > _LONGEST_POLL:
+    def _next_budget(self) -> float:
+        if self._waited > _LONGEST_POLL:
             self._budget = self._budget / 2 if self._budget > _MARGIN else 0.0
         else:
-            self._budget = min(max(2 * waited + _MARGIN, self._budget * 0.9), _LONGEST_POLL)
+            wanted = 2 * self._waited + _MARGIN
+            self._budget = wanted if wanted > self._budget else 0.9 * self._budget + 0.1 * wanted
+        return self._budget if self._budget < _LONGEST_POLL else _LONGEST_POLL

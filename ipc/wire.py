@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from inferd.ipc.block import Block, Span
+from inferd.ipc.block import Block, Lease, Span
 from inferd.ipc.channel import Link
 from inferd.ipc.errors import InvalidInput, LimitExceeded, ProtocolError
 from inferd.ipc.messages import MAX_TIDY, Message, Ref, Tidy, pack
@@ -27,9 +28,16 @@ class Wire:
         self._retired: deque[int] = deque()
 
     def send(self, message: Message) -> None:
-        self.outbox.append(pack(message))
+        data = pack(message)
+        if not self.outbox:
+            try:
+                return self._transmit(data)
+            except (BlockingIOError, ConnectionError):
+                pass
+        self.outbox.append(data)
         if not self.flush():
             self._poke()
+        return None
 
     def flush(self) -> bool:
         """Send what there is room for, and say whether that was all."""
@@ -64,8 +72,8 @@ class Wire:
             self.outbox.append(segment)
         return Ref(segment.id, block.offset + start, length, handle)
 
-    def resolve(self, part: bytes | Ref, on_return: Callable[[], None] | None = None) -> Span:
-        """The memory behind a part of a payload that has arrived."""
+    def resolve(self, part: bytes | Ref, is_result: bool = False) -> Span:
+        """The memory behind a part of a payload that has arrived. A result frees itself."""
         if isinstance(part, bytes):
             return Block(memoryview(part)), 0, len(part)
         segment = self.link.segments.get(part.segment) or self._overtaken(part.segment)
@@ -75,13 +83,14 @@ class Wire:
                 f"{part.length} bytes at offset {part.offset} are outside "
                 f"segment {part.segment} of {segment.size} bytes"
             )
-        block = Block(segment.memory[part.offset : end], segment, part.offset, on_return)
-        return block, 0, part.length
-
-    def free(self, handle: int) -> None:
-        """Give a result back with the next message. Safe in a finalizer."""
-        self.freed.append(handle)
-        self._poke()
+        memory = segment.memory[part.offset : end]
+        if is_result:
+            return (
+                Lease(memory, segment, part.offset, partial(self._free, part.handle)),
+                0,
+                part.length,
+            )
+        return Block(memory, segment, part.offset), 0, part.length
 
     def take_freed(self) -> list[int]:
         return _take(self.freed) if self.freed else []
@@ -115,6 +124,10 @@ class Wire:
         if self.link.receive() is not None or segment not in self.link.segments:
             raise ProtocolError(f"a message names segment {segment}, which was not shared")
         return self.link.segments[segment]
+
+    def _free(self, handle: int) -> None:
+        self.freed.append(handle)
+        self._poke()
 
     def _on_retire(self, segment: int) -> None:
         self._retired.append(segment)

@@ -18,7 +18,7 @@ _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 class OnnxModel:
     backend = "onnxruntime"
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, accepted: Path, path: Path, threads: int) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         try:
             import onnxruntime
@@ -28,9 +28,13 @@ class OnnxModel:
         options.intra_op_num_threads = threads  # a stated number also keeps threads unpinned
         options.inter_op_num_threads = 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        folder = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder, str(path.parent))
         options.log_severity_level = 4  # errors reach the caller instead
         try:
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(
+                accepted.read_bytes(), options, ["CPUExecutionProvider"]
+            )
         except Exception as error:  # its errors have no common base
             raise LoadFailed(f"ONNX Runtime cannot load {path}: {error}") from None
         self.inputs: Sequence[TensorSpec] = [_spec(each) for each in self._session.get_inputs()]

@@ -17,6 +17,9 @@ from inferd.runtime.tables import check_table
 MODEL_SUFFIXES = (".tflite", ".onnx")
 MAX_FILE = 2**20
 
+# Engines that every service has. A table of the same name changes their settings.
+BUILT_IN = {"npu-codegen": {"plugin": "npu-codegen", "idle_unload": 60.0, "hang_timeout": 600.0}}
+
 
 class Source(Struct):
     """Where a configuration comes from. `folder` is where its relative paths start."""
@@ -67,9 +70,13 @@ def _read(file: str) -> dict[str, Any]:
 def _check(table: dict[str, Any], folder: Path) -> Config:
     engines = table.get("engines", {})
     if isinstance(engines, dict):  # one at a time, so that an error can name the engine
+        engines = dict(engines)
+        for name, defaults in BUILT_IN.items():
+            given = engines.get(name, {})
+            engines[name] = {**defaults, **given} if isinstance(given, dict) else given
         checked = {name: _check_engine(name, each, folder) for name, each in engines.items()}
         table = {**table, "engines": checked}
-    config = check_table(table, Config, "", folder)
+    config = check_table(_gather_heuristics(table), Config, "", folder)
     config.plugin_path = tuple(str(folder / each) for each in config.plugin_path)
     for path in config.plugin_path:
         if not Path(path).is_dir():
@@ -82,6 +89,8 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
             raise ConfigError(f"group: there is no group {config.group!r}") from None
     config.shared_memory = config.shared_memory or Size(physical_memory() // 2)
     config.client_memory = config.client_memory or Size(min(config.shared_memory // 2, 2**30))
+    for engine in config.engines.values():
+        engine.heuristics = {**config.heuristics, **engine.heuristics}
     preloaded = sum(engine.workers for engine in config.engines.values() if engine.preload)
     if preloaded > config.max_workers:
         raise ConfigError(f"{preloaded} workers preload, and max_workers is {config.max_workers}")
@@ -91,11 +100,13 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
 def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     _check_name(name)
     where = f"engines.{name}"
-    engine = check_table(table, EngineConfig, where, folder)
+    engine = check_table(_gather_heuristics(table), EngineConfig, where, folder)
     if engine.model is not None:
         engine.model = str(folder / engine.model)
     elif engine.plugin == "model":
         raise ConfigError(f"{where}: it needs a model or a plugin")
+    if engine.delegate is not None and "/" in engine.delegate:  # a bare name is for the linker
+        engine.delegate = str(folder / engine.delegate)
     if engine.exclusive and engine.workers > 1:
         raise ConfigError(f"{where}.workers: an exclusive engine has one worker")
     if missing := set(engine.cpus) - set(range(os.cpu_count() or 1)):
@@ -107,6 +118,15 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     except (KeyError, ValueError) as error:
         raise ConfigError(f"{where}.allow: no such user: {error.args[0]}") from None
     return engine
+
+
+def _gather_heuristics(table: Any) -> Any:
+    """A `heuristic::` key may stand beside other settings, as well as in `heuristics`."""
+    if not isinstance(table, dict) or not isinstance(table.get("heuristics", {}), dict):
+        return table
+    loose = {key: value for key, value in table.items() if key.startswith("heuristic::")}
+    rest = {key: value for key, value in table.items() if key not in loose}
+    return {**rest, "heuristics": {**table.get("heuristics", {}), **loose}}
 
 
 def _check_name(name: str) -> None:

@@ -70,11 +70,26 @@ FromSupervisor = Boot | Spawned | Exited | Ping | Drain
 
 
 class Load(Message, tag=True):
+    """Carries the engine's accepted model, if there is one yet."""
+
     name: str
     engine: EngineConfig
     service: Config  # without its engines
     folder: str  # of the sockets
     base: str  # of relative paths
+    survey: bool = False  # only import the plugin, and say what it declares
+
+
+class Surveyed(Message, tag=True):
+    algorithm_type: int | None
+    version: int
+
+
+class Accepted(Message, tag=True):
+    """Carries a sealed copy of a model that has loaded. Later workers start from it."""
+
+    engine: str
+    sha256: str
 
 
 class Loaded(Message, tag=True):
@@ -123,7 +138,7 @@ class Leaving(Message, tag=True):
 
 
 ToWorker = Load | Attach | Detach | Ping | Drain
-FromWorker = Loaded | LoadError | Attached | Detached | Leaving
+FromWorker = Accepted | Loaded | LoadError | Attached | Detached | Leaving
 
 
 class Reserve(Message, tag=True):

@@ -4,13 +4,12 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from inferd.ipc.block import Spans
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
 from inferd.ipc.messages import Op
 from inferd.runtime.log import log
 from inferd.runtime.page import CALL, PROGRESS, SESSION, SESSION_SERVED
-from inferd.runtime.seat import Job, Seat
+from inferd.runtime.seat import Job, Outcome, Seat
 from inferd.sdk.plugin import Plugin, Request, Response
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class Dispatcher:
         self._mark(seat, call.id)
         try:
             if call.op is not _PROCESS or not seat.prepared:
-                outcome: Spans | InferdError = seat.stage(self._run_hook(job))
+                outcome: Outcome = seat.stage(self._run_hook(job))
             else:
                 operation = call.option if type(call.option) is int else 0
                 request = Request(call.id, operation, job.input, seat.session, seat.pool)
@@ -50,7 +49,7 @@ class Dispatcher:
         """For a session that ended without saying so."""
         self._mark(seat, 0)
         try:
-            self._release(seat, Borrowed(spans_of(b""), must_free=False))
+            self._release(seat, Borrowed(spans_of(b"")))
         except Exception as error:
             _failure(error)
         self._unmark()
@@ -106,7 +105,7 @@ class Dispatcher:
                 return
             try:
                 if isinstance(answer, BaseException):
-                    outcome: Spans | InferdError = _failure(answer)
+                    outcome: Outcome = _failure(answer)
                 else:
                     outcome = seat.stage(_result_of(answer))
             except Exception as error:
@@ -122,7 +121,7 @@ class Dispatcher:
             callback(error)
         self._unmark()
 
-    def _on_answer(self, job: Job, outcome: Spans | InferdError) -> None:
+    def _on_answer(self, job: Job, outcome: Outcome) -> None:
         if job is next(iter(self.held)):
             self._words[PROGRESS] += 1
         del self.held[job]
@@ -131,7 +130,7 @@ class Dispatcher:
         self._unmark()
         self._host.on_answered(job.seat)
 
-    def _finish(self, job: Job, outcome: Spans | InferdError) -> None:
+    def _finish(self, job: Job, outcome: Outcome) -> None:
         seat = job.seat
         job.input.revoke()
         seat.reply(job.call.id, outcome)

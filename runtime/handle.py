@@ -101,6 +101,8 @@ class WorkerHandle:
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         match message:
+            case c.Accepted():
+                os.close(fds[0])
             case c.Loaded():
                 self._on_loaded(message.info, fds)
             case c.LoadError():

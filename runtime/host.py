@@ -72,9 +72,9 @@ class Host:
         while self._leaving is None or not self._has_left():
             if not waiting or len(held) >= concurrency:
                 self._wait()
-            self._take_in()
             if waiting and len(held) < concurrency:
                 self._run_one()
+            self._take_in()
         self._dispatcher.plugin.unload()
 
     def route(self) -> "Routing":
@@ -89,24 +89,22 @@ class Host:
             log.warning("dropping a session of client %d: %s", seat.order.pid, seat.fault)
         if self._routing is not None:
             self._routing.remove(seat.order.token)
-        self.scheduler.add(seat, seat.order.request.priority)
+        self.scheduler.add(seat, seat.priority)
 
     def on_answered(self, seat: Seat) -> None:
         if seat.queue or seat.ended:
-            self.scheduler.add(seat, seat.order.request.priority)
+            self.scheduler.add(seat, seat.priority)
         self._after_work()
 
     def _wait(self) -> None:
         routing = self._routing
         if routing is not None and routing.router.unchecked:
             return
-        if not self._polling:
-            self.loop.turn()
-            return
-        began, self._polling = monotonic(), False
-        if not self._spinner.spin(self.loop.poll, began):
-            self.loop.turn()
-        self._spinner.learn(monotonic() - began)
+        if self._polling:
+            self._polling = False
+            self._spinner.wait(self.loop.poll, self.loop.sleep)
+        else:
+            self.loop.sleep()
 
     def _take_in(self) -> None:
         """Priorities, cancels and newer frames can only count if they have been read."""
@@ -137,7 +135,7 @@ class Host:
             self._polling = seat.polls
             self._after_work()
         if seat.queue:
-            self.scheduler.add(seat, seat.order.request.priority)
+            self.scheduler.add(seat, seat.priority)
 
     def _close(self, seat: Seat) -> None:
         if seat.running or seat.id not in self.seats:

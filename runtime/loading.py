@@ -11,7 +11,7 @@ from inferd.runtime.tables import check_table, suggest
 from inferd.sdk.plugin import Context, Model, Plugin
 
 
-def load_plugin(order: Load) -> tuple[Plugin, EngineInfo]:
+def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
     engine, base, cache = order.engine, Path(order.base), order.service.cache_dir
     cls = find_plugin(engine.plugin, engine.version, order.service.plugin_path)
     options = engine.options
@@ -20,7 +20,7 @@ def load_plugin(order: Load) -> tuple[Plugin, EngineInfo]:
     models: list[Model] = []
 
     def open_model() -> Model:
-        models.append(_open_model(engine))
+        models.append(_open_model(engine, model))
         return models[-1]
 
     plugin = cls()
@@ -28,11 +28,13 @@ def load_plugin(order: Load) -> tuple[Plugin, EngineInfo]:
         Context(
             engine=order.name,
             options=options,
-            model=Path(engine.model) if engine.model else None,
+            model=model,
+            model_source=Path(engine.model) if engine.model else None,
             device=engine.device,
             threads=engine.threads,
             folder=base,
             cache_dir=Path(cache) if cache else None,
+            service_dir=Path(order.folder),
             open_model=open_model,
         )
     )
@@ -47,18 +49,16 @@ def load_plugin(order: Load) -> tuple[Plugin, EngineInfo]:
     )
 
 
-def _open_model(engine: EngineConfig) -> Model:
+def _open_model(engine: EngineConfig, accepted: Path | None) -> Model:
     from importlib.metadata import entry_points  # slow to import, and often not needed
 
-    if engine.model is None:
+    if engine.model is None or accepted is None:
         raise LoadFailed(f"plugin {engine.plugin!r} needs the engine to name a `model`")
     if engine.device != "cpu":
         raise LoadFailed(f"there is no device {engine.device!r}; {suggest(engine.device, ['cpu'])}")
     path, frameworks = Path(engine.model), entry_points(group="inferd.frameworks")
-    if not path.is_file():
-        raise LoadFailed(f"the model {path} is not a file")
     suffix = path.suffix.lower().removeprefix(".")
     if suffix not in frameworks.names:
         raise LoadFailed(f"{path} has no known format; {suggest(suffix, frameworks.names)}")
-    model: Model = frameworks[suffix].load()(path, engine.threads)
+    model: Model = frameworks[suffix].load()(accepted, path, engine.threads)
     return model

@@ -44,7 +44,8 @@ class Page:
     def count_request(self, seconds: float) -> None:
         words = self.words
         words[REQUESTS] += 1
-        words[LATENCY + min(int(_PER_DOUBLING * math.log2(1 + seconds * 1e6)), BUCKETS - 1)] += 1
+        bucket = int(_PER_DOUBLING * math.log2(1 + seconds * 1e6))
+        words[LATENCY + (bucket if bucket < BUCKETS else BUCKETS - 1)] += 1
 
     def count_error(self, message: str) -> None:
         self.words[ERRORS] += 1

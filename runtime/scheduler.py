@@ -1,6 +1,7 @@
 """Whose call a worker runs next."""
 
-from collections import deque
+import itertools
+from heapq import heappop, heappush
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -10,23 +11,17 @@ class Scheduler(Generic[T]):
     """The highest priority goes first. Sessions of one priority take turns, a call each."""
 
     def __init__(self) -> None:
-        self._lines: dict[int, deque[T]] = {}
-        self.waiting: dict[T, int] = {}
+        self.waiting: set[T] = set()
+        self._line: list[tuple[int, int, T]] = []
+        self._tickets = itertools.count()
 
     def add(self, session: T, priority: int) -> None:
-        """Put a session at the back of its line, unless it is in it."""
+        """Put a session behind the others of its priority, unless it is in line."""
         if session not in self.waiting:
-            self.waiting[session] = priority
-            line = self._lines.get(priority)
-            if line is None:
-                line = self._lines[priority] = deque()
-            line.append(session)
+            self.waiting.add(session)
+            heappush(self._line, (-priority, next(self._tickets), session))
 
     def pop(self) -> T:
-        priority = max(self._lines)
-        line = self._lines[priority]
-        session = line.popleft()
-        if not line:
-            del self._lines[priority]
-        del self.waiting[session]
+        session = heappop(self._line)[2]
+        self.waiting.remove(session)
         return session

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec.msgpack import Decoder
 
 from inferd.ipc import errors
-from inferd.ipc.block import Block, Span, Spans
+from inferd.ipc.block import Span, Spans
 from inferd.ipc.channel import Link
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import (
     MAX_INLINE,
     Call,
-    Cancel,
     Failure,
     Op,
     Ref,
@@ -45,6 +44,8 @@ MAX_CLIENT_SEGMENTS = 4 * MAX_SEGMENTS  # that one client may have mapped in one
 _decoder: "Decoder[Any]" = Decoder(ToWorker)
 _PROCESS = Op.PROCESS
 
+Outcome = Spans | bytes | InferdError
+
 
 class Job:
     """A call that has been accepted."""
@@ -54,7 +55,7 @@ class Job:
     def __init__(self, seat: "Seat", call: Call, spans: Spans) -> None:
         self.seat = seat
         self.call = call
-        self.input = Borrowed(spans, must_free=False)
+        self.input = Borrowed(spans)
         self.arrived = monotonic()
 
 
@@ -70,7 +71,8 @@ class Seat:
         self.ended = False  # no call is taken any more; the plugin may still hold some
         self.fault: str | None = None
         self.lane = order.request.channel == "lane"
-        self.polls = self.lane and order.request.poll
+        self.priority = order.request.priority
+        self.polls = order.request.poll
         self.pool = Pool(SessionBudget(host.account, self.id), host.ticker.poke)
         self.link = Link(link_fd, _decoder, self._adopt)
         self._host = host
@@ -85,22 +87,24 @@ class Seat:
         self.wire = Wire(self.link, transmit, host.ticker.poke)
         host.loop.watch(link_fd, self._on_link)
 
-    def stage(self, result: Data) -> Spans:
+    def stage(self, result: Data) -> Spans | bytes:
         """Take a plugin's result over, copying what is not in the pool. Safe in any thread."""
+        if type(result) is bytes and len(result) <= MAX_INLINE:
+            return result
         spans = spans_of(result)
-        if len(spans) > 1:
-            spans = (self._own(spans[0], MAX_INLINE), *[self._own(each, 0) for each in spans[1:]])
-        else:
-            spans = (self._own(spans[0], MAX_INLINE),)
+        inline = len(spans) == 1 and spans[0][2] <= MAX_INLINE
+        staged = _copy_of(spans[0]) if inline else tuple(map(self._own, spans))
         if type(result) is DataInfo:
             result.free()
-        return spans
+        return staged
 
-    def reply(self, call_id: int, outcome: Spans | InferdError) -> None:
+    def reply(self, call_id: int, outcome: Outcome) -> None:
         if self.ended:
             return
         wire = self.wire
-        if isinstance(outcome, InferdError):
+        if isinstance(outcome, bytes):
+            wire.send(Reply(call_id, [outcome]))
+        elif isinstance(outcome, InferdError):
             wire.send(Reply(call_id, [], Failure.of(outcome)))
         else:
             wire.send(Reply(call_id, [self._hand_out(span) for span in outcome]))
@@ -129,12 +133,8 @@ class Seat:
         self.link.close()
         self.pool.close()
 
-    def _own(self, span: Span, inline: int) -> Span:
+    def _own(self, span: Span) -> Span:
         block, start, length = span
-        if length <= inline:
-            if type(block.memory.obj) is bytes:
-                return span
-            return Block(memoryview(bytes(block.memory[start : start + length]))), 0, length
         if self.pool.owns(block):
             return span
         copy = self.pool.block(length)
@@ -142,8 +142,6 @@ class Seat:
         return copy, 0, length
 
     def _hand_out(self, span: Span) -> bytes | Ref:
-        if span[0].segment is None:
-            return self.wire.refer(span)
         handle = next(self._handles)
         self._results[handle] = span
         self._words[page.RESULTS] += 1
@@ -198,26 +196,31 @@ class Seat:
         elif type(message) is Tidy:
             self._free(message.free)
             self.wire.forget(message.retire)
-        elif type(message) is Cancel:
+        else:
             for job in [job for job in self.queue if job.call.id == message.id]:
                 self.drop(job, errors.Cancelled("the call was cancelled"))
-        else:
-            raise errors.ProtocolError("a segment must be shared on the link")
 
     def _accept(self, call: Call) -> None:
+        spans: Spans = ()
         try:
-            job = Job(
-                self, call, tuple([self.wire.resolve(part) for part in call.payload or [b""]])
-            )
+            for part in call.payload or [b""]:
+                spans += (self.wire.resolve(part),)
         except errors.InvalidInput as error:
             self.reply(call.id, error)
             return
-        if self.order.request.latest_only and call.op is _PROCESS:
-            for older in [each for each in self.queue if each.call.op is _PROCESS]:
+        queue = self.queue
+        if queue and self.order.request.latest_only and call.op is _PROCESS:
+            for older in [each for each in queue if each.call.op is _PROCESS]:
                 self.drop(older, errors.Superseded("a newer request took this one's place"))
-        if len(self.queue) + self.running >= self._limit + (call.op is Op.RELEASE):
+        room = self._limit - len(queue) - self.running
+        if room <= 0 and (room < 0 or call.op is not Op.RELEASE):
             self.reply(call.id, errors.QueueFull(f"max_in_flight is {self._limit}"))
         elif not self.ended:
-            self.queue.append(job)
+            queue.append(Job(self, call, spans))
             self._words[page.QUEUED] += 1
-            self._host.scheduler.add(self, self.order.request.priority)
+            self._host.scheduler.add(self, self.priority)
+
+
+def _copy_of(span: Span) -> bytes:
+    block, start, length = span
+    return bytes(block.memory[start : start + length])

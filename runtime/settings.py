@@ -27,6 +27,17 @@ class EngineConfig(Struct, kw_only=True):
     version: Annotated[int | None, _doc("The plugin's version, if several are installed.")] = None
     model: Annotated[str | None, _doc("The model file.")] = None
     device: Annotated[str, _doc("Where the model runs.")] = "cpu"
+    accelerator: Annotated[
+        str | None, _doc('The Ethos-U configuration to compile for, such as "ethos-u65-256".')
+    ] = None
+    vela: Annotated[dict[str, Any], _doc("Settings for compiling the model with Vela.")] = {}
+    delegate: Annotated[str | None, _doc("An external TFLite delegate: a shared library.")] = None
+    delegate_options: Annotated[
+        dict[str, str | int | float | bool], _doc("The delegate's own settings.")
+    ] = {}
+    heuristics: Annotated[
+        dict[str, int], _doc("Backend scores for this engine, on top of the service's.")
+    ] = {}
     threads: Annotated[int, _doc("Threads for one request.", ge=1, le=1024)] = 1
     options: Annotated[dict[str, Any], _doc("The plugin's own settings.")] = {}
     workers: Annotated[Positive, _doc("Worker processes. Sessions are spread over them.")] = 1
@@ -68,6 +79,9 @@ class Config(Struct, kw_only=True):
     group: Annotated[
         str | Id | None, _doc("A group, by name or id, whose members may use every engine.")
     ] = None
+    heuristics: Annotated[
+        dict[str, int], _doc("Backend scores, by `heuristic::backend::operator[::layout]`.")
+    ] = {}
     max_workers: Annotated[Positive, _doc("Workers of all engines together.")] = 64
     max_clients: Annotated[Positive, _doc("Connected clients.")] = 1024
     max_sessions: Annotated[Positive, _doc("Sessions of all clients together.")] = 4096

@@ -2,25 +2,31 @@
 
 import faulthandler
 import os
+import select
 import signal
 import socket
 import sys
+from typing import TYPE_CHECKING
 
 from inferd.ipc import packets
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import MAX_TEXT, pack, unpack
 from inferd.runtime import control as c
+from inferd.runtime import snapshot
 from inferd.runtime.log import log, start_logging
 from inferd.runtime.settings import EngineConfig
 
+if TYPE_CHECKING:
+    from inferd.runtime.host import Host
 
-def _await_order(control: socket.socket) -> c.Load:
-    control.recv(1, socket.MSG_PEEK)
-    data, _ = packets.read_spilled(*packets.receive(control))
+
+def _await_order(control: socket.socket) -> tuple[c.Load, int | None]:
+    select.select([control], [], [])
+    data, fds = packets.read_spilled(*packets.receive(control))
     if not data:
         sys.exit()
     order: c.Load = unpack(c.decoder(c.Load), data)
-    return order
+    return order, fds[0] if fds else None
 
 
 def _set_up_process(engine: EngineConfig) -> None:
@@ -37,15 +43,36 @@ def _set_up_process(engine: EngineConfig) -> None:
         raise InferdError(f"cannot set the engine's `cpus` and `nice`: {error.strerror}") from None
 
 
+def _survey(order: c.Load) -> c.Surveyed:
+    from inferd.runtime.discovery import find_plugin
+
+    sys.dont_write_bytecode = True
+    cls = find_plugin(order.engine.plugin, order.engine.version, order.service.plugin_path)
+    return c.Surveyed(cls.declaration.algorithm_type, cls.declaration.version)
+
+
+def _load(control: socket.socket, order: c.Load, model_fd: int | None) -> "Host":
+    from inferd.runtime.host import Host
+    from inferd.runtime.loading import load_plugin
+
+    sys.dont_write_bytecode = True  # the service does not write to plugin_path
+    sha256 = None
+    if model_fd is None and order.engine.model is not None:
+        model_fd, sha256 = snapshot.take(order.engine.model)
+    plugin, info = load_plugin(order, None if model_fd is None else snapshot.path_of(model_fd))
+    if model_fd is not None and sha256 is not None:
+        packets.send(control, pack(c.Accepted(order.name, sha256)), [model_fd])
+    return Host(control, order, plugin, info)
+
+
 def _serve(control: socket.socket) -> int:
-    order = _await_order(control)
+    order, model_fd = _await_order(control)
     try:
         _set_up_process(order.engine)
-        from inferd.runtime.host import Host
-        from inferd.runtime.loading import load_plugin
-
-        sys.dont_write_bytecode = True  # the service does not write to plugin_path
-        host = Host(control, order, *load_plugin(order))
+        if order.survey:
+            control.send(pack(_survey(order)))
+            return 0
+        host = _load(control, order, model_fd)
     except Exception as error:
         expected = isinstance(error, InferdError)
         if not expected:

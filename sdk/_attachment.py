@@ -2,17 +2,16 @@
 
 import select
 from collections.abc import Callable
-from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from msgspec.msgpack import Decoder
 
+from inferd.ipc.block import Spans
 from inferd.ipc.channel import Channel, Link
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import InferdError, ProtocolError
-from inferd.ipc.loop import LONGEST_SLEEP, Waker
-from inferd.ipc.messages import Call, FromWorker, Opened, Ref, Reply, Tidy
+from inferd.ipc.loop import Waker, time_left
+from inferd.ipc.messages import Call, FromWorker, Opened, Reply, Tidy
 from inferd.ipc.segment import Segment
 from inferd.ipc.spin import Spinner
 from inferd.ipc.wire import Wire
@@ -43,7 +42,8 @@ class Attachment:
         self._loop = connection.loop
         self._memory = connection.memory
         self._waker = waker
-        self._spinner = Spinner() if self.lane and poll else None
+        self._spinner = Spinner() if poll else None
+        self._until = 0.0
         self._fds = {self.link.fd, self._channel.fd}
         self._poller = select.poll()
         for fd in (*self._fds, waker.fd):
@@ -51,10 +51,11 @@ class Attachment:
 
     def send(self, call: Pending) -> None:
         assert call.op is not None
-        wire = self.wire
-        payload = [wire.refer(span) for span in call.staged]
+        wire, staged = self.wire, call.staged
+        payload = [wire.refer(staged[0])] if len(staged) == 1 else list(map(wire.refer, staged))
+        freed = wire.take_freed() if wire.freed else []
         call.sent = True
-        wire.send(Call(call.id, call.op, call.until, call.option, payload, wire.take_freed()))
+        wire.send(Call(call.id, call.op, call.until, call.option, payload, freed))
 
     def receive(self, check_link: bool) -> Any:
         """The next reply or goodbye, or None. The lane's link is always checked."""
@@ -67,33 +68,27 @@ class Attachment:
     def outcome(self, reply: Reply, origin: str | None) -> Outcome:
         if reply.failure is not None:
             return reply.failure.exception()
-        wire = self.wire
-        spans = tuple(
-            [
-                wire.resolve(part, partial(wire.free, part.handle) if type(part) is Ref else None)
-                for part in reply.payload or [b""]
-            ]
-        )
-        for block, _, _ in spans:
-            self._memory.record(block, "result", origin)
+        spans: Spans = ()
+        for part in reply.payload:
+            span = self.wire.resolve(part, True)
+            self._memory.record(span[0], "result", origin)
+            spans += (span,)
         return DataInfo(spans)
 
     def wait(self, until: float) -> bool:
         """Block until there may be a reply, and say whether the link has something to read."""
-        spinner, poll, began = self._spinner, self._poller.poll, monotonic()
-        events = spinner and spinner.spin(poll, began)
-        if not events:
-            longest = 0.002 if self.wire.outbox else LONGEST_SLEEP
-            events = poll(min(max(until - monotonic(), 0), longest) * 1000)
-        if spinner:
-            spinner.learn(monotonic() - began)
+        self._until = until
+        spinner = self._spinner
         link_ready = False
-        for fd, _ in events:
+        for fd, _ in spinner.wait(self._poller.poll, self._sleep) if spinner else self._sleep():
             if fd == self.link.fd:
                 link_ready = True
             elif fd == self._waker.fd:
                 self._waker.clear()
         return link_ready
+
+    def _sleep(self) -> list[tuple[int, int]]:
+        return self._poller.poll(2 if self.wire.outbox else time_left(self._until) * 1000)
 
     def watch(self, callback: Callable[[], None]) -> None:
         """Have the I/O thread read."""

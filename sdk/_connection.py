@@ -94,7 +94,7 @@ class Connection:
     def open(self, exchange: RecoveringExchange, request: m.Open) -> None:
         self.loop.post(lambda: self._ask(request.id, request, exchange))
 
-    def query(self, question: m.GetStatus, timeout: float) -> dict[str, Any]:
+    def query(self, question: m.GetStatus | m.Reload, timeout: float) -> dict[str, Any]:
         """Ask the server, and wait for its report."""
         self.check_open()
         answer: Future[dict[str, Any]] = Future()

@@ -25,7 +25,7 @@ from inferd.sdk._pending import Pending, ResultFuture
 if TYPE_CHECKING:
     from inferd.sdk._connection import Connection
 
-_PROCESS = Op.PROCESS
+_PROCESS, _SET_OPTION = Op.PROCESS, Op.SET_OPTION
 
 
 class Exchange:
@@ -52,14 +52,20 @@ class Exchange:
         call = self._pending(op, spans, timeout, option)
         try:
             with self._lock:
-                self._admit(call)
                 attachment = self._ready if self._reader is None else None
                 if attachment is not None:
                     self._reader = call
-                    attachment.unwatch()
-                self._send(call)
-            if attachment is not None:
-                self._read_until_ended(call, attachment)
+                    if attachment.watched:
+                        attachment.unwatch()
+                self._start(call)
+            while attachment and not call.ended and self._ready is attachment:
+                if attachment.link.hung_up:
+                    break
+                link_ready = attachment.wait(call.until)
+                with self._lock:
+                    self._pump(attachment, link_ready, call)
+                    if not call.ended and monotonic() >= call.until:
+                        self._expire(call)
         except BaseException:
             self._withdraw(call)
             raise
@@ -77,9 +83,10 @@ class Exchange:
     ) -> ResultFuture:
         call = self._pending(_PROCESS, spans, timeout, operation)
         with self._lock:
-            self._admit(call)
-            self._hand_over(call, future)
-            self._send(call)
+            call.future = future
+            self._start(call)
+            if not call.ended:
+                self._hand_over(call, future)
         return future
 
     def tick(self) -> bool:
@@ -93,9 +100,9 @@ class Exchange:
             if not busy:
                 self._watch()
             self._pump(attachment, False)
-            return busy or not flushed
+            return busy or not flushed or self._reader is not None
 
-    # What subclasses supply. All three are called with the lock held.
+    # What subclasses supply. All are called with the lock held.
 
     def _need_worker(self) -> None:
         raise NotImplementedError
@@ -106,18 +113,20 @@ class Exchange:
     def _on_broken(self, error: InferdError) -> None:
         raise NotImplementedError
 
+    def _on_option_set(self, call: Pending) -> None:
+        raise NotImplementedError
+
     def _pending(self, op: Op | None, spans: Spans, timeout: float, option: int | str) -> Pending:
         connection, opened = self.connection, self.opened
         connection.check_open()  # before the lock, which a fork may have copied while it was held
         memory = connection.memory
         staged = memory.stage(spans, opened is not None and opened.trust_named_segments)
         call = Pending(op, option, spans, staged, timeout)
-        call.until += monotonic()
         if memory.trace:
             call.origin = caller()
         return call
 
-    def _admit(self, call: Pending) -> None:
+    def _start(self, call: Pending) -> None:
         if self._closed:
             raise Closed(f"this session of engine {self.engine!r} is closed")
         if self._owed is not None:
@@ -132,6 +141,7 @@ class Exchange:
         call.id = next(self._ids)
         lend(call.lent)
         self._calls[call.id] = call
+        self._send(call)
         self._busy = True
         self.connection.ticker.poke()
 
@@ -147,14 +157,6 @@ class Exchange:
         if not attachment.lane:
             self._pump(attachment, False)
 
-    def _read_until_ended(self, call: Pending, attachment: Attachment) -> None:
-        while not call.ended and self._ready is attachment and not attachment.link.hung_up:
-            link_ready = attachment.wait(call.until)
-            with self._lock:
-                self._pump(attachment, link_ready, call)
-                if not call.ended and monotonic() >= call.until:
-                    self._expire(call)
-
     def _stop_reading(self) -> None:
         with self._lock:
             self._reader = None
@@ -162,8 +164,6 @@ class Exchange:
                 self._waker.close()
             elif self._calls:
                 self._watch()
-            else:
-                self.connection.ticker.poke()
 
     def _wait_for(self, call: Pending) -> DataInfo:
         future = ResultFuture(self.connection.callbacks)
@@ -235,6 +235,8 @@ class Exchange:
     def _finish(
         self, call: Pending, outcome: DataInfo | InferdError, mine: Pending | None = None
     ) -> None:
+        if call.op is _SET_OPTION and type(outcome) is DataInfo:
+            self._on_option_set(call)  # here and not in its caller, or a death could come between
         self._calls.pop(call.id, None)
         call.take_back()
         call.end(outcome)

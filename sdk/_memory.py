@@ -1,6 +1,7 @@
 """A client's pool, and its list of live buffers."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -24,7 +25,8 @@ class Memory:
     def __init__(self, quota: int, trace: bool, poke: Callable[[], None]) -> None:
         self.pool = Pool(Quota(quota), poke)
         self.trace = trace
-        self._ledger: dict[int, tuple[Kind, int, str | None, bool]] = {}
+        self._ledger: dict[weakref.ref[Block], tuple[Kind, str | None]] = {}
+        self._strike = self._ledger.pop
 
     def block(self, length: int) -> Block:
         block = self.pool.block(length)
@@ -32,23 +34,30 @@ class Memory:
         return block
 
     def record(self, block: Block, kind: Kind, origin: str | None) -> None:
-        workers_own = kind == "result" and block.segment is not None
-        self._ledger[id(block)] = (kind, len(block.memory), origin, workers_own)
-        block.ledger = self._ledger
+        self._ledger[weakref.ref(block, self._strike)] = (kind, origin)
 
     def buffers(self) -> list[BufferInfo]:
-        return [BufferInfo(*entry[:3]) for entry in self._ledger.copy().values()]
+        return [BufferInfo(kind, len(block.memory), origin) for block, kind, origin in self._live()]
 
     def count(self) -> BufferCount:
-        lengths = [entry[1] for entry in self._ledger.copy().values() if not entry[3]]
+        lengths = [
+            len(block.memory)
+            for block, kind, _ in self._live()
+            if kind != "result" or block.segment is None
+        ]
         return BufferCount(len(lengths), sum(lengths))
 
     def stage(self, spans: Spans, trust_named: bool) -> Spans:
         """What to send for `spans`: the same memory where a worker may read it, or else a copy."""
-        if len(spans) == 1:
-            return (self._stage(spans[0], MAX_INLINE, trust_named),)
+        segment = spans[0][0].segment
+        if len(spans) == 1 and segment is not None and segment.name is None:
+            return spans
         first = self._stage(spans[0], MAX_INLINE, trust_named)
         return (first, *[self._stage(span, 0, trust_named) for span in spans[1:]])
+
+    def _live(self) -> list[tuple[Block, Kind, str | None]]:
+        entries = self._ledger.copy().items()
+        return [(block, *entry) for ref, entry in entries if (block := ref()) is not None]
 
     def _stage(self, span: Span, inline: int, trust_named: bool) -> Span:
         block, start, length = span

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from time import monotonic
 from typing import Any
 
 from inferd.ipc.block import Spans, end_loan
@@ -26,6 +27,18 @@ class ResultFuture(Future[DataInfo]):
             super().add_done_callback(fn)
         else:
             super().add_done_callback(lambda future: self._callback_thread.run(fn, future))
+
+    def settle(self, outcome: Outcome) -> bool:
+        """False means that the future was cancelled."""
+        self.session = None
+        try:
+            if isinstance(outcome, DataInfo):
+                self.set_result(outcome)
+            else:
+                self.set_exception(outcome)
+        except InvalidStateError:
+            return False
+        return True
 
     def when_done(self, fn: Callable[[Future[DataInfo]], Any]) -> None:
         """Call `fn` in the settling thread, which may hold the session's lock."""
@@ -59,7 +72,7 @@ class Pending:
         self.lent = lent  # what the caller passed
         self.staged = staged  # what is sent
         self.timeout = timeout
-        self.until = timeout
+        self.until = monotonic() + timeout
         self.id = 0
         self.origin: str | None = None
         self.sent = False
@@ -75,19 +88,13 @@ class Pending:
 
     def end(self, outcome: Outcome) -> None:
         """Give the caller its outcome. If it has had one, a result is freed."""
-        ended, self.ended = self.ended, True
-        future, self.future = self.future, None
-        try:
-            if ended:
-                raise InvalidStateError
-            if future is None:
+        if not self.ended:
+            self.ended = True
+            if self.future is None:
                 self.outcome = outcome
                 return
-            future.session = None
-            if isinstance(outcome, DataInfo):
-                future.set_result(outcome)
-            else:
-                future.set_exception(outcome)
-        except InvalidStateError:
-            if isinstance(outcome, DataInfo):
-                outcome.free()
+            future, self.future = self.future, None
+            if future.settle(outcome):
+                return
+        if isinstance(outcome, DataInfo):
+            outcome.free()

@@ -46,7 +46,7 @@ class RecoveringExchange(Exchange):
     def __init__(
         self, connection: "Connection", request: Open, data: Spans, on_dead: OnServiceDead | None
     ) -> None:
-        super().__init__(connection, request.engine)
+        super().__init__(connection, str(request.engine))
         self.on_dead = on_dead
         self.prepared = b""  # what the plugin's `prepare` returned
         self._request = request
@@ -100,7 +100,7 @@ class RecoveringExchange(Exchange):
             if self._closed:
                 os.close(link_fd)
                 return
-            self.opened = opened
+            self.opened, self.engine = opened, opened.engine
             poll = self._request.poll
             try:
                 self._attachment = Attachment(self.connection, opened, link_fd, self._waker, poll)
@@ -220,14 +220,10 @@ class RecoveringExchange(Exchange):
         self._wake_reader()
         return list(self._calls.values())
 
-    def _finish(
-        self, call: Pending, outcome: DataInfo | InferdError, mine: Pending | None = None
-    ) -> None:
-        # Noted here and not by the caller, or a death in between would lose the option.
-        if call.op is Op.SET_OPTION and type(outcome) is DataInfo and call is not self._step:
+    def _on_option_set(self, call: Pending) -> None:
+        if call is not self._step:
             self._options.pop(call.option, None)
             self._options[call.option] = call.lent
-        super()._finish(call, outcome, mine)
 
     def _replay_next(self) -> None:
         attachment = self._attachment

@@ -1,5 +1,6 @@
 """Client: a process's connection to the service, and its shared memory."""
 
+import math
 import os
 import warnings
 import weakref
@@ -7,7 +8,6 @@ from contextlib import suppress
 from typing import Any, Literal, Self
 
 import msgspec
-from msgspec.structs import astuple
 
 from inferd.ipc import named
 from inferd.ipc.allocator import Allocator
@@ -15,7 +15,7 @@ from inferd.ipc.block import Block
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.folder import candidates
-from inferd.ipc.messages import GetStatus, Open
+from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload
 from inferd.ipc.segment import physical_memory
 from inferd.sdk._callbacks import OnServiceDead
 from inferd.sdk._connection import Connection
@@ -51,7 +51,7 @@ class Client(Allocator):
 
     def prepare(
         self,
-        engine: str,
+        engine: str | tuple[int, int],
         data: Data = b"",
         *,
         channel: Literal["zmq", "lane"] = "zmq",
@@ -63,12 +63,15 @@ class Client(Allocator):
     ) -> Session:
         """Open a session, and wait until the engine has loaded and prepared it with `data`.
 
+        `engine` is its name, or the `algorithm_type` and version that its plugin declares.
         A worker serves the highest `priority` first, from -100 to 100. With `latest_only`, a new
-        request supersedes one that has not started. Without `poll`, a lane session always sleeps.
+        request supersedes one that has not started. Without `poll`, both sides sleep at once
+        when they wait, which is slower and saves a little power.
         """
         self._connection.check_open()
         timeout = self.timeout if timeout is None else seconds(timeout)
-        request = _checked(Open(0, engine, channel, priority, latest_only, poll))
+        wanted = Algorithm(*engine) if isinstance(engine, tuple) else engine
+        request = _checked(Open(0, wanted, channel, priority, latest_only, poll))
         exchange = RecoveringExchange(self._connection, request, spans_of(data), on_service_dead)
         try:
             self._connection.add(exchange)
@@ -105,6 +108,10 @@ class Client(Allocator):
         question = GetStatus(next(self._connection.ids))
         return self._connection.query(question, self.timeout if timeout is None else timeout)
 
+    def reload(self, check_only: bool = False, timeout: float = math.inf) -> dict[str, Any]:
+        """What `inferd reload` does. Returns the names of the engines, by what became of them."""
+        return self._connection.query(Reload(next(self._connection.ids), check_only), timeout)
+
     def close(self) -> None:
         """Close every session and disconnect. Buffers and arrays stay readable."""
         if self._finalizer.detach() is None or self._connection.forked:
@@ -138,10 +145,10 @@ class Client(Allocator):
 def _checked(request: Open) -> Open:
     """Refuse here what the server would take for a malformed message."""
     try:
-        return msgspec.convert((Open.__struct_config__.tag, *astuple(request)), Open)
+        return msgspec.convert(msgspec.to_builtins(request, enc_hook=repr), Open)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$[")
-        name = Open.__struct_fields__[int(where.rstrip("]`")) - 1]
+        name = Open.__struct_fields__[int(where.partition("]")[0]) - 1]
         raise InvalidInput(f"bad {name} for prepare: {problem}") from None
 
 

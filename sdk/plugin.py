@@ -58,11 +58,13 @@ class Context:
 
     engine: str
     options: Any  # an instance of the plugin's `Options`, or a dict if it declares none
-    model: Path | None
+    model: Path | None  # to read the model from: the accepted bytes, which never change
+    model_source: Path | None  # the configured file, for its name and its neighbours
     device: str
     threads: int
     folder: Path  # where relative paths in the configuration start
     cache_dir: Path | None
+    service_dir: Path  # for a plugin that is itself a client of another engine
     open_model: Callable[[], Model]
 
 

@@ -9,7 +9,18 @@ import click
 from inferd.ipc.errors import ConfigError, InferdError
 from inferd.runtime.log import printable
 
-COMMANDS = ("serve", "run", "status", "bench")
+COMMANDS = (
+    "serve",
+    "run",
+    "status",
+    "reload",
+    "plugins",
+    "bench",
+    "stress",
+    "npu",
+    "deploy",
+    "gateway",
+)
 
 
 class _Commands(click.Group):

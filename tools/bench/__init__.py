@@ -15,7 +15,18 @@ from inferd.tools import options
 from inferd.tools.bench.measure import Figure, Settings
 
 # Each is a module here with `measure(settings) -> Iterator[Figure]`.
-SECTIONS = ("latency", "model", "footprint", "recovery", "scheduling")
+SECTIONS = (
+    "latency",
+    "model",
+    "footprint",
+    "recovery",
+    "scheduling",
+    "codegen",
+    "emulator",
+    "ops",
+    "media",
+    "c_client",
+)
 
 
 @click.command()

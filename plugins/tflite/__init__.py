@@ -20,14 +20,13 @@ _COPIED_ANYWAY = 4096  # a smaller output travels inside its message
 class LiteRtModel:
     backend = "litert"
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, accepted: Path, path: Path, threads: int) -> None:
         try:
             from ai_edge_litert.interpreter import Interpreter
         except ImportError as error:
             raise LoadFailed(f"{error}; run: pip install 'inferd[tflite]'") from None
         try:
-            # From bytes: LiteRT would map a path, and overwriting the file would change the model.
-            self._interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads)
+            self._interpreter = Interpreter(model_path=str(accepted), num_threads=threads)
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
             raise LoadFailed(f"LiteRT cannot load {path}: {error}") from None

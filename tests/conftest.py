@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.leaks import Resources
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of outside test data."""
+    folder = os.environ.get("INFERD_TEST_DATA")
+    if folder is None:
+        pytest.skip("INFERD_TEST_DATA is not set")
+    assert Path(folder).is_dir(), f"INFERD_TEST_DATA is {folder}, which is not a folder"
+    return Path(folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks(request):
+    """Every test ends with the descriptors, segments and children that it began with.
+
+    A service may be shared by a module's tests; a client belongs to one test.
+    """
+    before, failed = Resources.now(), request.session.testsfailed
+    yield
+    if request.session.testsfailed == failed:  # a failure's traceback holds on to everything
+        before.assert_restored()
