@@ -4,11 +4,12 @@ A worker makes one instance of its plugin and calls every hook on one thread, so
 lock of its own unless it starts threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from inferd.ipc.allocator import Allocator
@@ -22,11 +23,16 @@ from inferd.ipc.pool import Pool
 __all__ = [
     "API_VERSION",
     "Callback",
+    "Component",
     "Context",
     "DataInfo",
     "Declaration",
+    "Finder",
     "InvalidInput",
+    "Layer",
     "Model",
+    "Placement",
+    "Plan",
     "Plugin",
     "PluginError",
     "PluginSession",
@@ -41,15 +47,93 @@ __all__ = [
 API_VERSION = "1.0"
 
 
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    version: int
+    api: str
+    algorithm_type: int | None = None
+
+
+class Component:
+    """What algorithms have in common with the plugins of `inferd.sdk.kinds`."""
+
+    kind: ClassVar[str]
+    declaration: ClassVar[Declaration]
+
+    @classmethod
+    def init(cls) -> Mapping[str, str]:
+        """Import the libraries that the plugin needs, and return their versions by name.
+
+        It runs before the plugin's first use in a process. An exception rejects the plugin.
+        """
+        return {}
+
+
+K = TypeVar("K", bound=Component)
+
+
+class Finder(Protocol):
+    def __call__(self, kind: type[K], name: str, /) -> K:
+        """A new instance of the plugin, as in `find(Jit, "vela")`. Raises `LoadFailed`."""
+
+
+class Layer(Struct, frozen=True):
+    """One step of a run. Its arrays are only lent."""
+
+    name: str
+    operator: str
+    kernels: str  # what computed these values, such as "litert-reference"
+    inputs: Sequence[tuple[TensorSpec, NDArray[Any]]]
+    outputs: Sequence[tuple[TensorSpec, NDArray[Any]]]
+
+
+class Placement(Struct, frozen=True):
+    """Where one operator of a model runs, and why."""
+
+    name: str
+    operator: str
+    layout: str
+    part: int
+    backend: str
+    scores: dict[str, int]  # of every backend that could run it
+    overrides: dict[str, str]  # the `heuristic::` key behind a score, by backend
+
+
+class Plan(Struct, frozen=True):
+    """How a model was opened."""
+
+    framework: str
+    device: str
+    operators: list[Placement]
+    notes: list[str]
+
+
 class Model(Protocol):
     """A model that is loaded on a device."""
 
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     backend: str
+    plan: Plan
+
+    #: True if a run depends on earlier ones. Each session then has a state of its own.
+    stateful: bool
 
     def run(self, inputs: Sequence[Any], request: "Request | None" = None) -> list[NDArray[Any]]:
-        """Check the inputs and run. With `request`, outputs may be written straight to its pool."""
+        """Check the inputs and run. With `request`, outputs may be written straight to its pool.
+
+        A stateful model goes on from the state of the request's session. With no request, it
+        starts afresh.
+        """
+
+    def trace(
+        self, inputs: Sequence[Any], request: "Request | None", report: Callable[[Layer], None]
+    ) -> list[NDArray[Any]]:
+        """`run`, with the same result, which also reports each layer."""
+
+    def forget(self, session: "PluginSession") -> None:
+        """Drop the session's state. Otherwise that happens some time after the session ends."""
 
 
 @dataclass(frozen=True)
@@ -111,21 +195,13 @@ class Request(Allocator):
 Callback = Callable[[Response | BaseException], None]
 
 
-@dataclass(frozen=True)
-class Declaration:
-    name: str
-    version: int
-    api: str
-    algorithm_type: int | None = None
-
-
-class Plugin:
+class Plugin(Component):
     """Define `sync_process` or `async_process`. Every other hook is optional.
 
     An exception in a hook fails that one call with `PluginError`.
     """
 
-    declaration: ClassVar[Declaration]
+    kind = "algorithm"
 
     #: A dataclass or msgspec Struct that the engine's `options` table must fit.
     Options: ClassVar[type[Any] | None] = None

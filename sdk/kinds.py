@@ -1,0 +1,284 @@
+"""The six kinds of plugin beside algorithms, in the order in which they load.
+
+    jit         compiles files to files
+    device      says whether it is present, and may rewrite a model for itself
+    layers      runs one operator that models name as custom
+    backend     runs operators, and says how well with a score for each
+    framework   reads a model format into a `Graph`, and writes parts of one
+    deployment  packages a compiled model
+
+A model is opened in five steps. Its framework reads it, its device may rewrite it, each operator
+goes to the highest score, neighbours with the same winner form a part, and each part is loaded
+as a `Kernel`.
+
+Derive from a kind's class and decorate with its `register_` function, giving the name as a
+literal: inferd reads it from the source, to import no more than it needs. An installed plugin has
+an entry point named KIND.NAME in the group `inferd.plugins`. Import libraries in `init` or later,
+not at the top of the module. Raise `LoadFailed` for a model or setting that you cannot take.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.ipc.errors import LoadFailed
+from inferd.ipc.messages import TensorSpec
+from inferd.sdk.plugin import Component, Declaration, Finder, Layer
+
+__all__ = [
+    "KINDS",
+    "Backend",
+    "Deployment",
+    "Device",
+    "Empty",
+    "Files",
+    "Finder",
+    "Framework",
+    "Graph",
+    "Jit",
+    "Kernel",
+    "Layer",
+    "Layers",
+    "LoadFailed",
+    "Node",
+    "Target",
+    "Tensor",
+    "TensorSpec",
+    "register_backend",
+    "register_deployment",
+    "register_device",
+    "register_framework",
+    "register_jit",
+    "register_layers",
+]
+
+#: Contents by file name.
+Files = Mapping[str, bytes]
+
+#: An allocator. It takes a shape and a dtype, as `numpy.empty` does.
+Empty = Callable[[tuple[int, ...], Any], NDArray[Any]]
+
+
+@dataclass(eq=False)
+class Tensor:
+    """One value of a graph. Nodes that share a tensor hold the same object."""
+
+    index: int
+    spec: TensorSpec  # with scale and zero point, if one pair holds for the whole tensor
+    data: memoryview | None = None  # the bytes of a constant
+    offset: int | None = None  # its place in the arena, if a compiler has planned one
+    variable: bool = False  # it keeps its value from one run to the next
+    scales: Sequence[float] = ()  # one, or one for each index of `axis`
+    zero_points: Sequence[int] = ()
+    axis: int = 0
+
+    @property
+    def value(self) -> NDArray[Any] | None:
+        """A constant as a read-only array."""
+        if self.data is None:
+            return None
+        shape = [-1 if size is None else size for size in self.spec.shape or ()]
+        return np.frombuffer(self.data, self.spec.dtype).reshape(shape)
+
+
+@dataclass(eq=False)
+class Node:
+    """One use of an operator."""
+
+    index: int
+    name: str
+    operator: str  # as the format spells it: "CONV_2D", "MatMul", "ethos-u"
+    inputs: Sequence[Tensor | None] = ()  # None stands for an optional input that is left out
+    outputs: Sequence[Tensor] = ()
+    layout: str = ""  # of its first input, such as "nhwc"
+    custom: bool = False
+    options: bytes = b""  # of a custom operator, in a form that it defines
+
+
+@dataclass(eq=False)
+class Graph:
+    """A model, or a part of one. `nodes` are in an order in which they can run."""
+
+    framework: str
+    path: Path  # a file with exactly this graph, which never changes
+    nodes: Sequence[Node]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    metadata: Mapping[str, memoryview] = field(default_factory=dict)
+    stateful: bool = False  # a run depends on earlier ones, so each session gets its own kernels
+
+
+@dataclass(frozen=True)
+class Target:
+    """The engine that a model is opened for, with its settings."""
+
+    engine: str
+    source: Path  # the configured model file, for its name and its neighbours
+    device: "Device"
+    service_dir: Path  # for `Client`, to call another engine
+    find: Finder
+    threads: int = 1
+    cache_dir: Path | None = None
+    accelerator: str | None = None
+    vela: Mapping[str, Any] = field(default_factory=dict)
+    delegate: str | None = None
+    delegate_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+
+
+class Kernel:
+    """A loaded part of a model. `inputs` and `outputs` are set by one that knows them best."""
+
+    #: For a whole model, these replace the graph's descriptions of its inputs and outputs.
+    inputs: Sequence[TensorSpec] | None = None
+    outputs: Sequence[TensorSpec] | None = None
+
+    def run(self, inputs: Sequence[Any], empty: Empty) -> Sequence[NDArray[Any]]:
+        """Return the outputs, in arrays that no later run changes. The inputs are only lent.
+
+        An output that is made with `empty` reaches the client without a further copy.
+        """
+        raise NotImplementedError
+
+    def layers(self, inputs: Sequence[Any]) -> Iterable[Layer] | None:
+        """The steps inside the run that has just ended, which had these inputs.
+
+        With None, the kernel is shown as a single layer. This must not change later results.
+        """
+        return None
+
+
+class Jit(Component):
+    """A compiler."""
+
+    kind = "jit"
+
+    def compile(self, sources: Files, settings: Mapping[str, Any]) -> Files:
+        """Raise `InvalidInput` with the compiler's own words if the sources are at fault."""
+        raise NotImplementedError
+
+
+class Device(Component):
+    """What an engine's `device` setting names. Each opened model gets an instance of its own."""
+
+    kind = "device"
+
+    def absence(self) -> str | None:
+        """Why this machine does not have the device, or None if it does."""
+        return None
+
+    def open(self, target: Target) -> None:
+        """Runs first. Check the settings here, and take hold of the hardware."""
+        if reason := self.absence():
+            raise LoadFailed(f"the device {self.declaration.name!r} is not present: {reason}")
+
+    def rewrite(self, graph: Graph, target: Target) -> bytes | None:
+        """A model of the same format to run in this one's place, such as its compiled form."""
+        return None
+
+    def allocator(self, framework: str) -> Empty | None:
+        """Makes the tensors that kernels hand on. With None, the default one serves."""
+        return None
+
+
+class Layers(Component):
+    """The custom operator that has this plugin's name. In scores, its backend is "layers"."""
+
+    kind = "layers"
+
+    #: With "cpu" among them it serves every engine, since any device has a CPU beside it.
+    devices: ClassVar[Sequence[str]] = ("cpu",)
+
+    #: True if a kernel remembers earlier runs. Each session then gets its own.
+    stateful: ClassVar[bool] = False
+
+    def load(self, node: Node, graph: Graph, target: Target) -> Kernel:
+        """The kernel gets one value for each of `node.inputs`, and returns `node.outputs`.
+
+        Constants come as arrays too. An input that is left out, or that nothing writes (scratch
+        memory, a variable), comes as None.
+        """
+        raise NotImplementedError
+
+
+class Backend(Component):
+    """Runs the operators that it wins."""
+
+    kind = "backend"
+
+    frameworks: ClassVar[Sequence[str]] = ()
+
+    #: With "cpu" among them it serves every engine, since any device has a CPU beside it.
+    devices: ClassVar[Sequence[str]] = ("cpu",)
+
+    #: By "OPERATOR::layout", "OPERATOR" or "*", which stands for any that is not custom.
+    scores: ClassVar[Mapping[str, int]] = {}
+
+    def score(self, node: Node, target: Target) -> int | None:
+        """None if it cannot run the node. The built-in backends have 100. May precede `init`."""
+        keys = [f"{node.operator}::{node.layout}", node.operator, *([] if node.custom else ["*"])]
+        return next((self.scores[key] for key in keys if key in self.scores), None)
+
+    def load(self, graph: Graph, target: Target) -> Kernel:
+        """The kernel gets arrays for `graph.inputs`, and returns `graph.outputs`."""
+        raise NotImplementedError
+
+
+class Framework(Component):
+    """The model format whose files end in a dot and this plugin's name."""
+
+    kind = "framework"
+
+    def read(self, path: Path) -> Graph:
+        """The file may hold anything. Raise `LoadFailed` with what is wrong with it."""
+        raise NotImplementedError
+
+    def cut(self, whole: Graph, part: Graph, file: BinaryIO) -> None:
+        """Write `part` as a model of its own. Without this, a model goes to one backend whole."""
+        raise NotImplementedError
+
+
+class Deployment(Component):
+    """What `inferd deploy --format` names."""
+
+    kind = "deployment"
+
+    def package(self, model: bytes, name: str, find: Finder) -> Files:
+        """The files for a compiled model. `find(Jit, "cc")` gives the C compiler."""
+        raise NotImplementedError
+
+
+KINDS: Mapping[str, type[Component]] = {
+    each.kind: each for each in (Jit, Device, Layers, Backend, Framework, Deployment)
+}
+
+C = TypeVar("C", bound=type[Component])
+
+
+class _Register(Protocol):
+    def __call__(self, *, name: str, api: str) -> Callable[[C], C]:
+        """Declare a class as a plugin. `api` is the plugin API version that it was written for."""
+
+
+def _register(base: type[Component]) -> _Register:
+    def register(*, name: str, api: str) -> Callable[[C], C]:
+        def declare(cls: C) -> C:
+            if not issubclass(cls, base):
+                raise TypeError(f"register_{base.kind} is for a subclass of {base.__name__}")
+            cls.declaration = Declaration(name, 1, api)
+            return cls
+
+        return declare
+
+    return register
+
+
+register_jit = _register(Jit)
+register_device = _register(Device)
+register_layers = _register(Layers)
+register_backend = _register(Backend)
+register_framework = _register(Framework)
+register_deployment = _register(Deployment)
