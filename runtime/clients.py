@@ -6,10 +6,10 @@ import struct
 from array import array
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from inferd.ipc.errors import InferdError
-from inferd.ipc.messages import BufferCount, Failure, Open, Refused
+from inferd.ipc.messages import BufferCount, Failure, Open, Refused, Report
 from inferd.ipc.packets import Peer
 from inferd.runtime.settings import Config, EngineConfig
 
@@ -65,6 +65,12 @@ class ClientRecord:
 
     def refuse(self, question: int, error: InferdError) -> None:
         self.peer.send(Refused(question, Failure.of(error)))
+
+    def answer(self, question: int, outcome: dict[str, Any] | InferdError) -> None:
+        if isinstance(outcome, InferdError):
+            self.refuse(question, outcome)
+        else:
+            self.peer.send(Report(question, outcome))
 
     def blame(self, engine: str, first_request: bool) -> None:
         """A worker died in a request of this client."""

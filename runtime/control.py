@@ -7,6 +7,7 @@ from msgspec.msgpack import Decoder
 from inferd.ipc.messages import EngineInfo, Message, Open
 from inferd.runtime.config import Source
 from inferd.runtime.settings import Config, EngineConfig
+from inferd.runtime.snapshot import Stamp
 from inferd.runtime.tables import convert_size
 
 CONTROL_FD = "INFERD_CONTROL_FD"
@@ -26,6 +27,13 @@ class Drain(Message, tag=True):
     reason: str
 
 
+class Accepted(Message, tag=True):
+    """Carries a sealed copy of a model that has loaded. The supervisor keeps it for the server."""
+
+    engine: str
+    sha256: str
+
+
 # Between supervisor and server.
 
 
@@ -38,6 +46,17 @@ class Boot(Message, tag=True):
 
 class Up(Message, tag=True):
     """Clients can connect, and preloaded engines can answer or have failed."""
+
+
+class ReloadNow(Message, tag=True):
+    pass
+
+
+class Adopted(Message, tag=True):
+    """The configuration for later servers. The models of the `stale` engines no longer hold."""
+
+    config: Config
+    stale: list[str]
 
 
 class Spawn(Message, tag=True):
@@ -62,8 +81,8 @@ class Exited(Message, tag=True):
     cause: str  # reads on from "the worker ..."
 
 
-ToSupervisor = Up | Spawn | Signal | Ping
-FromSupervisor = Boot | Spawned | Exited | Ping | Drain
+ToSupervisor = Up | Accepted | Adopted | Spawn | Signal | Ping
+FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | Ping | Drain
 
 
 # Between server and worker.
@@ -85,17 +104,11 @@ class Surveyed(Message, tag=True):
     version: int
 
 
-class Accepted(Message, tag=True):
-    """Carries a sealed copy of a model that has loaded. Later workers start from it."""
-
-    engine: str
-    sha256: str
-
-
 class Loaded(Message, tag=True):
     """Carries the worker's status page, and the server's end of its budget socket."""
 
     info: EngineInfo
+    code: Stamp  # the plugin's file
 
 
 class LoadError(Message, tag=True):

@@ -1,24 +1,32 @@
 """An engine: moves its workers towards the wanted number, and gives them sessions."""
 
+import os
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
 from inferd.ipc.loop import Timer
+from inferd.ipc.messages import EngineInfo
 from inferd.runtime import page
 from inferd.runtime.backoff import Backoff, LoadFailure
 from inferd.runtime.clients import SessionRecord
-from inferd.runtime.control import Leaving
+from inferd.runtime.control import Leaving, Load, Loaded
 from inferd.runtime.handle import WorkerHandle
 from inferd.runtime.log import log
 from inferd.runtime.settings import Config
+from inferd.runtime.snapshot import Snapshot, Stamp
 
 if TYPE_CHECKING:
     from inferd.runtime.server import Server
 
 
 class Engine:
-    def __init__(self, server: "Server", name: str, service: Config) -> None:
+    def __init__(
+        self, server: "Server", name: str, service: Config, on_trial: bool = False
+    ) -> None:
         self.server = server
         self.name = name
         self.service = service
@@ -28,9 +36,12 @@ class Engine:
         self.wanted = False
         self.retired = False
         self.error: str | None = None  # the latest
-        self.restarts = 0
-        self.requests = self.errors = 0  # of workers that are gone
-        self.histogram = [0] * page.BUCKETS
+        self.on_trial = on_trial  # a reload's candidate, which no client sees yet
+        self.model: Snapshot | None = None
+        self.info: EngineInfo | None = None
+        self.code: Stamp | None = None
+        self.tally = page.Tally()
+        self._paused = False
         self._backoff = Backoff()
         self._delay: Timer | None = None
 
@@ -47,6 +58,22 @@ class Engine:
             return "idle"
         return "restarting" if self.error else "loading"
 
+    @property
+    def sessions(self) -> int:
+        return sum(len(worker.sessions) for worker in self.workers) + len(self.waiting)
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has finished starting, for better or worse."""
+        loading = any(worker.state == "loading" for worker in self.workers)
+        return self.state in ("failed", "idle") or (self.state == "ready" and not loading)
+
+    def load_order(self, survey: bool = False) -> Load:
+        server, service = self.server, replace(self.service, engines={})
+        return Load(
+            self.name, self.config, service, str(server.folder), server.source.folder, survey
+        )
+
     def start(self) -> None:
         self.wanted = self._backoff.may_try(monotonic())
         self._reconcile()
@@ -57,11 +84,53 @@ class Engine:
 
     def retire(self, reason: str) -> None:
         """Drain every worker, for good."""
-        self.retired, self.wanted = True, False
+        self.retired = True
+        self.stop(reason)
+        if self.model is not None:
+            os.close(self.model.fd)
+            self.model = None
+        for session in self.waiting:
+            self.server.loop.post(partial(self.server.place, session))
+        self.waiting.clear()
+
+    def stop(self, reason: str) -> None:
+        """Drain every worker. The next session starts them again."""
+        self.wanted = False
         for worker in tuple(self.workers):
             worker.drain(reason)
 
-    def on_ready(self, worker: WorkerHandle) -> None:
+    def pause(self, reason: str) -> None:
+        """Drain every worker, and let sessions wait until `resume`."""
+        self._paused = True
+        self.stop(reason)
+
+    def resume(self) -> None:
+        self._paused = False
+        self.start()
+
+    def succeed(self, old: "Engine | None") -> None:
+        """End the trial. Workers stay only if the old engine's were wanted."""
+        self.on_trial = False
+        if old is not None:
+            old.tally.pages |= self.tally.pages
+            self.tally = old.tally
+        if self.model is not None:
+            self.server.keep(self.name, self.model)
+        if not (self.config.preload or (old and (old.wanted or old._paused or old.error))):
+            self.stop("it is not in use")
+
+    def offer(self, model: Snapshot) -> bool:
+        """A worker has loaded its own copy of the model file. Says whether that is the engine's."""
+        if self.model is not None or self.retired:
+            os.close(model.fd)
+            return self.model is not None and self.model.sha256 == model.sha256
+        self.model = model
+        if not self.on_trial:
+            self.server.keep(self.name, model)
+        return True
+
+    def on_ready(self, worker: WorkerHandle, loaded: Loaded) -> None:
+        self.info, self.code = loaded.info, loaded.code
         log.info("worker %d of %s is ready", worker.pid, self)
         self._backoff.on_loaded()
         self.server.on_engine_changed()
@@ -70,7 +139,7 @@ class Engine:
         if notice.idle:
             self.wanted = False
         else:
-            self.restarts += 1
+            self.tally.restarts += 1
             self.error = f"a worker was replaced: {notice.reason}"
 
     def on_exit(self, worker: WorkerHandle, cause: str, in_request: bool) -> None:
@@ -78,13 +147,11 @@ class Engine:
         served = 0
         if worker.page is not None:
             served = worker.page.words[page.REQUESTS]
-            self.requests += served
-            self.errors += worker.page.words[page.ERRORS]
-            self.histogram = list(map(int.__add__, self.histogram, worker.page.histogram()))
+            self.tally.retire(worker.page)
         if not worker.asked_to_leave:
             delay = self._after_death(worker, cause, bool(served) or in_request)
             if delay is not None:
-                self.restarts += 1
+                self.tally.restarts += 1
             if delay and self._delay is None:
                 self._delay = self.server.loop.call_later(delay, self._end_delay)
         self._reconcile()
@@ -111,7 +178,7 @@ class Engine:
         self._reconcile()
 
     def _reconcile(self) -> None:
-        if self.retired:
+        if self.retired or self._paused:
             return
         refusal = self._spawn()
         if self.state == "failed":
@@ -132,12 +199,12 @@ class Engine:
         while self.wanted and self._delay is None and len(self.workers) < self.config.workers:
             limit = self.server.config.max_workers
             try:
-                if len(self.server.workers) >= limit:
+                if len(self.server.workers) >= limit and not self.on_trial:
                     raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
                 self.workers.append(WorkerHandle(self))
             except (LimitExceeded, OSError) as error:
                 if self.workers:
                     break
-                self.wanted = False
+                self.wanted, self.error = False, str(error)
                 return LimitExceeded(f"{self} cannot start: {error}")
         return None

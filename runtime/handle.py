@@ -9,8 +9,6 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Literal
 
-from msgspec.structs import replace
-
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Timer
@@ -19,6 +17,7 @@ from inferd.runtime import control as c
 from inferd.runtime import page, sockets
 from inferd.runtime.clients import ClientRecord, SessionRecord
 from inferd.runtime.log import log
+from inferd.runtime.snapshot import Snapshot
 from inferd.runtime.watchdog import Watchdog, cpu_waits
 
 if TYPE_CHECKING:
@@ -49,18 +48,17 @@ class WorkerHandle:
         self._watchdog = Watchdog(engine.config.load_timeout)
         self._timer: Timer | None = None
         self._pinged = False
+        self._outdated = False
         self._budget: packets.Peer | None = None
         ours, theirs = packets.pair()
         self._control = packets.Peer(server.loop, ours, _decoder, self._on_message, self._on_eof)
-        self._child = server.spawn(self, theirs.detach())
+        self._child = server.spawn(self, engine.name, theirs.detach())
 
     def on_spawned(self, pid: int) -> None:
         # Plugin code runs only from here on, when the supervisor's death is sure to kill it.
         self.pid = pid
-        server, engine = self._server, self.engine
-        service = replace(engine.service, engines={})
-        folder, base = str(server.folder), server.source.folder
-        self._control.send(c.Load(engine.name, engine.config, service, folder, base))
+        model = self.engine.model
+        self._control.send(self.engine.load_order(), *([os.dup(model.fd)] if model else []))
         self._keep_watching()
 
     def add(self, session: SessionRecord) -> None:
@@ -102,9 +100,9 @@ class WorkerHandle:
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         match message:
             case c.Accepted():
-                os.close(fds[0])
+                self._outdated = not self.engine.offer(Snapshot(fds[0], message.sha256))
             case c.Loaded():
-                self._on_loaded(message.info, fds)
+                self._on_loaded(message, fds)
             case c.LoadError():
                 self.load_error = message.message
             case c.Attached() if message.session in self.sessions:
@@ -120,11 +118,14 @@ class WorkerHandle:
         # The exit follows at once, unless the plugin has closed the socket.
         self._server.loop.call_later(1.0, self._kill)
 
-    def _on_loaded(self, info: EngineInfo, fds: Sequence[int]) -> None:
-        self.info, self.page = info, page.Page.adopt(fds[0])
+    def _on_loaded(self, loaded: c.Loaded, fds: Sequence[int]) -> None:
+        self.info, self.page = loaded.info, page.Page.adopt(fds[0])
         sock = socket.socket(fileno=fds[1])
         loop = self._server.loop
         self._budget = packets.Peer(loop, sock, _budget_decoder, self._on_reserve, lambda _: None)
+        self.engine.tally.pages.add(self.page)
+        if self._outdated:
+            self.drain("another worker loaded a different file")
         if self.state != "loading":
             return
         self.state, self.ready_since = "ready", monotonic()
@@ -132,7 +133,7 @@ class WorkerHandle:
         self._stop_watching()
         for session in tuple(self.sessions.values()):
             self._introduce_in_turn(session)
-        self.engine.on_ready(self)
+        self.engine.on_ready(self, loaded)
 
     def _introduce_in_turn(self, session: SessionRecord) -> None:
         hold = session.client.hold(self.engine.name)

@@ -24,6 +24,7 @@ from inferd.runtime.log import log
 from inferd.runtime.page import QUEUED, Page
 from inferd.runtime.scheduler import Scheduler
 from inferd.runtime.seat import Seat
+from inferd.runtime.snapshot import stamp
 from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class Host:
             raise LoadFailed(f"right after loading, {excess}")
         decoder = c.decoder(c.ToWorker)
         self._control = Peer(self.loop, control, decoder, self._on_control, lambda _: sys.exit())
-        loaded = c.Loaded(info)
+        code = getattr(sys.modules.get(type(plugin).__module__), "__file__", None)
+        loaded = c.Loaded(info, stamp(code or ""))
         self._control.send(loaded, os.dup(self.page.segment.fd), self.account.servers_end.detach())
 
     def run(self) -> None:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.msgpack import Decoder
@@ -42,8 +43,7 @@ class Lobby:
             listener.bind(str(fresh))
         self._listener = listener
         listener.listen(socket.SOMAXCONN)
-        config = self._server.config
-        sockets.permit(fresh, 0o600, 0o666, config.group, sockets.has_guests(config))
+        self._permit(fresh)
         fresh.rename(self._path)
         self._loop.watch(listener.fileno(), self._accept)
 
@@ -52,6 +52,15 @@ class Lobby:
             self._loop.unwatch(self._listener.fileno())
             self._listener.close()
             self._listener = None
+
+    def review_access(self) -> None:
+        """After a reload."""
+        with suppress(FileNotFoundError):
+            sockets.open_up(self._server.folder, self._server.config)
+            self._permit(self._path)
+        for client in tuple(self.clients):
+            if refusal := self._admission(client.who):
+                self.drop(client, refusal)
 
     def check_socket(self) -> None:
         """Cleaners of temporary files do delete sockets."""
@@ -75,7 +84,11 @@ class Lobby:
             os.close(client.pidfd)
         self._server.on_client_gone(client)
 
-    def admission(self, who: Credentials) -> InferdError | None:
+    def _permit(self, path: Path) -> None:
+        config = self._server.config
+        sockets.permit(path, 0o600, 0o666, config.group, sockets.has_guests(config))
+
+    def _admission(self, who: Credentials) -> InferdError | None:
         config = self._server.config
         if who.is_member(config) or any(who.uid in each.allow for each in config.engines.values()):
             return None
@@ -96,7 +109,7 @@ class Lobby:
         client = ClientRecord(next(self._ids), Credentials.of(sock))
         on_message, on_close = partial(self._on_message, client), partial(self.drop, client)
         client.peer = Peer(self._loop, sock, _decoder, on_message, on_close, trusted=False)
-        refusal = self.admission(client.who)
+        refusal = self._admission(client.who)
         limit = self._server.config.max_clients
         if refusal is None and len(self.clients) >= limit:
             refusal = LimitExceeded(f"the service has {limit} clients, which is its max_clients")

@@ -55,8 +55,22 @@ class Page:
     def last_error(self) -> str:
         return bytes(self.segment.memory[_LAST_ERROR]).rstrip(b"\0").decode(errors="ignore")
 
-    def histogram(self) -> list[int]:
-        return self.words[LATENCY : LATENCY + BUCKETS].tolist()
+
+class Tally:
+    """An engine's counters over all its workers, those that are gone too."""
+
+    def __init__(self) -> None:
+        self.pages: set[Page] = set()
+        self.restarts = 0
+        self._gone = [0] * (LATENCY + BUCKETS)
+
+    def retire(self, page: Page) -> None:
+        self.pages.remove(page)
+        self._gone = list(map(int.__add__, self._gone, page.words))
+
+    def totals(self) -> list[int]:
+        """Laid out like a page."""
+        return list(map(sum, zip(self._gone, *(page.words for page in self.pages), strict=False)))
 
 
 def buckets(histogram: Sequence[int]) -> list[tuple[float, int]]:

@@ -20,6 +20,7 @@ from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import (
     MAX_INLINE,
     Call,
+    Cancel,
     Failure,
     Op,
     Ref,
@@ -196,7 +197,7 @@ class Seat:
         elif type(message) is Tidy:
             self._free(message.free)
             self.wire.forget(message.retire)
-        else:
+        elif type(message) is Cancel:
             for job in [job for job in self.queue if job.call.id == message.id]:
                 self.drop(job, errors.Cancelled("the call was cancelled"))
 

@@ -8,14 +8,21 @@ import fcntl
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from inferd.ipc.errors import LoadFailed
 
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SEAL
 
+Stamp = tuple[str, int, int]
 
-def take(model: str) -> tuple[int, str]:
-    """The copy's descriptor, and its SHA-256."""
+
+class Snapshot(NamedTuple):
+    fd: int
+    sha256: str
+
+
+def take(model: str) -> Snapshot:
     if not Path(model).is_file():
         raise LoadFailed(f"the model {model} is not a file")
     fd = os.memfd_create("inferd-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -25,7 +32,7 @@ def take(model: str) -> tuple[int, str]:
     except OSError as error:
         raise LoadFailed(f"cannot read the model {model}: {error.strerror}") from None
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
-    return fd, digest(path_of(fd))
+    return Snapshot(fd, digest(path_of(fd)))
 
 
 def path_of(fd: int) -> Path:
@@ -37,3 +44,12 @@ def digest(path: Path) -> str:
 
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp(file: str) -> Stamp:
+    """Enough to tell whether a plugin's file has changed."""
+    try:
+        found = Path(file).stat()
+    except OSError:
+        return file, 0, 0
+    return file, found.st_mtime_ns, found.st_size

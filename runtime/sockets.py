@@ -61,6 +61,12 @@ def has_guests(config: Config) -> bool:
     return any(engine.allow for engine in config.engines.values())
 
 
+def check_group(group: str | int | None) -> None:
+    """Only root and a group's members can give it a file."""
+    if group is not None and os.geteuid() and group not in (os.getegid(), *os.getgroups()):
+        raise ConfigError(f"group: the service's user is not in group {group}")
+
+
 def open_up(folder: Path, config: Config) -> None:
     """Let those whom the configuration admits reach the sockets, but not list them."""
     if _is_ours_alone(folder):
@@ -70,10 +76,7 @@ def open_up(folder: Path, config: Config) -> None:
 def permit(path: Path, base: int, bits: int, group: str | int | None, everyone: bool) -> None:
     """Give `bits` to the group, or to everyone, on top of the mode `base`."""
     if isinstance(group, int):
-        try:
-            os.chown(path, -1, group)
-        except PermissionError:
-            raise ConfigError(f"group: the service's user is not in group {group}") from None
+        os.chown(path, -1, group)
     path.chmod(base | bits & (0o077 if everyone else 0o070 if group is not None else 0))
 
 

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from inferd.ipc.loop import Timer
-from inferd.ipc.messages import CountBuffers, Report
+from inferd.ipc.messages import CountBuffers
 from inferd.runtime import page
 from inferd.runtime.clients import ClientRecord
 from inferd.runtime.engine import Engine
@@ -48,7 +48,7 @@ class Reporter:
         self._awaited.clear()
         reports = {asker: _report(self._server, asker) for asker in dict(askers)}
         for asker, question in askers:
-            asker.peer.send(Report(question, reports[asker]))
+            asker.answer(question, reports[asker])
 
 
 def _report(server: "Server", asker: ClientRecord) -> dict[str, Any]:
@@ -81,21 +81,20 @@ def _report(server: "Server", asker: ClientRecord) -> dict[str, Any]:
 
 def _engine(engine: Engine) -> dict[str, Any]:
     pages = [worker.page for worker in engine.workers if worker.page is not None]
-    histogram = list(map(sum, zip(engine.histogram, *map(page.Page.histogram, pages), strict=True)))
-    buckets = page.buckets(histogram)
-    info = next((worker.info for worker in engine.workers if worker.info), None)
-    backend = info.backend if info else ""
+    totals = engine.tally.totals()
+    buckets = page.buckets(totals[page.LATENCY :])
     return {
         "state": engine.state,
         "plugin": engine.config.plugin,
         "model": engine.config.model,
         "device": engine.config.device,
-        "backend": backend or None,
-        "sessions": sum(len(worker.sessions) for worker in engine.workers) + len(engine.waiting),
-        "restarts": engine.restarts,
+        "backend": engine.info and (engine.info.backend or None),
+        "sha256": engine.model and engine.model.sha256,
+        "sessions": engine.sessions,
+        "restarts": engine.tally.restarts,
         "error": engine.error,
-        "requests": engine.requests + sum(each.words[page.REQUESTS] for each in pages),
-        "errors": engine.errors + sum(each.words[page.ERRORS] for each in pages),
+        "requests": totals[page.REQUESTS],
+        "errors": totals[page.ERRORS],
         "request_error": next(filter(None, map(page.Page.last_error, pages)), None),
         "queued": sum(each.words[page.QUEUED] for each in pages),
         "latency": {

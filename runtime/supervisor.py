@@ -24,6 +24,8 @@ from inferd.runtime import config, sockets
 from inferd.runtime import control as c
 from inferd.runtime.children import Child, describe_exit
 from inferd.runtime.log import log, start_logging
+from inferd.runtime.notify import Notifier
+from inferd.runtime.snapshot import Snapshot
 
 PING_INTERVAL = 5.0
 MISSED_PINGS = 3  # counted, not timed, so that a suspended machine wakes up unharmed
@@ -36,6 +38,8 @@ class Supervisor:
         self.loop = Loop()
         self._boot = boot
         self._ready_fd = ready_fd
+        self._notifier = Notifier()
+        self._models: dict[str, Snapshot] = {}
         self._server: Child | None = None
         self._peer: packets.Peer | None = None
         self._workers: dict[int, Child] = {}  # of the present server, by its numbers
@@ -51,14 +55,20 @@ class Supervisor:
     def run(self) -> int:
         self._start_server()
         self.loop.call_later(PING_INTERVAL, self._ping)
+        self._feed_watchdog()
         while self._status is None or self._server or (self._dying and not self._overdue):
             self.loop.turn()
         return self._status
+
+    def reload(self) -> None:
+        if self._peer is not None and self._status is None:
+            self._peer.send(c.ReloadNow())
 
     def stop(self) -> None:
         if self._status is not None:
             return
         log.info("stopping")
+        self._notifier.send("STOPPING=1")
         self._status = 0
         if self._peer is not None:
             self._peer.send(c.Drain("the service is stopping"))
@@ -81,11 +91,18 @@ class Supervisor:
         self._peer = packets.Peer(
             self.loop, ours, c.decoder(c.ToSupervisor), self._on_message, lambda _: None
         )
+        for engine, model in self._models.items():
+            self._peer.send(c.Accepted(engine, model.sha256), os.dup(model.fd))
         self._peer.send(self._boot)
 
     def _signal_server(self, number: int) -> None:
         if self._server is not None:
             self._server.signal(number)
+
+    def _feed_watchdog(self) -> None:
+        if self._notifier.watchdog_interval:
+            self._notifier.send("WATCHDOG=1")
+            self.loop.call_later(self._notifier.watchdog_interval, self._feed_watchdog)
 
     def _ping(self) -> None:
         self.loop.call_later(PING_INTERVAL, self._ping)
@@ -105,11 +122,21 @@ class Supervisor:
                 self._workers[message.child].signal(message.number)
             case c.Ping():
                 self._unanswered = 0
+            case c.Accepted():
+                self._drop_models([message.engine])
+                self._models[message.engine] = Snapshot(fds[0], message.sha256)
+            case c.Adopted():
+                self._boot.config = message.config
+                self._drop_models(message.stale)
             case c.Up():
+                self._notifier.send("READY=1")
                 log.info("ready in %s", self._boot.folder)
                 self._up_since, self._ever_up = monotonic(), True
                 _report(self._ready_fd, None)
                 self._ready_fd = None
+
+    def _drop_models(self, engines: list[str]) -> None:
+        packets.close_all(self._models.pop(name).fd for name in engines if name in self._models)
 
     def _spawn(self, request: c.Spawn, control_fd: int) -> None:
         peer, workers = self._peer, self._workers
@@ -132,6 +159,8 @@ class Supervisor:
 
     def _on_server_exit(self, code: int) -> None:
         assert self._peer is not None
+        while self._peer.read():
+            pass
         self._peer.close()
         self._server = self._peer = None
         for worker in self._workers.values():
@@ -185,8 +214,10 @@ def _watch_signals(supervisor: Supervisor) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, children leave no status
 
     def on_signal() -> None:
-        os.read(readable, 1)
-        supervisor.stop()
+        if os.read(readable, 1)[0] == signal.SIGHUP:
+            supervisor.reload()
+        else:
+            supervisor.stop()
 
     supervisor.loop.watch(readable, on_signal)
 
@@ -210,6 +241,7 @@ def main() -> int:
     try:
         source = config.Source.of(arguments.config, arguments.settings, arguments.models)
         settings = config.load(source)
+        sockets.check_group(settings.group)
         sockets.claim(folder)
         sockets.open_up(folder, settings)
     except ConfigError as error:

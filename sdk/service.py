@@ -45,7 +45,7 @@ class Service:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[writable],
                 process_group=0,
-                env={"INFERD_LOG": "warning", **os.environ},
+                env={"INFERD_LOG": "warning", **os.environ, "NOTIFY_SOCKET": ""},
             )
             self._finalizer = weakref.finalize(self, _stop, self._process, self.dir, os.getpid())
             theirs.close()

@@ -1,0 +1,178 @@
+"""Applying a changed configuration, model or plugin under traffic.
+
+Each changed engine gets a candidate, a second `Engine` that loads beside the first. Only when all
+have loaded do they take over, and the old ones drain. Exclusive engines come last, because trying
+one means stopping its old worker; if anything then fails, that starts again from its old model.
+"""
+
+import threading
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from inferd.ipc.errors import ConfigError, InferdError, LoadFailed
+from inferd.runtime import config, snapshot, sockets
+from inferd.runtime.engine import Engine
+from inferd.runtime.log import log
+from inferd.runtime.settings import Config
+
+if TYPE_CHECKING:
+    from inferd.runtime.server import Server
+
+Outcome = dict[str, Any] | InferdError
+Steps = Generator[Callable[[], bool], None, None]  # yields what it waits for
+
+
+class Reloader:
+    """Runs one reload at a time. The server calls `advance` whenever an engine changes."""
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._queue: list[Reload] = []
+
+    def request(self, check_only: bool, on_done: Callable[[Outcome], None]) -> None:
+        self._queue.append(Reload(self._server, check_only, on_done))
+        self._server.loop.post(self.advance)
+
+    def advance(self) -> None:
+        while self._queue and self._queue[0].advance():
+            self._queue.pop(0)
+
+    def abandon(self, reason: str) -> None:
+        for reload in self._queue:
+            reload.discard_candidates(reason)
+        self._queue.clear()
+
+
+class Reload:
+    def __init__(
+        self, server: "Server", check_only: bool, on_done: Callable[[Outcome], None]
+    ) -> None:
+        self._server = server
+        self._check_only = check_only
+        self._on_done = on_done
+        self._candidates: dict[str, Engine] = {}
+        self._paused: list[Engine] = []
+        self._failed: dict[str, str] = {}  # engines that did not work before either
+        self._untried: list[str] = []
+        self._steps = self._run()
+        self._awaited: Callable[[], bool] = lambda: True
+
+    def advance(self) -> bool:
+        """Go on as far as possible, and say whether the reload is over."""
+        try:
+            while self._awaited():
+                self._awaited = next(self._steps)
+        except StopIteration:
+            return True
+        return False
+
+    def discard_candidates(self, reason: str) -> None:
+        for candidate in self._candidates.values():
+            candidate.retire(reason)
+
+    def _run(self) -> Steps:
+        server, old = self._server, self._server.engines
+        outcome: Outcome
+        try:
+            new = config.load(server.source)
+            sockets.check_group(new.group)
+            digests: dict[str, str | None] = {}
+            yield self._hash_models(new, digests)
+            changed = [name for name in new.engines if self._differs(name, new, digests)]
+            yield from self._try(changed, new)
+        except InferdError as error:
+            log.error("the reload is refused: %s", error)
+            outcome, leaving = error, list(self._candidates.values())
+        else:
+            outcome = {
+                "added": [name for name in changed if name not in old],
+                "replaced": [n for n in self._candidates if n in old and n not in self._failed],
+                "removed": [name for name in old if name not in new.engines],
+                "unchanged": [name for name in new.engines if name not in changed],
+                "untried": self._untried,
+                "failed": self._failed,
+            }
+            if self._check_only:
+                leaving = list(self._candidates.values())
+            else:
+                leaving = server.adopt(new, self._candidates)
+                self._candidates = {}
+                log.info("reloaded: %s", {key: names for key, names in outcome.items() if names})
+        for engine in leaving:
+            engine.retire("a reload")
+        yield lambda: not any(engine.workers for engine in leaving)
+        for engine in self._paused:
+            engine.resume()
+        self._on_done(outcome)
+
+    def _hash_models(self, new: Config, digests: dict[str, str | None]) -> Callable[[], bool]:
+        """On a thread, because a large model on slow storage must not hold up the server."""
+        server, done = self._server, threading.Event()
+
+        def work() -> None:
+            for model in {engine.model for engine in new.engines.values() if engine.model}:
+                try:
+                    digests[model] = snapshot.digest(Path(model)) if Path(model).is_file() else None
+                except OSError:
+                    digests[model] = None
+            done.set()
+            server.loop.post(server.reloader.advance)
+
+        threading.Thread(target=work, daemon=True).start()
+        return done.is_set
+
+    def _differs(self, name: str, new: Config, digests: dict[str, str | None]) -> bool:
+        old, model = self._server.engines.get(name), new.engines[name].model
+        if old is None or not _same_settings(old, new) or old.state in ("failed", "restarting"):
+            return True
+        if old.code is not None and old.code != snapshot.stamp(old.code[0]):
+            return True
+        return model is not None and (old.model is None or old.model.sha256 != digests[model])
+
+    def _try(self, names: list[str], new: Config) -> Steps:
+        old = self._server.engines
+        owners = [n for n in names if n in old and old[n].config.exclusive and old[n].wanted]
+        in_use = {name for name in names if name in old and old[name].sessions}
+        yield from self._load([name for name in names if name not in owners], new, in_use)
+        if self._check_only:
+            self._untried = owners
+            return
+        self._paused = [old[name] for name in owners]
+        for engine in self._paused:
+            engine.pause("a reload")
+        yield lambda: not any(engine.workers for engine in self._paused)
+        yield from self._load(owners, new, in_use)
+
+    def _load(self, names: list[str], new: Config, in_use: set[str]) -> Steps:
+        batch = [Engine(self._server, name, new, on_trial=True) for name in names]
+        for candidate in batch:
+            self._candidates[candidate.name] = candidate
+            candidate.start()
+        yield lambda: all(candidate.settled for candidate in batch)
+        for candidate in batch:
+            old = self._server.engines.get(candidate.name)
+            if candidate.state != "ready":
+                worked = old and old.state != "failed" and (old.info or old.model)
+                if old is None or worked or not _same_settings(old, new):
+                    raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
+                self._failed[candidate.name] = str(candidate.error)
+            elif old and (old.sessions or old.name in in_use):
+                _check_tensors(old, candidate)
+
+
+def _same_settings(old: Engine, new: Config) -> bool:
+    shared = ("plugin_path", "cache_dir", "group")  # the service's settings that workers read
+    same = all(getattr(old.service, key) == getattr(new, key) for key in shared)
+    return same and old.config == new.engines[old.name]
+
+
+def _check_tensors(old: Engine, new: Engine) -> None:
+    if old.info is None or new.info is None:
+        return
+    for side in ("inputs", "outputs"):
+        before, after = getattr(old.info, side), getattr(new.info, side)
+        if before != after:
+            raise ConfigError(
+                f"{old} has open sessions, and its {side} would change from {before} to {after}"
+            )
