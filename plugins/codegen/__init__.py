@@ -1,1 +1,6 @@
-"""The NPU codegen worker."""
+"""Compiling for Arm Ethos-U NPUs, and packaging the result. Vela is imported on first use."""
+
+from inferd.plugins.codegen.engine import NpuCodegen
+from inferd.plugins.codegen.vela import Vela
+
+__all__ = ["NpuCodegen", "Vela"]

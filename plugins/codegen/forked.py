@@ -1,0 +1,65 @@
+"""Running native code that may crash, and that prints what we need to read.
+
+A fork has the compiler imported already, so it costs milliseconds. Its crash fails one request
+with a reason instead of restarting the worker, and its memory goes back when it ends. It stays in
+the worker's process group, so whatever kills the worker kills it too.
+"""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import IO, Any, NoReturn
+
+import msgspec
+
+from inferd.sdk import InvalidInput, LimitExceeded
+
+
+def memory_file() -> IO[bytes]:
+    return os.fdopen(os.memfd_create("inferd-codegen"), "w+b")
+
+
+def run_forked(work: Callable[[], Any]) -> tuple[Any, str]:
+    """What `work` returns, by way of MessagePack, and what it prints."""
+    sys.stdout.flush()
+    with memory_file() as answer, memory_file() as printed:
+        pid = os.fork()
+        if pid == 0:
+            _child(work, answer, printed)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        answer.seek(0)
+        printed.seek(0)
+        result, log = answer.read(), printed.read().decode(errors="replace")
+    if status == -signal.SIGKILL:
+        raise LimitExceeded("Vela was killed, most likely because the machine ran out of memory")
+    if status != 0:
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        raise InvalidInput(f"Vela crashed ({how}) on this input, which may be damaged")
+    error, value = msgspec.msgpack.decode(result)
+    if error is not None:
+        raise InvalidInput(f"Vela: {error}")
+    return value, log
+
+
+def _child(work: Callable[[], Any], answer: IO[bytes], printed: IO[bytes]) -> NoReturn:
+    try:
+        faulthandler.disable()
+        os.dup2(printed.fileno(), 1)
+        os.dup2(printed.fileno(), 2)
+        try:
+            outcome = msgspec.msgpack.encode((None, work()))
+        except Exception as error:
+            text = str(getattr(error, "error_msg", error))
+            plain = isinstance(error, RuntimeError) or hasattr(error, "error_msg")
+            text = text if plain else f"{type(error).__name__}: {text}"
+            outcome = msgspec.msgpack.encode((" ".join(text.split()), None))
+        answer.write(outcome)
+        answer.flush()
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os._exit(0)
+    finally:
+        os._exit(1)

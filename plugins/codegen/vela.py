@@ -1,0 +1,152 @@
+"""Vela as a jit plugin: a TFLite model in; the compiled model, a report and a database out.
+
+This makes the calls that the `vela` command makes, on buffers instead of files.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from inferd.plugins.codegen.forked import memory_file, run_forked
+from inferd.sdk import InvalidInput, LoadFailed
+from inferd.sdk.kinds import Files, Jit, register_jit
+from inferd.sdk.npu import CpuOperator, Report, Table, VelaSettings, check_accelerator
+
+_REFUSAL = re.compile(
+    r"^Warning \(supported operators\) operator: (\w+), ofm: '(.*?)'\nReason: (.*?)(?:\n\n|\Z)",
+    re.MULTILINE | re.DOTALL,
+)
+_DEFAULTS = re.compile(r"Warning: No (configuration file|system configuration|memory mode) spec")
+_BATCH = re.compile(r"^Tensor '.*' has a dynamic signature in axis 0.*", re.MULTILINE)
+_MOST_NAMED = 8  # operators in one error message
+
+
+@register_jit(name="vela", api="1.0")
+class Vela(Jit):
+    """Takes one TFLite file. The settings are `accelerator` and those of `VelaSettings`."""
+
+    @classmethod
+    def init(cls) -> Mapping[str, str]:
+        try:
+            from ethosu import regor  # noqa: F401
+            from ethosu.vela import __version__, architecture_features  # noqa: F401
+        except ImportError as error:
+            raise LoadFailed(f"{error}; run: pip install 'inferd[npu]'") from None
+        return {"ethos-u-vela": __version__}
+
+    def compile(self, sources: Files, settings: Mapping[str, Any]) -> Files:
+        if len(sources) != 1:
+            raise InvalidInput(f"Vela compiles one model at a time, not {len(sources)}")
+        (model,) = sources.values()
+        table = dict(settings)
+        accelerator = check_accelerator(table.pop("accelerator", None))
+        checked = VelaSettings.of(table)
+        if model[4:8] != b"TFL3":
+            raise InvalidInput("this is not a TFLite model")
+        (compiled, figures, tables), log = run_forked(lambda: _run(model, accelerator, checked))
+        on_cpu = _cpu_operators(msgspec.convert(tables, dict[str, Table]), log)
+        if not figures["npu_operations"]:
+            raise InvalidInput(f"nothing in this model can run on {accelerator}: {_list(on_cpu)}")
+        if on_cpu and checked.strict:
+            raise InvalidInput(f"`strict` is set, and these stay on the CPU: {_list(on_cpu)}")
+        report = Report(
+            vela_version=self.init()["ethos-u-vela"],
+            accelerator=accelerator,
+            cpu_operators=on_cpu,
+            warnings=_warnings(log),
+            **figures,
+        )
+        return {
+            "model.tflite": compiled,
+            "report.json": msgspec.json.encode(report),
+            "debug.json": msgspec.json.encode(tables),
+        }
+
+
+def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, ...]:
+    from ethosu import regor
+    from ethosu.vela.architecture_features import ArchitectureFeatures
+
+    with memory_file() as file:
+        file.write((settings.config or "").encode())
+        file.flush()
+        arch = ArchitectureFeatures(
+            vela_config_files=[f"/proc/self/fd/{file.fileno()}"] if settings.config else None,
+            accelerator_config=accelerator,
+            system_config=settings.system_config or ArchitectureFeatures.DEFAULT_CONFIG,
+            memory_mode=settings.memory_mode or ArchitectureFeatures.DEFAULT_CONFIG,
+            max_blockdep=ArchitectureFeatures.MAX_BLOCKDEP,
+            verbose_config=False,
+            arena_cache_size=settings.arena_cache_size,
+        )
+        config = Path(arch.vela_config_files[0]).read_text(encoding="utf-8")
+    system = _ini(
+        architecture={"macs": arch.num_macs_per_cycle, "cores": arch.ncores},
+        vela={"system_config_name": arch.system_config, "memory_mode_name": arch.memory_mode},
+    )
+    ignored = ",".join(settings.ignore_ops).upper().replace("ARG_MAX", "ARGMAX")
+    options = _ini(
+        compiler={"enable_db": "true", "output_format": "TFLite", "cop_format": "COP1"},
+        scheduler={
+            "optimize": settings.optimise,
+            "arena_size_limit": arch.arena_cache_size,
+            "cpu_tensor_alignment": settings.cpu_tensor_alignment,
+            "tensor_allocator": settings.tensor_allocator,
+        },
+        graph={"ignore_ops": ignored} if ignored else {},
+    )
+    family = f"EthosU{accelerator[7:9]}"
+    result = regor.compile(family, model, "TFLITE", system + config, options, verbose=True)
+    perf = result.perf_report
+    figures = {
+        "system_config": arch.system_config,
+        "memory_mode": arch.memory_mode,
+        "memory": {
+            name: memory.peakUsage
+            for name, memory in sorted(perf.memories.items())
+            if name.lower() not in ("shram", "lutram")  # inside the NPU
+        },
+        "npu_operations": perf.npuOps,
+        "macs": perf.macCount,
+        "cycles": perf.totalCycles,
+        "seconds": perf.totalCycles / arch.core_clock,
+    }
+    tables = sorted(result.opt_database.tables.items())
+    return result.model, figures, {name: Table(each.header, each.data) for name, each in tables}
+
+
+def _ini(**sections: Mapping[str, object]) -> str:
+    return "".join(
+        f"[{name}]\n" + "".join(f"{key}={value}\n" for key, value in keys.items())
+        for name, keys in sections.items()
+    )
+
+
+def _cpu_operators(tables: Mapping[str, Table], log: str) -> list[CpuOperator]:
+    """The database says which operators stay on the CPU, and only the log says why."""
+    reasons = {name: (operator, why) for operator, name, why in _REFUSAL.findall(log)}
+    sources = {row["id"]: row for row in tables["source"].rows()}
+    found = []
+    for row in tables["perf"].rows():
+        if row["operator"] == "Passthrough":
+            source = sources[row["source_id"]]
+            operator, why = reasons.get(row["name"], (source["operator"], "no reason given"))
+            reason = "; ".join(why.strip().splitlines())
+            found.append(CpuOperator(int(source["ext_key"]), operator, row["name"], reason))
+    return sorted(found, key=lambda each: each.index)
+
+
+def _warnings(log: str) -> list[str]:
+    """The report names the defaults that were used, so Vela's warnings about them are left out."""
+    log = _BATCH.sub("The free batch size is fixed at 1.", _REFUSAL.sub("", log))
+    lines = (line.strip() for line in log.splitlines())
+    return list(dict.fromkeys(line for line in lines if line and not _DEFAULTS.match(line)))
+
+
+def _list(operators: list[CpuOperator]) -> str:
+    more = len(operators) - _MOST_NAMED
+    named = ". ".join(str(each).rstrip(".") for each in operators[:_MOST_NAMED])
+    return f"{named}. And {more} more" if more > 0 else named or "it has no operator to compute"
