@@ -1,0 +1,125 @@
+import json
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inferd.sdk import InvalidInput, PluginError, TensorSpec
+from inferd.tools.gateway.protocol import Inference
+from inferd.tools.gateway.tensors import MAX_VALUES, datatype
+
+OUTPUTS = [TensorSpec("a", "int16", None), TensorSpec("b", "bytes", None)]
+
+
+def parse(dtype="int8", binary=None, request=None, **fields):
+    x = {"name": "x", "datatype": datatype(dtype), "shape": [2], **fields}
+    if binary is not None:
+        x.setdefault("parameters", {"binary_data_size": len(binary)})
+    header = json.dumps({"inputs": [x], **(request or {})}).encode()
+    length = None if binary is None else str(len(header))
+    body = bytearray(header + (binary or b""))
+    return Inference(body, length, [TensorSpec("x", dtype, None)], OUTPUTS)
+
+
+def elements(*values):
+    return b"".join(struct.pack("<I", len(value)) + value for value in values)
+
+
+@pytest.mark.parametrize(
+    ("shape", "data"),
+    [([2, 3], [[1, 2, 3], [4, 5, 6]]), ([2, 3], [1, 2, 3, 4, 5, 6]), ([], [7]), ([0, 3], [])],
+)
+def test_data_is_flat_or_nested(shape, data):
+    (array,) = parse(shape=shape, data=data).arrays
+    np.testing.assert_array_equal(array, np.array(data, "int8").reshape(shape), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"data": [1, 128]}, r"input 'x'.*<= 127.*\[1\]"),
+        ({"data": [1, 1.5]}, "Expected `int`, got `float`"),
+        ({"data": [1, True]}, "Expected `int`, got `bool`"),
+        ({"data": [1, None], "dtype": "float32"}, "Expected `float`, got `null`"),
+        ({"data": [1, -1], "dtype": "uint64"}, ">= 0"),
+        ({"data": [1, 2**64], "dtype": "uint64"}, "out of range"),
+        ({"data": [1, 1e39], "dtype": "float32"}, "out of range for FP32"),
+        ({"data": [1, 10**400], "dtype": "float64"}, "out of range"),
+        ({"data": [1]}, "takes 2 values, not 1"),
+        ({"data": [[1, 2], [3, 4], [5, 6]], "shape": [2, 3]}, "neither flat nor nested"),
+        ({"data": [1], "shape": [2**62, 2**62]}, "values, not 1"),
+        ({"data": [], "shape": [0, 2**62, 2**62]}, "input 'x'"),
+        ({"data": [1], "shape": [-1]}, ">= 0"),
+        ({"data": [1, 2], "datatype": "INT32"}, "must be INT8, not INT32"),
+        ({"data": [1, 2], "name": "z"}, r"no input 'z'; the inputs are \['x'\]"),
+        ({}, "either data or a binary_data_size"),
+        ({"data": [1, 2], "binary": b"12"}, "either data or a binary_data_size"),
+        ({"binary": b"123"}, "takes 2 bytes, not 3"),
+        ({"binary": b"1", "parameters": {"binary_data_size": 2}}, "1 bytes are left"),
+        ({"binary": b"123", "parameters": {"binary_data_size": 2}}, "belong to no input"),
+        ({"binary": elements(b"a", b"bc")[:-1], "dtype": "str"}, "not 2 elements"),
+        ({"binary": elements(b"a", b"\xff"), "dtype": "str"}, "utf-8"),
+        ({"binary": elements(b"a", b"b\0"), "dtype": "bytes"}, "ends in a zero byte"),
+        ({"data": ["a" * 9999] + [""] * 9999, "shape": [10000], "dtype": "str"}, "padded"),
+        ({"parameters": {"shared_memory_region": "r"}}, "'shared_memory_region'"),
+        ({"request": {"inputs": []}}, r"lacks the inputs \['x'\]"),
+        ({"data": [1, 2], "request": {"outputs": [{"name": "c"}]}}, "no output 'c'"),
+        ({"data": [1, 2], "request": {"outputs": [{"name": "a"}] * 2}}, "named twice"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_its_cause(fields, text):
+    with pytest.raises(InvalidInput, match=text):
+        parse(**fields)
+
+
+@pytest.mark.parametrize(
+    ("body", "length", "text"),
+    [
+        (b"{}", "3", "outside the body"),
+        (b"{}", "-1", "outside the body"),
+        (b"{}", "two", "Inference-Header-Content-Length"),
+        (b"", None, "not an inference request"),
+        (b"[" * 100_000, None, "recursion"),
+        (b"," * (MAX_VALUES + 1), None, "send binary data"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_malformed_body_is_refused(body, length, text):
+    with pytest.raises(InvalidInput, match=text):
+        Inference(bytearray(body), length, [], OUTPUTS)
+
+
+def test_outputs_come_in_the_order_and_form_asked_for():
+    outputs = [{"name": "b", "parameters": {"binary_data": False}}, {"name": "a"}]
+    request = {"outputs": outputs, "parameters": {"binary_data_output": True}}
+    inference = parse(data=[1, 2], request=request)
+    header, *binary = inference.respond("m", 1, [np.array([1, 2], ">i2"), np.array([b"hi"])])
+    assert json.loads(header)["outputs"] == [
+        {"name": "b", "datatype": "BYTES", "shape": [1], "data": ["hi"]},
+        {"name": "a", "datatype": "INT16", "shape": [2], "parameters": {"binary_data_size": 4}},
+    ]
+    assert binary == [b"\1\0\2\0"]
+    with pytest.raises(InvalidInput, match=r"output 'b'.*ask for it as binary"):
+        inference.respond("m", 1, [1, b"\xff"])
+    with pytest.raises(PluginError, match="names 2 outputs and gave 1"):
+        inference.respond("m", 1, [1])
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["bool", "uint8", "int64", "float16", "str", "bytes"]),
+    st.lists(st.integers(0, 2), max_size=3),
+    st.lists(
+        st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists),
+        max_size=4,
+    ),
+)
+def test_any_data_gives_an_array_of_its_shape_or_a_refusal(dtype, shape, data):
+    try:
+        (array,) = parse(dtype, shape=shape, data=data).arrays
+    except InvalidInput as error:
+        assert str(error).startswith("input 'x': ")
+    else:
+        assert (list(array.shape), datatype(array.dtype)) == (shape, datatype(dtype))

@@ -1,0 +1,287 @@
+"""The gateway's endpoints."""
+
+import asyncio
+import json
+import signal
+import socket
+from collections.abc import Coroutine, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import PurePath
+from time import monotonic
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from inferd import sdk
+from inferd.runtime.log import log, start_logging
+from inferd.tools.gateway import guard, metrics, tensors
+from inferd.tools.gateway.engines import Engines, Status
+from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
+
+KEEP_ALIVE = 120  # seconds; a load balancer must be the one that closes an idle connection
+
+_USABLE = ("ready", "idle")  # an idle engine starts on its next request
+_PLATFORMS = {".onnx": "onnx_onnxv1", ".tflite": "tensorflow_lite"}
+_CODES: dict[type[Exception], int] = {
+    sdk.InvalidInput: 400,
+    sdk.AccessDenied: 403,
+    sdk.EngineNotFound: 404,
+    ClientDisconnect: 499,  # which only the metrics see
+    sdk.LimitExceeded: 503,
+    sdk.LoadFailed: 503,
+    sdk.QueueFull: 503,
+    sdk.ServiceDead: 503,
+    sdk.StateLost: 503,
+    sdk.WorkerDied: 503,
+    sdk.DeadlineExceeded: 504,
+}
+
+
+class Gateway:
+    def __init__(self, client: sdk.Client, max_body: int, priority: int) -> None:
+        self._client = client
+        self._engines = Engines(client, priority)
+        self._bodies = guard.Bodies(max_body, client.timeout)
+        self._metrics = metrics.Metrics()
+        self._version = version("inferd")
+
+    def serve(self, listener: socket.socket, token: str | None) -> None:
+        """Until SIGTERM or Ctrl-C, and then until the accepted requests are answered."""
+        routes = self._routes()
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            async def counted(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    self._metrics.responses.labels(message["status"]).inc()
+                await send(message)
+
+            refusal = guard.refusal(Headers(scope=scope), token)
+            await (_failure(refusal) if refusal else routes)(scope, receive, counted)
+
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE,
+            timeout_graceful_shutdown=int(self._client.timeout) + 1,
+        )
+        server = uvicorn.Server(config)
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again when it is done
+            signal.signal(number, server.handle_exit)
+        start_logging("gateway")
+        host, port = listener.getsockname()[:2]
+        log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        server.run([listener])
+
+    def _routes(self) -> Starlette:
+        routes = []
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            routes += [
+                Route(f"{model}/infer", self._infer, methods=["POST"]),
+                Route(f"{model}/ready", self._model_ready),
+                Route(f"{model}/config", self._model_config),
+                Route(model, self._model_metadata),
+            ]
+        routes += [
+            Route("/v2/health/live", self._live),
+            Route("/v2/health/ready", self._ready),
+            Route("/v2/repository/index", self._index, methods=["POST"]),
+            Route("/v2", self._server_metadata),
+            Route("/v2/", self._server_metadata),
+            Route("/metrics", self._scrape),
+        ]
+        # Starlette logs what only the last of these catches.
+        caught = (HTTPException, sdk.InferdError, ClientDisconnect, Exception)
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(caught, _on_error))
+        app.router.redirect_slashes = False
+        return app
+
+    async def _infer(self, request: Request) -> Response:
+        started, name = monotonic(), request.path_params["name"]
+        async with self._bodies.read(request) as body, self._engines.session(name) as session:
+            _check_model(request, session)
+            json_length = request.headers.get(JSON_LENGTH)
+            inference = Inference(body, json_length, session.inputs, session.outputs)
+            values = await _unless_abandoned(request, self._run(session, inference))
+            header, *binary = inference.respond(name, session.info.version, values)
+        self._metrics.latency.labels(name).observe(monotonic() - started)
+        if not binary:
+            return Response(header, media_type="application/json")
+        headers = {JSON_LENGTH: str(len(header))}
+        return Response(b"".join([header, *binary]), 200, headers, "application/octet-stream")
+
+    async def _run(self, session: sdk.Session, inference: Inference) -> Sequence[Any]:
+        client = self._client
+        timeout = min(inference.timeout or client.timeout, client.timeout)
+        with (
+            client.encode(*inference.arrays) as data,
+            await session.process_async(data, timeout) as result,
+        ):
+            return sdk.decode(result)
+
+    async def _model_metadata(self, request: Request) -> Response:
+        return _json(await self._describe(request))
+
+    async def _model_config(self, request: Request) -> Response:
+        """What Triton's clients read of a model's configuration."""
+        model = await self._describe(request)
+        config = {"name": model["name"], "platform": model["platform"], "max_batch_size": 0}
+        for side in ("input", "output"):
+            config[side] = [
+                {
+                    "name": each["name"],
+                    "data_type": f"TYPE_{each['datatype']}".replace("BYTES", "STRING"),
+                    "dims": each["shape"],
+                }
+                for each in model[f"{side}s"]
+            ]
+        return _json(config)
+
+    async def _describe(self, request: Request) -> dict[str, Any]:
+        name = request.path_params["name"]
+        async with self._engines.session(name) as session:
+            _check_model(request, session)
+        model = (await self._engines.status())["engines"].get(name, {}).get("model")
+        return {
+            "name": name,
+            "versions": [str(session.info.version)],
+            "platform": _PLATFORMS.get(PurePath(model or "").suffix.lower(), "inferd_plugin"),
+            "inputs": list(map(_tensor_metadata, session.inputs)),
+            "outputs": list(map(_tensor_metadata, session.outputs)),
+            "properties": _quantisation([*session.inputs, *session.outputs]),
+        }
+
+    async def _model_ready(self, request: Request) -> Response:
+        """Loads an engine once, to know that it can. After that, probes let it stay unloaded."""
+        name, engines = request.path_params["name"], self._engines
+        try:
+            state = await engines.state(name)
+            if state not in ("failed", "restarting") and name not in engines.versions:
+                async with engines.session(name):
+                    state = "ready"
+        except (sdk.EngineNotFound, sdk.AccessDenied):
+            raise
+        except sdk.InferdError as error:
+            return _health({"name": name}, "ready", str(error))
+        if state not in _USABLE:
+            return _health({"name": name}, "ready", f"engine {name!r} is {state}")
+        _check_version(request, engines.versions[name])
+        return _health({"name": name}, "ready", None)
+
+    async def _live(self, request: Request) -> Response:
+        status = await self._status()
+        return _health({}, "live", status if isinstance(status, str) else None)
+
+    async def _ready(self, request: Request) -> Response:
+        status = await self._status()
+        if isinstance(status, str):
+            return _health({"live": False}, "ready", status)
+        states = {name: engine["state"] for name, engine in status["engines"].items()}
+        down = [f"engine {name!r} is {it}" for name, it in states.items() if it not in _USABLE]
+        return _health({"live": True}, "ready", "; ".join(down))
+
+    async def _index(self, request: Request) -> Response:
+        engines = (await self._engines.status())["engines"]
+        states = dict.fromkeys(_USABLE, "READY") | {"loading": "LOADING"}
+        return _json(
+            [
+                {"name": name, "state": states.get(engine["state"], "UNAVAILABLE")}
+                for name, engine in engines.items()
+            ]
+        )
+
+    async def _server_metadata(self, request: Request) -> Response:
+        extensions = ["binary_tensor_data", "model_configuration"]
+        return _json({"name": "inferd", "version": self._version, "extensions": extensions})
+
+    async def _scrape(self, request: Request) -> Response:
+        status = await self._status()
+        text = self._metrics.render(None if isinstance(status, str) else status)
+        return Response(text, media_type=metrics.CONTENT_TYPE)
+
+    async def _status(self) -> Status | str:
+        """The service's status, or why there is none."""
+        try:
+            return await self._engines.status()
+        except sdk.InferdError as error:
+            return str(error)
+
+
+async def _unless_abandoned(
+    request: Request, work: Coroutine[Any, Any, Sequence[Any]]
+) -> Sequence[Any]:
+    """Withdraws the request if its caller hangs up, which is all that can follow the body."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work)]
+    tasks.append(asyncio.ensure_future(request.receive()))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise ClientDisconnect
+        values: Sequence[Any] = tasks[0].result()
+        return values
+    finally:
+        while tasks:  # emptied, or an error's traceback would be a cycle that holds the body
+            tasks.pop().cancel()
+
+
+def _check_model(request: Request, session: sdk.Session) -> None:
+    _check_version(request, session.info.version)
+    if not session.inputs or not session.outputs:
+        raise sdk.InvalidInput(
+            f"the plugin of engine {session.engine!r} declares no input and output tensors, "
+            "so the protocol cannot reach it"
+        )
+
+
+def _check_version(request: Request, served: int) -> None:
+    asked = request.path_params.get("version", str(served))
+    if asked != str(served):
+        name = request.path_params["name"]
+        raise sdk.EngineNotFound(f"engine {name!r} has version {served}, not {asked!r}")
+
+
+def _tensor_metadata(spec: sdk.TensorSpec) -> dict[str, Any]:
+    shape = tensors.dimensions(spec)
+    return {"name": spec.name, "datatype": tensors.datatype(spec.dtype), "shape": shape}
+
+
+def _quantisation(specs: Sequence[sdk.TensorSpec]) -> dict[str, str]:
+    return {
+        f"{spec.name}.{key}": str(value)
+        for spec in specs
+        if spec.scale is not None
+        for key, value in (("scale", spec.scale), ("zero_point", spec.zero_point))
+    }
+
+
+def _json(value: object, code: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(value), code, headers, "application/json")
+
+
+def _health(body: dict[str, Any], key: str, problem: str | None) -> Response:
+    if problem:
+        return _json({**body, key: False, "error": problem}, 503)
+    return _json({**body, key: True})
+
+
+def _failure(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json({"error": error.detail[:4000]}, error.status_code, error.headers)
+    text = str(error) if isinstance(error, sdk.InferdError) else "the gateway failed; see its log"
+    return _json({"error": text[:4000]}, _CODES.get(type(error), 500))
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    return _failure(error)

@@ -1,0 +1,165 @@
+"""Inference requests and responses: the Open Inference Protocol, with Triton's binary tensors.
+
+A body is a JSON object. The bytes of the tensors that have a `binary_data_size` follow it in order.
+The standard library handles the JSON: like Triton's client, it reads and writes NaN and Infinity.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from inferd.sdk import InvalidInput, PluginError, TensorSpec
+from inferd.tools.gateway import tensors
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Parameters(Struct):
+    """Those of a request and those of a tensor. Any others are ignored."""
+
+    binary_data_size: Count | None = None
+    binary_data: bool | None = None
+    binary_data_output: bool = False
+    timeout: Count = 0  # in microseconds
+
+    # Ignoring one of these would give an answer to another question than the one asked.
+    sequence_id: Any = None
+    classification: Any = None
+    shared_memory_region: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("sequence_id", "classification", "shared_memory_region"):
+            if getattr(self, name):
+                raise ValueError(f"the gateway does not support the parameter {name!r}")
+
+
+class Input(Struct):
+    name: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
+    datatype: str
+    parameters: Parameters | None = None
+    data: list[Any] | None = None
+
+
+class Output(Struct):
+    name: str
+    parameters: Parameters | None = None
+
+
+class Header(Struct):
+    inputs: list[Input]
+    outputs: list[Output] | None = None
+    id: str | None = None
+    parameters: Parameters | None = None
+
+
+class Inference:
+    """One request, checked against an engine's tensors, and the form that its response takes."""
+
+    def __init__(
+        self,
+        body: bytearray,
+        json_length: str | None,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+    ) -> None:
+        header, binary = _split(body, json_length)
+        parameters = header.parameters or Parameters()
+        self.timeout = parameters.timeout / 1e6 or None
+        self.arrays = _arrays(header.inputs, binary, inputs)
+        self._id = header.id
+        self._outputs = [spec.name for spec in outputs]
+        wanted = header.outputs or [Output(name) for name in self._outputs]
+        _check_names("output", [each.name for each in wanted], self._outputs)
+        self._binary: dict[str, bool] = {}
+        for each in wanted:
+            own = each.parameters.binary_data if each.parameters else None
+            self._binary[each.name] = parameters.binary_data_output if own is None else own
+
+    def respond(self, model: str, version: int, values: Sequence[Any]) -> list[bytes]:
+        """The JSON object, and then each binary tensor."""
+        if len(values) != len(self._outputs):
+            raise PluginError(
+                f"engine {model!r} names {len(self._outputs)} outputs and gave {len(values)}"
+            )
+        by_name = dict(zip(self._outputs, values, strict=True))
+        outputs, parts = [], []
+        for name, binary in self._binary.items():
+            with _about(f"output {name!r}"):
+                array = tensors.as_tensor(by_name[name])
+                kind = tensors.datatype(array.dtype)
+                output: dict[str, Any] = {"name": name, "datatype": kind, "shape": array.shape}
+                if binary:
+                    parts.append(tensors.to_binary(array))
+                    output["parameters"] = {"binary_data_size": len(parts[-1])}
+                else:
+                    output["data"] = tensors.to_json(array)
+            outputs.append(output)
+        header = {"model_name": model, "model_version": str(version), "outputs": outputs}
+        if self._id is not None:
+            header["id"] = self._id
+        return [json.dumps(header, separators=(",", ":")).encode(), *parts]
+
+
+def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview]:
+    with _about(JSON_LENGTH):
+        end = len(body) if json_length is None else int(json_length)
+        if not 0 <= end <= len(body):
+            raise InvalidInput(f"{end} is outside the body of {len(body)} bytes")
+    if sum(body.count(mark, 0, end) for mark in b",[{") > tensors.MAX_VALUES:
+        raise InvalidInput(f"JSON holds at most {tensors.MAX_VALUES} values; send binary data")
+    with _about("the body is not an inference request"):
+        return msgspec.convert(json.loads(body[:end]), Header), memoryview(body)[end:]
+
+
+def _arrays(
+    given: Sequence[Input], binary: memoryview, specs: Sequence[TensorSpec]
+) -> list[NDArray[Any]]:
+    """In the engine's order. Whether their shapes fit is for the engine to say."""
+    dtypes = {spec.name: np.dtype(spec.dtype) for spec in specs}
+    _check_names("input", [each.name for each in given], list(dtypes))
+    arrays = {}
+    for each in given:
+        dtype = dtypes[each.name]
+        size = each.parameters.binary_data_size if each.parameters else None
+        with _about(f"input {each.name!r}"):
+            if each.datatype != tensors.datatype(dtype):
+                raise InvalidInput(f"it must be {tensors.datatype(dtype)}, not {each.datatype}")
+            if size is None and each.data is not None:
+                arrays[each.name] = tensors.from_json(each.data, each.shape, dtype)
+            elif size is None or each.data is not None:
+                raise InvalidInput("it needs either data or a binary_data_size")
+            elif size > len(binary):
+                raise InvalidInput(f"its binary_data_size is {size}; {len(binary)} bytes are left")
+            else:
+                arrays[each.name] = tensors.from_binary(binary[:size], each.shape, dtype)
+                binary = binary[size:]
+    if missing := [name for name in dtypes if name not in arrays]:
+        raise InvalidInput(f"the request lacks the inputs {missing}")
+    if binary:
+        raise InvalidInput(f"{len(binary)} bytes of the body belong to no input")
+    return [arrays[name] for name in dtypes]
+
+
+def _check_names(kind: str, given: Sequence[str], known: Sequence[str]) -> None:
+    for index, name in enumerate(given):
+        if name not in known:
+            raise InvalidInput(f"there is no {kind} {name!r}; the {kind}s are {known}")
+        if name in given[:index]:
+            raise InvalidInput(f"{kind} {name!r} is named twice")
+
+
+@contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InvalidInput(f"{subject}: {error}") from None

@@ -1,0 +1,134 @@
+"""The protocol's tensors, as JSON and as bytes, to and from arrays."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.sdk import InvalidInput, PluginError, TensorSpec
+
+MAX_VALUES = 2**22  # that become Python objects, at some 50 bytes each
+MAX_TEXT = 64 * 2**20  # bytes of a BYTES tensor, in which numpy pads each element to the longest
+
+_NUMERIC = {
+    "bool": "BOOL",
+    **{f"{sign}int{n}": f"{sign.upper()}INT{n}" for sign in ("u", "") for n in (8, 16, 32, 64)},
+    **{f"float{n}": f"FP{n}" for n in (16, 32, 64)},
+}
+_LENGTH = struct.Struct("<I")
+
+
+def datatype(dtype: str | np.dtype[Any]) -> str:
+    kind = np.dtype(dtype)
+    if kind.kind in "SUO":
+        return "BYTES"
+    if kind.name not in _NUMERIC:
+        raise InvalidInput(f"the protocol has no datatype for {kind.name}")
+    return _NUMERIC[kind.name]
+
+
+def dimensions(spec: TensorSpec) -> list[int]:
+    """The protocol cannot say that a rank is unknown."""
+    return [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
+
+
+def from_json(data: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`data` is flat, or nested as the shape says. No value is rounded to an integer or wrapped."""
+    if data and isinstance(data[0], list):
+        for size in shape[1:]:
+            if not all(isinstance(row, list) and len(row) == size for row in data):
+                raise InvalidInput(f"its data is neither flat nor nested as {list(shape)}")
+            data = [value for row in data for value in row]
+    if len(data) != math.prod(shape):
+        raise InvalidInput(f"shape {list(shape)} takes {math.prod(shape)} values, not {len(data)}")
+    values = msgspec.convert(data, list[_element(dtype)])  # type: ignore[misc]
+    if dtype.kind in "SUO":
+        return _text([value.encode() for value in values], dtype).reshape(shape)
+    try:
+        with np.errstate(over="raise"):
+            return np.array(values, dtype).reshape(shape)
+    except ArithmeticError:
+        raise InvalidInput(f"a value is out of range for {datatype(dtype)}") from None
+
+
+def from_binary(raw: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    count = math.prod(shape)
+    if dtype.kind in "SUO":
+        return _text(_split(raw, count), dtype).reshape(shape)
+    if len(raw) != count * dtype.itemsize:
+        raise InvalidInput(
+            f"{datatype(dtype)} of shape {list(shape)} takes {count * dtype.itemsize} bytes, "
+            f"not {len(raw)}"
+        )
+    if dtype.kind == "b":
+        return np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
+    return np.frombuffer(raw, dtype.newbyteorder("<")).reshape(shape)
+
+
+def as_tensor(value: Any) -> NDArray[Any]:
+    """An engine's output. One that is no tensor, such as a map, becomes one element of JSON."""
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        return np.asarray(value)
+    if not isinstance(value, str | bytes):
+        value = msgspec.json.encode(value, enc_hook=_plain)
+    return np.array([value], object)
+
+
+def to_json(array: NDArray[Any]) -> list[Any]:
+    if array.size > MAX_VALUES:
+        raise InvalidInput(f"JSON holds at most {MAX_VALUES} values; ask for it as binary data")
+    values: list[Any] = array.ravel().tolist()
+    if array.dtype.kind not in "SO":
+        return values
+    try:
+        return [value.decode() if isinstance(value, bytes) else value for value in values]
+    except UnicodeDecodeError:
+        raise InvalidInput("it is not UTF-8 text; ask for it as binary data") from None
+
+
+def to_binary(array: NDArray[Any]) -> bytes:
+    if array.dtype.kind not in "SUO":
+        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    values = (each.encode() if isinstance(each, str) else each for each in array.ravel().tolist())
+    return b"".join(_LENGTH.pack(len(value)) + value for value in values)
+
+
+def _element(dtype: np.dtype[Any]) -> Any:
+    if dtype.kind not in "iu":
+        return {"b": bool, "f": float}.get(dtype.kind, str)
+    limits = np.iinfo(dtype)
+    # msgspec's bounds end at int64. Above that numpy objects, but before 2.0 it wraps all below.
+    return Annotated[int, msgspec.Meta(ge=limits.min, le=limits.max if limits.bits < 64 else None)]
+
+
+def _split(raw: memoryview, count: int) -> list[bytes]:
+    if count > MAX_VALUES:
+        raise InvalidInput(f"a BYTES tensor has at most {MAX_VALUES} elements")
+    values: list[bytes] = []
+    end = 0
+    while len(values) < count and end + _LENGTH.size <= len(raw):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(raw, end)[0]
+        values.append(bytes(raw[start:end]))
+    if len(values) != count or end != len(raw):
+        raise InvalidInput(f"its {len(raw)} bytes are not {count} elements, each after its length")
+    return values
+
+
+def _text(values: Sequence[bytes], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if any(value.endswith(b"\0") for value in values):
+        raise InvalidInput("an element ends in a zero byte, which an array of strings would drop")
+    unicode = dtype.kind == "U"
+    if len(values) * max(map(len, values), default=0) * (4 if unicode else 1) > MAX_TEXT:
+        raise InvalidInput(f"padded to the longest, its elements take more than {MAX_TEXT} bytes")
+    return np.array([each.decode() for each in values], str) if unicode else np.array(values, bytes)
+
+
+def _plain(value: object) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise PluginError(f"the protocol cannot carry an output's {type(value).__name__}")
+    return value.tolist()
