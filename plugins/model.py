@@ -2,12 +2,25 @@
 
 from dataclasses import dataclass
 
-from inferd.sdk.plugin import Context, Plugin, Request, Response, decode, plugin_interface_impl
+import msgspec
+
+from inferd.sdk.plugin import (
+    Context,
+    DataInfo,
+    Plugin,
+    PluginSession,
+    Request,
+    Response,
+    decode,
+    plugin_interface_impl,
+)
 
 
 @plugin_interface_impl(name="model", version=1, api="1.0")
 class ModelPlugin(Plugin):
-    stateless = True
+    """Serves the engine's model as it is."""
+
+    stateless = True  # unless the model is stateful
 
     @dataclass
     class Options:
@@ -19,3 +32,11 @@ class ModelPlugin(Plugin):
 
     def sync_process(self, request: Request) -> Response:
         return Response(request.encode(*self._model.run(decode(request.msg), request)))
+
+    def release(self, session: PluginSession, data: DataInfo, is_full_unload: bool) -> None:
+        self._model.forget(session)
+
+    def get_option(self, session: PluginSession, option: int | str, data: DataInfo) -> bytes:
+        if option != "plan":
+            super().get_option(session, option, data)
+        return msgspec.json.encode(self._model.plan)

@@ -1,52 +1,143 @@
-"""ONNX models, through ONNX Runtime, which reads its inputs where they are."""
+"""ONNX models, and ONNX Runtime, which reads its inputs where they are."""
 
+import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.tensors import Signature
-from inferd.sdk import LoadFailed
-from inferd.sdk.plugin import InvalidInput, Request, TensorSpec
+from inferd.sdk import InvalidInput
+from inferd.sdk.kinds import (
+    Backend,
+    Empty,
+    Framework,
+    Graph,
+    Kernel,
+    LoadFailed,
+    Node,
+    Target,
+    TensorSpec,
+    register_backend,
+    register_framework,
+)
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 
+# Field numbers of onnx.proto.
+_GRAPH = 7  # of a model
+_NODE = 1  # of a graph
+_OUTPUT, _NAME, _OPERATOR, _DOMAIN = 2, 3, 4, 7  # of a node
 
-class OnnxModel:
-    backend = "onnxruntime"
 
-    def __init__(self, accepted: Path, path: Path, threads: int) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+@register_framework(name="onnx", api="1.0")
+class Onnx(Framework):
+    """Reads ONNX models, each of which goes to one backend whole."""
+
+    def read(self, path: Path) -> Graph:
+        """Only the operators. The backend describes the tensors."""
         try:
-            import onnxruntime
-        except ImportError as error:
-            raise LoadFailed(f"{error}; run: pip install 'inferd[onnx]'") from None
+            with path.open("rb") as file:
+                data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+            graph = dict(_fields(data))[_GRAPH]
+            messages = [value for number, value in _fields(graph) if number == _NODE]
+            nodes = [_node(index, message) for index, message in enumerate(messages)]
+        except (ValueError, LookupError):
+            raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
+        return Graph("onnx", path, nodes, (), ())
+
+
+def _node(index: int, message: memoryview) -> Node:
+    fields = dict(reversed(list(_fields(message))))  # the first of a repeated field
+    output, name, operator, domain = (
+        str(fields.get(number, b""), "utf-8", "replace")
+        for number in (_OUTPUT, _NAME, _OPERATOR, _DOMAIN)
+    )
+    if domain not in ("", "ai.onnx"):
+        operator = f"{domain}.{operator}"
+    return Node(index, name or output, operator)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The strings and nested messages of a protobuf message, with their field numbers."""
+    at = 0
+    while at < len(message):
+        key, at = _varint(message, at)
+        if key & 7 == 0:
+            _, at = _varint(message, at)
+        elif key & 7 == 2:
+            size, start = _varint(message, at)
+            at = start + size
+            yield key >> 3, message[start:at]
+        else:
+            at += {1: 8, 5: 4}[key & 7]
+        if key < 8 or at > len(message):
+            raise ValueError("not a field")
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for place in range(10):
+        value |= (data[at + place] & 0x7F) << 7 * place
+        if data[at + place] < 0x80:
+            return value, at + place + 1
+    raise ValueError("not a number")
+
+
+def _library() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise LoadFailed(f"{error}; run: pip install 'inferd[onnx]'") from None
+    return onnxruntime
+
+
+@register_backend(name="onnxruntime", api="1.0")
+class OnnxRuntime(Backend):
+    """ONNX Runtime on the CPU."""
+
+    frameworks = ("onnx",)
+
+    @classmethod
+    def init(cls) -> Mapping[str, str]:
+        return {"onnxruntime": _library().__version__}
+
+    def score(self, node: Node, target: Target) -> int | None:
+        return 100
+
+    def load(self, graph: Graph, target: Target) -> Kernel:
+        if target.delegate:
+            raise LoadFailed("a `delegate` is for TFLite models")
+        return _Session(graph, target)
+
+
+class _Session(Kernel):
+    def __init__(self, graph: Graph, target: Target) -> None:
+        onnxruntime = _library()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads  # a stated number also keeps threads unpinned
+        options.intra_op_num_threads = target.threads  # a stated number keeps threads unpinned
         options.inter_op_num_threads = 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         folder = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder, str(path.parent))
+        options.add_session_config_entry(folder, str(target.source.parent))
         options.log_severity_level = 4  # errors reach the caller instead
         try:
             self._session = onnxruntime.InferenceSession(
-                accepted.read_bytes(), options, ["CPUExecutionProvider"]
+                graph.path.read_bytes(), options, ["CPUExecutionProvider"]
             )
         except Exception as error:  # its errors have no common base
-            raise LoadFailed(f"ONNX Runtime cannot load {path}: {error}") from None
-        self.inputs: Sequence[TensorSpec] = [_spec(each) for each in self._session.get_inputs()]
-        self.outputs: Sequence[TensorSpec] = [_spec(each) for each in self._session.get_outputs()]
-        self._signature = Signature(self.inputs)
+            raise LoadFailed(f"ONNX Runtime says: {error}") from None
+        self.inputs = [_spec(each) for each in self._session.get_inputs()]
+        self.outputs = [_spec(each) for each in self._session.get_outputs()]
         self._names = [spec.name for spec in self.inputs]
         self._bad_argument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
 
-    def run(self, inputs: Sequence[Any], request: Request | None = None) -> list[NDArray[Any]]:
-        feed = dict(zip(self._names, self._signature.check(inputs), strict=True))
+    def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         try:
-            outputs = self._session.run(None, feed)
+            outputs = self._session.run(None, dict(zip(self._names, inputs, strict=True)))
         except self._bad_argument as error:
             raise InvalidInput(str(error)) from None
         return [_portable(output) for output in outputs]

@@ -150,6 +150,7 @@ class Context:
     cache_dir: Path | None
     service_dir: Path  # for a plugin that is itself a client of another engine
     open_model: Callable[[], Model]
+    find: Finder  # gives a plugin of another kind
 
 
 @dataclass(eq=False)

@@ -37,14 +37,14 @@ def _check(value: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
         given = f"a {type(value).__name__}, not an array"
     else:
         array = np.asarray(value)
-        text = dtype.kind == "U" and array.dtype.kind == "U"
-        if (text or array.dtype.newbyteorder("=") == dtype) and _fits(array.shape, spec):
+        text = dtype.kind in "SU" and array.dtype.kind == dtype.kind
+        if (text or array.dtype.newbyteorder("=") == dtype) and fits(array.shape, spec):
             return array.astype(array.dtype.newbyteorder("="), copy=False)
         given = f"{array.dtype.name} of shape {array.shape}"
     raise InvalidInput(f"input {spec.name!r} must be {describe(spec)}; given was {given}")
 
 
-def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
     if spec.shape is None:
         return True
     return len(shape) == len(spec.shape) and all(

@@ -1,0 +1,140 @@
+"""From a TFLite file to a `Graph`, with no library. The slot numbers are those of schema.fbs."""
+
+import mmap
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from inferd.plugins.tflite.flat import Table
+from inferd.plugins.tflite.names import OPERATORS, TYPES
+from inferd.sdk.kinds import Graph, LoadFailed, Node, Tensor, TensorSpec
+
+IDENTIFIER = b"TFL3"
+
+VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, METADATA = 0, 1, 2, 4, 6  # of the model
+TENSORS, INPUTS, OUTPUTS, NODES = range(4)  # of a subgraph
+SHAPE, TYPE, BUFFER, NAME, QUANTISATION, IS_VARIABLE, _, SHAPE_SIGNATURE = range(8)  # of a tensor
+DATA, OFFSET, SIZE = range(3)  # of a buffer
+
+_LAYOUTS = {2: "nc", 3: "nwc", 4: "nhwc", 5: "ndhwc"}
+
+T = TypeVar("T")
+
+
+def contents(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        empty = not path.stat().st_size
+        return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+
+
+def parse(data: bytes | memoryview, path: Path = Path()) -> Graph:
+    """The main subgraph. Its constants are views of `data`."""
+    if data[4:8] != IDENTIFIER:
+        raise LoadFailed(f"it is not a TFLite model: it starts with {bytes(data[:24])!r}")
+    try:
+        return _graph(memoryview(data), path)
+    except struct.error:
+        problem = "it points past its own end"
+    except ValueError as error:
+        problem = str(error)
+    raise LoadFailed(f"the TFLite model is damaged or cut short: {problem}")
+
+
+def operator_names(model: Table) -> list[tuple[str, bool]]:
+    """Each operator that any subgraph uses, and whether it is custom."""
+    names = []
+    for code in model.tables(OPERATOR_CODES):
+        number = max(code.number(0, "b"), code.number(3, "i"))  # the first field stops at 127
+        name = OPERATORS.get(number, f"BUILTIN_{number}")
+        names.append((code.text(1), True) if name == "CUSTOM" else (name, False))
+    return names
+
+
+def _graph(data: memoryview, path: Path) -> Graph:
+    model = Table.root(data)
+    buffers = [_stored(data, each, DATA, OFFSET) for each in model.tables(BUFFERS)]
+    metadata = {
+        each.text(0): _item(buffers, each.number(1, "I"), "buffer")
+        for each in model.tables(METADATA)
+    }
+    subgraphs = model.tables(SUBGRAPHS)
+    main = _item(subgraphs, 0, "subgraph")
+    tensors = [_tensor(index, each, buffers) for index, each in enumerate(main.tables(TENSORS))]
+    _place(tensors, metadata)
+    names = operator_names(model)
+    nodes = [
+        _node(index, each, tensors, names, data) for index, each in enumerate(main.tables(NODES))
+    ]
+    inner = (tensor for subgraph in subgraphs[1:] for tensor in subgraph.tables(TENSORS))
+    stateful = (
+        ("ASSIGN_VARIABLE", False) in names
+        or any(tensor.variable for tensor in tensors)
+        or any(tensor.number(IS_VARIABLE, "B") for tensor in inner)
+    )
+    inputs = [_item(tensors, index, "tensor") for index in main.integers(INPUTS)]
+    outputs = [_item(tensors, index, "tensor") for index in main.integers(OUTPUTS)]
+    return Graph("tflite", path, nodes, inputs, outputs, metadata, stateful)
+
+
+def _stored(data: memoryview, table: Table, inside: int, outside: int) -> memoryview:
+    """A large model keeps its bytes after the tables, with an offset and a size to find them."""
+    offset, size = table.number(outside, "Q"), table.number(outside + 1, "Q")
+    if offset <= 1:
+        return table.raw(inside)
+    if offset + size > len(data):
+        raise ValueError("a buffer ends after the file does")
+    return data[offset : offset + size]
+
+
+def _tensor(index: int, table: Table, buffers: Sequence[memoryview]) -> Tensor:
+    sizes = table.integers(SHAPE_SIGNATURE) or table.integers(SHAPE)
+    shape = tuple(None if size < 0 else size for size in sizes)
+    kind, buffer = table.number(TYPE, "b"), table.number(BUFFER, "I")
+    scales: list[float] = []
+    zero_points: list[int] = []
+    axis = 0
+    if quantisation := table.table(QUANTISATION):
+        scales = quantisation.array(2, "<f4").tolist()
+        zero_points = quantisation.array(3, "<i8").tolist()
+        axis = quantisation.number(6, "i")
+    scale, zero_point = None, 0
+    if len(scales) == 1 and scales[0]:
+        scale, zero_point = scales[0], zero_points[0] if zero_points else 0
+    spec = TensorSpec(table.text(NAME), TYPES.get(kind, f"type {kind}"), shape, scale, zero_point)
+    data = (_item(buffers, buffer, "buffer") or None) if buffer else None
+    variable = bool(table.number(IS_VARIABLE, "B"))
+    return Tensor(index, spec, data, None, variable, scales, zero_points, axis)
+
+
+def _place(tensors: Sequence[Tensor], metadata: Mapping[str, memoryview]) -> None:
+    """The plan is a version, a subgraph word, a count, and an offset or -1 for each tensor."""
+    if plan := metadata.get("OfflineMemoryAllocation"):
+        count = min(struct.unpack_from("<I", plan, 8)[0], len(tensors))
+        for tensor, offset in zip(
+            tensors, struct.unpack_from(f"<{count}i", plan, 12), strict=False
+        ):
+            tensor.offset = None if offset < 0 else offset
+
+
+def _node(
+    index: int,
+    table: Table,
+    tensors: Sequence[Tensor],
+    names: Sequence[tuple[str, bool]],
+    data: memoryview,
+) -> Node:
+    operator, custom = _item(names, table.number(0, "I"), "operator code")
+    inputs = [None if each == -1 else _item(tensors, each, "tensor") for each in table.integers(1)]
+    outputs = [_item(tensors, each, "tensor") for each in table.integers(2) if each != -1]
+    first = next((each for each in inputs if each is not None and each.data is None), None)
+    layout = _LAYOUTS.get(len(first.spec.shape or ()), "") if first else ""
+    name = (outputs[0].spec.name if outputs else "") or f"{operator}_{index}"
+    options = bytes(_stored(data, table, 5, 9))
+    return Node(index, name, operator, inputs, outputs, layout, custom, options)
+
+
+def _item(items: Sequence[T], index: int, what: str) -> T:
+    if not 0 <= index < len(items):
+        raise ValueError(f"it refers to {what} {index}, and has {len(items)}")
+    return items[index]
