@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -252,16 +253,16 @@ def test_the_limit_holds_for_chunked_and_compressed_bodies(gateway):
 
 
 def test_bodies_together_have_a_limit_and_give_it_back(gateway):
-    def status():
-        return gateway.ask("/v2/models/add/infer", json.dumps(request()).ljust(1000))[0]
-
+    path, body = "/v2/models/add/infer", json.dumps(request()).ljust(MIB)
     with ExitStack() as stack:
-        for _ in range(4):
+        unfinished = {}
+        for _ in range(5):
             connection = stack.enter_context(gateway.connect())
-            headers = {"Content-Length": str(MIB)}
-            connection.request("POST", "/v2/models/add/infer", b" " * (MIB - 1), headers)
-        wait_until(lambda: status() == 503)
-    wait_until(lambda: status() == 200)
+            connection.request("POST", path, body[:-1], {"Content-Length": str(MIB)})
+            unfinished[connection.sock] = connection
+        answered = select.select(unfinished, [], [])[0]
+        assert unfinished[answered[0]].getresponse().status == 503
+    wait_until(lambda: gateway.ask(path, body)[0] == 200)
 
 
 def test_requests_never_see_each_others_state(gateway, client):
