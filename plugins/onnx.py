@@ -136,8 +136,10 @@ class _Session(Kernel):
         self._bad_argument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
+        # It would end each string of a numpy string array at the first zero byte.
+        fed = (each.astype(object) if each.dtype.kind == "U" else each for each in inputs)
         try:
-            outputs = self._session.run(None, dict(zip(self._names, inputs, strict=True)))
+            outputs = self._session.run(None, dict(zip(self._names, fed, strict=True)))
         except self._bad_argument as error:
             raise InvalidInput(str(error)) from None
         return [_portable(output) for output in outputs]
