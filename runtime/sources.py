@@ -1,12 +1,15 @@
 """Where plugins are, and which ones each place claims to hold. Nothing is imported to tell.
 
 An entry point claims the plugin that it is named after. A file claims those that its source
-declares, and for a name that is computed, any name that it spells out in quotes.
+declares, and for a name that is computed, any name that it spells out in quotes. A shared object
+claims the names that follow a marker in its bytes.
 """
 
 import ast
 import importlib
 import importlib.util
+import mmap
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +23,7 @@ KINDS = ("jit", "device", "layers", "backend", "framework", "deployment", ALGORI
 
 _DECORATORS = {f"register_{kind}": kind for kind in KINDS[:-1]}
 _DECORATORS["plugin_interface_impl"] = ALGORITHM
+_MARKER = re.compile(rb"inferd-plugin:([ -~]{1,256})\0")
 
 
 class Source(Struct, frozen=True):
@@ -45,6 +49,9 @@ class Source(Struct, frozen=True):
     def load(self) -> ModuleType:
         if not self.is_file:
             return importlib.import_module(self.place)
+        if self.place.endswith(".so"):
+            native: ModuleType = importlib.import_module("inferd.runtime.native").load(self.place)
+            return native
         name = f"inferd_plugin_{Path(self.place).stem}"
         spec = importlib.util.spec_from_file_location(name, self.place)
         assert spec is not None and spec.loader is not None
@@ -56,8 +63,12 @@ class Source(Struct, frozen=True):
 def files(plugin_path: Sequence[str]) -> list[Source]:
     """A name that starts with an underscore is for a module that plugins share."""
     folders = dict.fromkeys(Path(folder).absolute() for folder in plugin_path)
-    paths = (path for folder in folders for path in sorted(folder.glob("[!._]*.py")))
-    return [Source(str(path), tuple(_claims(_read(path)))) for path in paths]
+    paths = (path for folder in folders for path in sorted(folder.glob("[!._]*")))
+    return [
+        Source(str(path), tuple(_marked(path) if path.suffix == ".so" else _claims(_read(path))))
+        for path in paths
+        if path.suffix in (".py", ".so")
+    ]
 
 
 def installed() -> list[Source]:
@@ -81,6 +92,16 @@ def _read(path: Path) -> bytes:
         return path.read_bytes() if path.is_file() else b""
     except OSError:  # importing it will say why
         return b""
+
+
+def _marked(path: Path) -> list[tuple[str, str]]:
+    if not path.is_file():
+        return []
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            return [(ALGORITHM, name.decode()) for name in dict.fromkeys(_MARKER.findall(data))]
+    except (OSError, ValueError):  # loading it will say why
+        return []
 
 
 def _claims(text: bytes) -> Iterator[tuple[str, str | None]]:
