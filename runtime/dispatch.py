@@ -8,7 +8,7 @@ from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
 from inferd.ipc.messages import Op
 from inferd.runtime.log import log
-from inferd.runtime.page import CALL, PROGRESS, SESSION, SESSION_SERVED
+from inferd.runtime.page import CALL, OLDEST_CALL, OLDEST_SESSION, PROGRESS, SESSION, SESSION_SERVED
 from inferd.runtime.seat import Job, Outcome, Seat
 from inferd.sdk.plugin import Plugin, Request, Response
 
@@ -69,8 +69,9 @@ class Dispatcher:
         if self.held:
             oldest = next(iter(self.held))
             self._mark(oldest.seat, oldest.call.id)
+            self._words[OLDEST_CALL], self._words[OLDEST_SESSION] = oldest.call.id, oldest.seat.id
         else:
-            self._words[SESSION] = 0
+            self._words[SESSION] = self._words[OLDEST_SESSION] = 0
             self._words[PROGRESS] += 1
 
     def _run_hook(self, job: Job) -> Data:

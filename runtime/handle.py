@@ -215,7 +215,12 @@ class WorkerHandle:
     def _announce(self, cause: str) -> bool:
         """Tell each client, and say whether the death came in a request."""
         words = self.page.words if self.page else None
-        culprit = self.sessions.get(words[page.SESSION]) if words else None
+        # When an asynchronous plugin has forgotten a request, the one that is running is innocent.
+        forgot = self.hang and words and words[page.OLDEST_SESSION]
+        whose, which = (
+            (page.OLDEST_SESSION, page.OLDEST_CALL) if forgot else (page.SESSION, page.CALL)
+        )
+        culprit = self.sessions.get(words[whose]) if words else None
         by_client: dict[ClientRecord, list[int]] = defaultdict(list)
         for session in tuple(self.sessions.values()):
             by_client[session.client].append(session.request.id)
@@ -223,7 +228,7 @@ class WorkerHandle:
         for client, sessions in by_client.items():
             lost = Lost(sessions, self.engine.name, cause, died=True)
             if words and culprit and culprit.client is client:
-                lost.running_session, lost.running_call = culprit.request.id, words[page.CALL]
+                lost.running_session, lost.running_call = culprit.request.id, words[which]
                 client.blame(self.engine.name, first_request=not words[page.SESSION_SERVED])
             client.peer.send(lost)
         return culprit is not None

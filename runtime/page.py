@@ -18,6 +18,8 @@ ERRORS = 5
 QUEUED = 6
 RESULTS = 7  # blocks that clients have not freed
 RESULT_BYTES = 8
+OLDEST_SESSION = 9  # of the oldest call that an asynchronous plugin holds
+OLDEST_CALL = 10
 LATENCY = 16  # a histogram, from a request's arrival to its answer
 
 BUCKETS = 240

@@ -88,6 +88,7 @@ def _engine(engine: Engine) -> dict[str, Any]:
         "plugin": engine.config.plugin,
         "model": engine.config.model,
         "device": engine.config.device,
+        "channels": engine.config.channels,
         "backend": engine.info and (engine.info.backend or None),
         "sha256": engine.model and engine.model.sha256,
         "sessions": engine.sessions,

@@ -54,6 +54,7 @@ class Connection:
         self.ids = itertools.count(1)
         self.zmq_context: Context | None = None
         self.forked = False
+        self.folder = folders[0]
         self._folders = folders
         self._on_dead = on_dead
         self._lock = threading.Lock()  # orders new sessions and questions against closing
@@ -195,6 +196,7 @@ class Connection:
             except OSError as error:
                 self._trouble = error.strerror or str(error)
             else:
+                self.folder = folder
                 self._peer = packets.Peer(self.loop, sock, _decoder, self._on_message, self._on_eof)
                 self._peer.send(m.Hello(m.PROTOCOL))
                 return

@@ -5,6 +5,7 @@ import os
 import warnings
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
@@ -48,6 +49,11 @@ class Client(Allocator):
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._finalizer = weakref.finalize(self, _on_forgotten, self._connection)
         self._finalizer.atexit = False
+
+    @property
+    def dir(self) -> Path:
+        """The socket folder: of the default ones, that in which a service was last found."""
+        return self._connection.folder
 
     def prepare(
         self,

@@ -52,6 +52,12 @@ class Session:
         return self.info.outputs
 
     @property
+    def max_in_flight(self) -> int:
+        """How many calls may be unanswered before the next raises QueueFull."""
+        assert self._exchange.opened is not None
+        return self._exchange.opened.max_in_flight
+
+    @property
     def prepared(self) -> bytes:
         """What the plugin's `prepare` hook returned."""
         return self._exchange.prepared

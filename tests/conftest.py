@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.leaks import Resources
+from tests.support.rig import Gate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -38,3 +39,15 @@ def nothing_leaks(request):
     yield
     if request.session.testsfailed == failed:  # a failure's traceback holds on to everything
         before.assert_restored()
+
+
+@pytest.fixture(params=["zmq", "lane"])
+def channel(request):
+    return request.param
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()

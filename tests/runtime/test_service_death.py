@@ -1,0 +1,250 @@
+import os
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from inferd.sdk import Client, ConfigError, Service, ServiceDead, StateLost
+from tests.support import ROOT, inferd, is_gone, wait_until, worker_pid
+from tests.support.rig import Listening, answer, config, script, submit
+from tests.support.served import serve, socket_folder, write_config
+
+ENGINES = config(rig={}, stateful={"plugin": "stateful"})
+
+
+@pytest.fixture
+def folder():
+    with socket_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    return write_config(tmp_path / "inferd.toml", ENGINES)
+
+
+def assert_all_end(processes):
+    wait_until(lambda: all(map(is_gone, processes)))
+
+
+def test_the_same_objects_work_after_the_server_is_killed(channel, gate):
+    with (
+        Service(config=ENGINES) as service,
+        Listening(service.dir) as client,
+        client.prepare("rig", channel=channel) as busy,
+        client.prepare("stateful", channel=channel) as idle,
+        client.alloc(9999) as frame,
+    ):
+        busy.set_option(1, b"kept")
+        busy.infer("spawn")
+        result, pending = busy.infer("echo", b"r" * 9999), gate.hold(busy, frame)
+        below = psutil.Process(service.pid).children(recursive=True)
+        os.kill(client.status()["server"]["pid"], signal.SIGKILL)
+        assert isinstance(pending.exception(), ServiceDead)
+        assert client.next_event().scope == "server"
+        assert frame.wait_returned(30)
+        assert_all_end(below)
+        assert busy.infer("state")["options"] == {1: b"kept"}
+        with pytest.raises(StateLost):
+            idle.infer("count")
+        assert (idle.infer("count"), result) == (1, b"r" * 9999)
+        assert client.status()["server"]["restarts"] == 1
+        frame.free()
+        assert client.no_more_events()
+
+
+def test_a_client_may_start_first_and_outlive_a_killed_supervisor(folder, config_file, channel):
+    with Listening(folder) as client, ThreadPoolExecutor(1) as pool:
+        with pytest.raises(ServiceDead, match=f"no inferd service in {folder}"):
+            client.prepare("rig", timeout=0.05)
+        early = pool.submit(client.prepare, "rig", channel=channel)
+        with serve(folder, config_file) as supervisor:
+            session = early.result()
+            session.infer("spawn")
+            hung = submit(session, "misbehave", "deadlock")
+            below = supervisor.children(recursive=True)
+            supervisor.kill()
+            assert_all_end(below)
+        assert isinstance(hung.exception(), ServiceDead)
+        assert client.next_event().scope == "server"
+        meanwhile = submit(session, "echo", 1)
+        with serve(folder, config_file):
+            assert answer(meanwhile) == 1
+            assert client.no_more_events()
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "server"])
+def test_a_kill_at_any_step_of_starting_leaves_nothing_in_the_way(tmp_path, folder, victim):
+    settings = write_config(tmp_path / "inferd.toml", config(rig={"preload": True}))
+    for delay in (0.0, 0.05, 0.15, 0.3):
+        with serve(folder, settings) as supervisor:
+            server = wait_until(supervisor.children)[0]
+            time.sleep(delay)  # picks the step, and synchronises nothing
+            supervisor.suspend()
+            below = supervisor.children(recursive=True)
+            (supervisor if victim == "supervisor" else server).kill()
+            if victim == "server":
+                supervisor.resume()
+                with Client(folder) as client:
+                    assert wait_until(lambda: answers(client))
+            assert_all_end(below)
+    with serve(folder, settings), Client(folder) as client:
+        assert answers(client)
+
+
+def answers(client):
+    with suppress(ServiceDead), client.prepare("rig") as session:
+        return session.infer("echo", True)
+    return False
+
+
+def test_sigterm_drains_and_exits_0(tmp_path, folder, channel, gate):
+    journal = tmp_path / "journal"
+    settings = write_config(tmp_path / "inferd.toml", config(rig={"options": {"journal": journal}}))
+    with serve(folder, settings) as supervisor, Client(folder) as client:
+        session = client.prepare("rig", channel=channel)
+        futures = [gate.hold(session, 0), *(submit(session, "echo", n) for n in range(1, 10))]
+        below = supervisor.children()
+        supervisor.terminate()
+        wait_until(lambda: refuses(folder))
+        gate.open()
+        assert list(map(answer, futures)) == list(range(10))
+        assert supervisor.wait() == 0
+    assert all(map(is_gone, below))
+    assert journal.read_text() == f"release {os.getpid()} b'' True\nunload\n"
+    assert not list(folder.iterdir())
+
+
+def refuses(folder):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
+        return sock.connect_ex(str(folder / "server.sock")) != 0
+
+
+def test_draining_has_a_limit(gate):
+    with Service(config=config({"drain_timeout": 0.2}, rig={})) as service:
+        with Client(service.dir) as client:
+            stuck = gate.hold(client.prepare("rig"))
+            service.close()
+            assert isinstance(stuck.exception(), ServiceDead)
+        assert not service.dir.exists()
+
+
+def test_of_two_services_in_one_folder_the_second_changes_nothing(folder, config_file):
+    with serve(folder, config_file), Listening(folder) as client:
+        session = client.prepare("rig")
+        second = inferd("serve", "--dir", folder, "--config", config_file)
+        assert second.returncode == 2
+        assert "another inferd service is running" in second.stderr
+        assert session.infer("echo", 1) == 1
+        client.prepare("rig").close()
+        assert client.no_more_events()
+
+
+def test_a_private_service_ends_with_its_owner():
+    code = f"""
+service = Service(config={ENGINES})
+session = Client(service.dir).prepare("rig")
+print(service.dir)
+sys.stdin.read()
+"""
+    with script(code, "") as owner:
+        folder = Path(owner.stdout.readline().strip())
+        below = psutil.Process(owner.pid).children(recursive=True)
+    assert len(below) == 3
+    assert_all_end(below)
+    assert not folder.exists()
+
+
+def test_a_service_outlives_the_thread_that_started_it():
+    with ThreadPoolExecutor(1) as pool:
+        service = pool.submit(Service, config=config(rig={"preload": True})).result()
+    with service, Client(service.dir) as client:
+        assert client.status()["engines"]["rig"]["state"] == "ready"
+        assert answers(client)
+        assert client.status()["engines"]["rig"]["restarts"] == 0
+
+
+def test_deleted_sockets_are_reported_and_made_again(capfd):
+    with Service(config=ENGINES) as service, Client(service.dir) as client:
+        session = client.prepare("stateful")
+        for path in service.dir.iterdir():
+            path.unlink()
+        assert session.infer("count") == 1
+        with Client(service.dir) as newcomer:
+            newcomer.prepare("stateful").close()
+        assert session.infer("count") == 2
+    assert "server.sock was deleted" in capfd.readouterr().err
+
+
+def test_supervisor_and_server_hold_no_heavy_library_and_an_idle_worker_sleeps():
+    with Service(config=config(rig={"preload": True})) as service, Client(service.dir) as client:
+        for pid in (service.pid, client.status()["server"]["pid"]):
+            maps = Path(f"/proc/{pid}/maps").read_text()
+            assert not [name for name in ("numpy", "zmq", "litert", "onnx") if name in maps]
+        worker = psutil.Process(worker_pid(client, "rig"))
+        wait_until(lambda: worker.status() == psutil.STATUS_SLEEPING)
+        before = worker.num_ctx_switches().voluntary
+        time.sleep(1.5)  # the span that is observed
+        assert worker.num_ctx_switches().voluntary - before <= 1
+
+
+def test_it_runs_with_nothing_writable_but_its_socket_folder(folder, config_file):
+    if subprocess.run(["unshare", "-m", "true"], check=False, capture_output=True).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    folder.mkdir()
+    steps = f"""set -e
+        mount --bind {folder} {folder}
+        for point in $(findmnt -rno TARGET | grep -vx {folder}); do
+            mount -o remount,bind,ro $point 2>/dev/null || true
+        done
+        for place in /tmp /dev/shm {ROOT}; do if touch $place/writable 2>/dev/null; then exit 9; fi; done
+        exec "$@"
+    """
+    with (
+        serve(folder, config_file, prefix=["unshare", "-m", "sh", "-c", steps, "sh"]),
+        Client(folder) as client,
+        client.prepare("rig") as session,
+    ):
+        assert session.infer("echo", b"x" * 5_000_000) == b"x" * 5_000_000
+
+
+def test_systemd_hears_ready_only_when_preloaded_engines_can_answer(tmp_path, folder, gate):
+    (tmp_path / "on-load").write_text(gate.path)
+    engine = {"preload": True, "options": {"on_load": "on-load"}}
+    settings = write_config(tmp_path / "inferd.toml", config(rig=engine))
+    address = f"inferd-test-{os.getpid()}"
+    env = {**os.environ, "NOTIFY_SOCKET": f"@{address}", "WATCHDOG_USEC": "100000"}
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{address}")
+        with serve(folder, settings, env=env) as supervisor:
+            while not Path(f"{gate.path}.reached").exists():
+                assert systemd.recv(99) == b"WATCHDOG=1"
+            assert [systemd.recv(99) for _ in range(3)] == [b"WATCHDOG=1"] * 3
+            gate.open()
+            assert (
+                next(m for m in iter(lambda: systemd.recv(99), b"") if b"WATCH" not in m)
+                == b"READY=1"
+            )
+            supervisor.terminate()
+            assert b"STOPPING=1" in iter(lambda: systemd.recv(99), b"")
+
+
+def test_a_clients_text_cannot_forge_a_log_line(capfd):
+    with Service(config=ENGINES) as service, Client(service.dir) as client:
+        with pytest.raises(Exception, match="forged"):
+            client.prepare("rig").infer("x\nforged\r\x1b[0m\u2028")
+    lines = capfd.readouterr().err.splitlines()
+    assert len(lines) == 1
+    assert r"x\nforged\r\x1b[0m\u2028" in lines[0]
+
+
+def test_a_service_that_cannot_start_says_why(tmp_path):
+    with pytest.raises(ConfigError, match="no such model file"):
+        Service([tmp_path / "missing.tflite"])

@@ -1,0 +1,21 @@
+"""A plugin with the faults that `inferd stress` must find."""
+
+import os
+
+from inferd.sdk.plugin import Plugin, Response, plugin_interface_impl
+
+
+@plugin_interface_impl(name="faulty", version=1, api="1.0")
+class Faulty(Plugin):
+    stateless = True
+
+    def load(self, context):
+        self.fault, self.kept, self.count = context.options.get("fault"), [], 0
+
+    def sync_process(self, request):
+        self.count += 1
+        if self.fault == "memory":
+            self.kept.append(b"x" * 20_000 + bytes(request.msg))
+        if self.fault == "descriptors" and self.count % 20 == 0:
+            os.dup(0)
+        return Response(b"wrong" if self.fault == "answers" and self.count % 50 == 0 else b"right")

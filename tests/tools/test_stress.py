@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import inferd
+from tests.support.rig import config
+from tests.support.served import write_config
+from tests.support.tflite import add_constant
+
+
+def stress(*arguments):
+    done = inferd("stress", "--json", *arguments)
+    assert done.stdout, done.stderr
+    report = json.loads(done.stdout)
+    assert done.returncode == (report["verdict"] == "fail")
+    return report
+
+
+def test_the_service_passes_under_chaos(tmp_path):
+    plot = tmp_path / "plot.svg"
+    report = stress("--chaos", "--duration", 10, "--interval", 0.2, "--clients", 3, "--plot", plot)
+    assert report["problems"] == []
+    assert report["kills"] > 0
+    assert report["endings"]["right"] > 0
+    assert "descriptors" in plot.read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [("memory", "private memory"), ("descriptors", "descriptors"), ("answers", "wrong answers")],
+)
+def test_a_faulty_plugin_fails(tmp_path, fault, problem):
+    engine = {"plugin": "faulty", "options": {"fault": fault}}
+    path = write_config(tmp_path / "inferd.toml", config(faulty=engine))
+    report = stress("faulty", "--config", path, "--duration", 3, "--clients", 1)
+    assert report["problems"]
+    assert all(problem in each for each in report["problems"])
+
+
+@pytest.mark.parametrize(("expected", "verdict"), [(1, "pass"), (2, "fail")])
+def test_a_model_is_checked_against_the_expected_output(tmp_path, expected, verdict):
+    np.save(tmp_path / "in.npy", np.zeros((1, 4), "float32"))
+    np.save(tmp_path / "out.npy", np.full((1, 4), expected, "float32"))
+    files = ["--input", tmp_path / "in.npy", "--expect", tmp_path / "out.npy"]
+    report = stress(
+        add_constant(tmp_path / "add.tflite"), *files, "--duration", 0.5, "--clients", 1
+    )
+    assert report["verdict"] == verdict
+
+
+def test_chaos_is_never_aimed_at_a_running_service():
+    done = inferd("stress", "kws", "--chaos")
+    assert (done.returncode, "a service of its own" in done.stderr) == (2, True)

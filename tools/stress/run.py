@@ -1,0 +1,133 @@
+"""A stress run: a baseline, the load with its chaos, a calm stretch, and the baseline again."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from inferd.sdk import AccessDenied, Client, DataInfo, InferdError, TensorSpec
+from inferd.tools.inputs import read_request, read_tensor
+from inferd.tools.stress import usage
+from inferd.tools.stress.chaos import Chaos
+from inferd.tools.stress.crowd import Crowd
+from inferd.tools.stress.workload import Channel, Plan, flatten
+
+SAMPLES = 400
+SETTLE_TIME = 5.0
+
+_BAD = {"wrong": "wrong answers", "lost": "lost requests", "failed": "unexpected errors"}
+
+
+@dataclass
+class Result:
+    seconds: float
+    counts: dict[str, int]
+    blows: dict[str, int]
+    before: usage.Usage
+    after: usage.Usage
+    history: usage.History
+    problems: list[str]
+
+
+class Run:
+    def __init__(self, client: Client, plan: Plan, expect: Sequence[str], clients: int) -> None:
+        self._client = client
+        self._plan = plan
+        self._size = clients
+        self._supervisor = psutil.Process(client.status()["supervisor"]["pid"])
+        offered = client.status()["engines"].get(plan.engine, {}).get("channels", ["zmq"])
+        plan.channels = tuple(offered)
+        first = [self._undisturbed_answer(channel) for channel in plan.channels]
+        any_shape = TensorSpec("expected", "uint8", (None,))
+        files = [read_tensor(Path(file), any_shape) for file in expect]
+        plan.expected = b"".join(map(np.ndarray.tobytes, files)) if files else first[0]
+
+    def execute(self, duration: float, interval: float) -> Result:
+        before, history = self._idle_usage(), usage.History()
+        # A killed process takes its leak with it, so the last stretch is left in peace.
+        calm = min(duration * 0.4, 60.0)
+        with closing(Crowd(self._plan, self._size)) as crowd:
+            chaos = Chaos(self._supervisor, crowd, self._plan.seed, interval)
+            try:
+                seconds = self._load(crowd, chaos, history, duration, duration - calm)
+            finally:
+                chaos.resume(math.inf)
+            crowd.stop()
+        problems = [
+            f"{crowd.counts[kind]} {label}; the first: {crowd.examples[kind]}"
+            for kind, label in _BAD.items()
+            if crowd.counts[kind]
+        ]
+        if not crowd.counts["right"] and not problems:
+            problems.append("no request was answered")
+        problems += history.growth(shortest_life=calm / 2)
+        try:
+            for channel in self._plan.channels:
+                self._undisturbed_answer(channel)
+        except InferdError as error:
+            problems.append(f"the engine does not answer after the run: {error}")
+        give_up = time.monotonic() + SETTLE_TIME
+        while left := list(usage.residue(before, after := self._idle_usage())):
+            if time.monotonic() > give_up:
+                break
+            time.sleep(0.1)
+        counts = {kind: crowd.counts[kind] for kind in ("right", "interrupted", *_BAD)}
+        return Result(seconds, counts, dict(chaos.dealt), before, after, history, problems + left)
+
+    def _load(
+        self, crowd: Crowd, chaos: Chaos, history: usage.History, duration: float, calm_at: float
+    ) -> float:
+        give_up = time.monotonic() + self._plan.timeout
+        while not crowd.counts and crowd.members and time.monotonic() < give_up:
+            crowd.listen(0.1)  # the clock starts with the first ending
+        start, sampled, console = time.monotonic(), -math.inf, Console(stderr=True)
+        columns = (BarColumn(), TextColumn("{task.description}"))
+        with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+            task, logged = progress.add_task("", total=duration), 0.0
+            while (now := time.monotonic() - start) < duration and crowd.members:
+                crowd.listen(0.02)
+                if self._plan.chaos and now < calm_at:
+                    chaos.step()
+                else:
+                    chaos.resume(math.inf)
+                if now - sampled < max(duration / SAMPLES, 0.1):
+                    continue
+                sampled, clients = now, [("client", each.process) for each in crowd.members]
+                history.add(now, usage.measure(usage.service_processes(self._supervisor) + clients))
+                counts = ", ".join(f"{count:,} {kind}" for kind, count in crowd.counts.items())
+                line = f"{now:.0f} s: {counts}, {chaos.dealt.total()} blows"
+                progress.update(task, completed=now, description=line)
+                if not console.is_terminal and now - logged >= 10:
+                    logged = now
+                    console.print(line)
+        return now
+
+    def _undisturbed_answer(self, channel: Channel) -> bytes:
+        plan = self._plan
+        with ExitStack() as stack:
+            session = self._client.prepare(plan.engine, channel=channel, timeout=plan.timeout)
+            request = read_request(stack.enter_context(session), plan.inputs)
+            if isinstance(request, DataInfo):
+                stack.enter_context(request)
+            return flatten(stack.enter_context(session.process(request, plan.timeout)))
+
+    def _idle_usage(self) -> usage.Usage:
+        """Once no session of ours is left, and every worker has loaded."""
+        give_up = time.monotonic() + SETTLE_TIME
+        while time.monotonic() < give_up:
+            engine = self._client.status()["engines"][self._plan.engine]
+            if not engine["sessions"] and all(w["state"] == "ready" for w in engine["workers"]):
+                break
+            time.sleep(0.02)
+        try:
+            sample = usage.measure(usage.service_processes(self._supervisor))
+        except (psutil.AccessDenied, PermissionError):
+            raise AccessDenied("only root and the service's user can watch its processes") from None
+        return usage.Usage.total(list(sample.values()))

@@ -1,0 +1,212 @@
+"""One client process of a stress run.
+
+It reads its plan from standard input, prints what has happened as JSON lines, and stops when its
+input closes.
+"""
+
+import asyncio
+import random
+import select
+import sys
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from inferd.plugins.probe import CHECKSUM, ECHO
+from inferd.sdk import (
+    Client,
+    DataInfo,
+    DeadlineExceeded,
+    InferdError,
+    InvalidInput,
+    ServiceDead,
+    Session,
+    StateLost,
+    WorkerDied,
+    decode,
+    encode,
+)
+from inferd.tools.inputs import read_request
+
+GRACE = 10.0  # a request with no ending this long after its deadline has none
+_SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1}  # and weights
+
+Channel = Literal["zmq", "lane"]
+
+
+class Plan(msgspec.Struct):
+    folder: str
+    engine: str
+    built_in: bool
+    inputs: tuple[str, ...]
+    seed: int
+    timeout: float
+    chaos: bool
+    channels: tuple[Channel, ...] = ()
+    expected: bytes = b""
+
+
+class Progress(msgspec.Struct):
+    """Endings since the last line, by kind, and an example of each bad kind."""
+
+    counts: dict[str, int]
+    examples: dict[str, str]
+
+
+def flatten(result: DataInfo) -> bytes:
+    """An answer in a form that can be compared: of arrays, their elements one after another."""
+    try:
+        values = decode(result)
+    except InvalidInput:
+        return bytes(result)
+    if values and all(isinstance(value, np.ndarray) for value in values):
+        return b"".join(value.tobytes() for value in values)
+    return encode(*values)
+
+
+class Question:
+    def __init__(self, data: DataInfo | bytes, operation: int, expected: bytes) -> None:
+        self.data, self.operation, self.expected = data, operation, expected
+
+
+class Workload:
+    def __init__(self, client: Client, plan: Plan) -> None:
+        self._client = client
+        self._plan = plan
+        self._random = random.Random(plan.seed)
+        self._noise = memoryview(self._random.randbytes(2 * max(_SIZES)))
+        self._endings: list[tuple[str, str]] = []
+        self._own: DataInfo | bytes | None = None
+        self._threads = ThreadPoolExecutor(3)
+        self._asyncio = asyncio.Runner()
+
+    def run(self) -> None:
+        styles = [self._one_by_one, self._burst, self._awaited, self._threaded, self._abandoned]
+        with self._threads, self._asyncio:
+            while not select.select([sys.stdin], [], [], 0)[0]:
+                channel = self._random.choice(self._plan.channels)
+                with self._ending(), self._client.prepare(self._plan.engine, channel=channel) as s:
+                    until = time.monotonic() + self._random.uniform(0.1, 1)
+                    while time.monotonic() < until:
+                        self._random.choices(styles, (8, 6, 2, 2, 1))[0](s)
+                        self._report()
+                self._report()
+        if isinstance(self._own, DataInfo):
+            self._own.free()
+
+    def _one_by_one(self, session: Session) -> None:
+        with self._questions(session, 24) as questions:
+            for question in questions:
+                self._ask(session, question)
+
+    def _burst(self, session: Session) -> None:
+        with self._questions(session, self._depth(session)) as questions:
+            futures = []
+            for question in questions:
+                with self._ending():
+                    future = session.submit(question.data, operation=question.operation)
+                    futures.append((question, future))
+            for question, future in futures:
+                with self._ending():
+                    self._check(question, future.result(self._plan.timeout + GRACE))
+
+    def _awaited(self, session: Session) -> None:
+        async def ask(question: Question) -> None:
+            with self._ending():
+                answer = session.process_async(question.data, operation=question.operation)
+                self._check(question, await asyncio.wait_for(answer, self._plan.timeout + GRACE))
+
+        async def ask_all() -> None:
+            await asyncio.gather(*map(ask, questions))
+
+        with self._questions(session, self._depth(session)) as questions:
+            self._asyncio.run(ask_all())
+
+    def _threaded(self, session: Session) -> None:
+        with self._questions(session, self._depth(session)) as questions:
+            list(self._threads.map(lambda question: self._ask(session, question), questions))
+
+    def _abandoned(self, session: Session) -> None:
+        """Give up on a request, and check that its buffer comes back all the same."""
+        with self._questions(session, 1) as (question,), self._ending():
+            data = question.data
+            with suppress(DeadlineExceeded), ExitStack() as stack:
+                if isinstance(data, bytes):
+                    buffer = stack.enter_context(self._client.alloc(len(data)))
+                    buffer.data[:], data = data, buffer
+                try:
+                    self._check(question, session.process(data, 1e-4, operation=question.operation))
+                finally:
+                    if not data.wait_returned(self._plan.timeout + GRACE):
+                        self._endings.append(("lost", "an abandoned request's buffer stayed lent"))
+
+    def _depth(self, session: Session) -> int:
+        return self._random.randint(1, min(session.max_in_flight, 16))
+
+    @contextmanager
+    def _questions(self, session: Session, count: int) -> Iterator[list[Question]]:
+        with ExitStack() as stack:
+            if self._plan.built_in:
+                yield [self._invent(stack) for _ in range(count)]
+                return
+            if self._own is None:
+                self._own = read_request(session, self._plan.inputs)
+            yield [Question(self._own, 0, self._plan.expected)] * count
+
+    def _invent(self, stack: ExitStack) -> Question:
+        (size,) = self._random.choices(tuple(_SIZES), tuple(_SIZES.values()))
+        start = self._random.randrange(max(_SIZES))
+        content = bytes(self._noise[start : start + size])
+        data: DataInfo | bytes = content
+        if self._random.random() < 0.6:
+            data = stack.enter_context(self._client.alloc(size))
+            data.data[:] = content
+        if self._random.random() < 0.5:
+            return Question(data, ECHO, content)
+        return Question(data, CHECKSUM, zlib.crc32(content).to_bytes(4, "little"))
+
+    def _ask(self, session: Session, question: Question) -> None:
+        with self._ending():
+            self._check(question, session.process(question.data, operation=question.operation))
+
+    def _check(self, question: Question, result: DataInfo) -> None:
+        read: Callable[[DataInfo], bytes] = bytes if self._plan.built_in else flatten
+        with result:
+            got, expected = read(result), question.expected
+        self._endings.append(("right", "") if got == expected else ("wrong", differ(got, expected)))
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError as error:
+            self._endings.append(("lost", str(error) or "a request outlived its deadline"))
+        except InferdError as error:
+            planned = self._plan.chaos and isinstance(error, WorkerDied | ServiceDead | StateLost)
+            kind = "interrupted" if planned else "failed"
+            self._endings.append((kind, f"{type(error).__name__}: {error}"))
+
+    def _report(self) -> None:
+        endings, self._endings = self._endings, []
+        progress = Progress(Counter(kind for kind, _ in endings), dict(endings))
+        print(msgspec.json.encode(progress).decode(), flush=True)
+
+
+def differ(got: bytes, expected: bytes) -> str:
+    if len(got) != len(expected):
+        return f"{len(got)} bytes came where {len(expected)} were expected"
+    first = int(np.argmax(np.frombuffer(got, np.uint8) != np.frombuffer(expected, np.uint8)))
+    return f"byte {first} is {got[first]}, and {expected[first]} was expected"
+
+
+def main() -> None:
+    plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)
+    with Client(plan.folder, timeout=plan.timeout) as client:
+        Workload(client, plan).run()
