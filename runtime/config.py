@@ -48,7 +48,7 @@ def load(source: Source) -> Config:
             other = config.engines[model.stem].model or source.file
             raise ConfigError(f"{model} and {other} would both be the engine {model.stem!r}")
         _check_name(model.stem)
-        config.engines[model.stem] = EngineConfig(model=str(model))
+        config.engines[model.stem] = EngineConfig(model=str(model), heuristics=config.heuristics)
     return config
 
 

@@ -18,6 +18,7 @@ COMMANDS = (
     "bench",
     "stress",
     "npu",
+    "dump",
     "deploy",
     "gateway",
 )

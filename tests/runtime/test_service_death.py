@@ -204,7 +204,9 @@ def test_it_runs_with_nothing_writable_but_its_socket_folder(folder, config_file
         for point in $(findmnt -rno TARGET | grep -vx {folder}); do
             mount -o remount,bind,ro $point 2>/dev/null || true
         done
-        for place in /tmp /dev/shm {ROOT}; do if touch $place/writable 2>/dev/null; then exit 9; fi; done
+        for place in /tmp /dev/shm {ROOT}; do
+            if touch $place/writable 2>/dev/null; then exit 9; fi
+        done
         exec "$@"
     """
     with (
@@ -237,9 +239,12 @@ def test_systemd_hears_ready_only_when_preloaded_engines_can_answer(tmp_path, fo
 
 
 def test_a_clients_text_cannot_forge_a_log_line(capfd):
-    with Service(config=ENGINES) as service, Client(service.dir) as client:
-        with pytest.raises(Exception, match="forged"):
-            client.prepare("rig").infer("x\nforged\r\x1b[0m\u2028")
+    with (
+        Service(config=ENGINES) as service,
+        Client(service.dir) as client,
+        pytest.raises(Exception, match="forged"),
+    ):
+        client.prepare("rig").infer("x\nforged\r\x1b[0m\u2028")
     lines = capfd.readouterr().err.splitlines()
     assert len(lines) == 1
     assert r"x\nforged\r\x1b[0m\u2028" in lines[0]

@@ -193,14 +193,9 @@ class Gateway:
         return _health({"live": True}, "ready", "; ".join(down))
 
     async def _index(self, request: Request) -> Response:
-        engines = (await self._engines.status())["engines"]
-        states = dict.fromkeys(_USABLE, "READY") | {"loading": "LOADING"}
-        return _json(
-            [
-                {"name": name, "state": states.get(engine["state"], "UNAVAILABLE")}
-                for name, engine in engines.items()
-            ]
-        )
+        words = dict.fromkeys(_USABLE, "READY") | {"loading": "LOADING"}
+        states = (await self._engines.states()).items()
+        return _json([{"name": name, "state": words.get(it, "UNAVAILABLE")} for name, it in states])
 
     async def _server_metadata(self, request: Request) -> Response:
         extensions = ["binary_tensor_data", "model_configuration"]

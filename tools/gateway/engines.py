@@ -12,6 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+from inferd.runtime.config import BUILT_IN
 from inferd.sdk import Client, EngineNotFound, InferdError, Session
 from inferd.tools.target import CONNECT_TIME
 
@@ -51,11 +52,16 @@ class Engines:
             self._status = self._blocking(partial(self._client.status, CONNECT_TIME))
         return await asyncio.shield(self._status)
 
-    async def state(self, name: str) -> str:
+    async def states(self) -> dict[str, str]:
+        """Of the engines that HTTP may reach. The service's own, such as the compiler, are not."""
         engines = (await self.status())["engines"]
-        if name not in engines:
+        return {name: each["state"] for name, each in engines.items() if name not in BUILT_IN}
+
+    async def state(self, name: str) -> str:
+        states = await self.states()
+        if name not in states:
             raise EngineNotFound(f"there is no engine {name!r}")
-        return str(engines[name]["state"])
+        return states[name]
 
     @asynccontextmanager
     async def session(self, name: str) -> AsyncIterator[Session]:

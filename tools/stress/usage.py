@@ -72,7 +72,7 @@ class History:
             self.by_role[role].append((when, Usage.total(parts)))
 
     def growth(self, shortest_life: float) -> Iterator[str]:
-        """A leak raises a process's floor in each quarter of its life. The first is for warming up."""
+        """A leak raises a process's floor in each quarter of its life but the first, a warm-up."""
         for (role, pid), series in self.by_process.items():
             quarter = len(series) // 4
             if quarter < 2 or series[-1][0] - series[0][0] < shortest_life:

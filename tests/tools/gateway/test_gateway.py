@@ -224,6 +224,7 @@ def test_plain_json_has_the_specifications_form(gateway):
     ("path", "body", "headers", "code", "text"),
     [
         ("/nowhere", None, {}, 404, "Not Found"),
+        ("/v2/models/npu-codegen", None, {}, 404, "no engine 'npu-codegen'"),
         ("/v2/models/add/infer", None, {}, 405, "Not Allowed"),
         ("/v2/models/add/versions/3/infer", request(), {}, 404, "has version 1, not '3'"),
         ("/v2/models/probe/infer", request(), {}, 400, "declares no input and output tensors"),
