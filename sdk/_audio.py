@@ -1,0 +1,118 @@
+"""From audio as people hold it to the PCM that an engine takes."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.ipc.datainfo import Data, DataInfo
+from inferd.ipc.errors import InvalidInput, LimitExceeded
+from inferd.sdk._extras import require
+
+RATES = range(4000, 384_001)
+MAX_SECONDS = 4 * 3600  # of a file
+
+_FULL_SCALE = 32768
+_BLOCK = 2**16  # samples that are converted at a time
+_SHORT_DATA = re.compile(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_LENGTH = 0x7F00_0000  # a recorder that writes to a pipe declares 2 GiB or so
+
+
+class Converter:
+    """Turns one stream into 16-bit mono at the rate `wanted`, however it is cut into chunks."""
+
+    def __init__(self, rate: int, channels: int, wanted: int) -> None:
+        if rate != wanted and rate not in RATES:
+            raise InvalidInput(f"a sample rate is from {RATES[0]} to {RATES[-1]} Hz, not {rate}")
+        if channels < 1:
+            raise InvalidInput(f"audio has at least one channel, not {channels}")
+        self._channels = channels
+        self._partial = b""  # of a frame
+        self._resampler = None
+        if rate != wanted:
+            self._resampler = require("soxr", "audio").ResampleStream(rate, wanted, 1)
+
+    def convert(self, audio: Data) -> Iterator[bytes]:
+        frames = self._frames(audio)
+        step = max(_BLOCK // self._channels, 1)
+        for start in range(0, len(frames), step):
+            block = frames[start : start + step]
+            mono = block.mean(axis=1, dtype=np.float32)
+            yield self._pcm(mono * _FULL_SCALE if block.dtype.kind == "f" else mono)
+
+    def finish(self) -> bytes:
+        """What the resampler held back. The next chunk starts a new stream."""
+        self._partial = b""
+        if self._resampler is None:
+            return b""
+        rest = self._pcm(np.zeros(0, np.float32), last=True)
+        self._resampler.clear()
+        return rest
+
+    def _pcm(self, mono: NDArray[np.float32], last: bool = False) -> bytes:
+        if self._resampler is not None:
+            mono = self._resampler.resample_chunk(mono, last)
+        return np.rint(mono).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2").tobytes()
+
+    def _frames(self, audio: Data) -> NDArray[Any]:
+        channels = self._channels
+        if isinstance(audio, memoryview) and audio.itemsize > 1:
+            audio = np.asarray(audio)
+        if isinstance(audio, bytes | bytearray | memoryview | DataInfo):
+            raw = self._partial + bytes(audio)
+            whole = len(raw) // (2 * channels) * channels
+            self._partial = raw[2 * whole :]
+            return np.frombuffer(raw, "<i2", whole).reshape(-1, channels)
+        if not isinstance(audio, np.ndarray):
+            raise InvalidInput(f"audio is bytes or an array, not {type(audio).__name__}")
+        if audio.dtype.name != "int16" and audio.dtype.kind != "f":
+            raise InvalidInput(f"samples are int16, or floats from -1 to 1, not {audio.dtype}")
+        frames = audio[:, None] if audio.ndim == 1 else audio
+        if frames.shape[1:] != (channels,):
+            raise InvalidInput(
+                f"with channels={channels}, audio has the shape (frames, {channels}), "
+                f"not {audio.shape}"
+            )
+        # Mixing can overshoot a little. Far more means integer samples that were only cast.
+        if audio.dtype.kind == "f" and not (peak := np.abs(audio).max(initial=0)) <= 16:
+            raise InvalidInput(f"float samples go from -1 to 1, and one is {peak:g}")
+        return frames
+
+
+def read_audio(path: Path, rate: int) -> Iterator[bytes]:
+    """A sound file as 16-bit mono at `rate`, a little at a time."""
+    with _opened(path) as sound:
+        converter = Converter(sound.samplerate, sound.channels, rate)
+        if sound.frames > MAX_SECONDS * sound.samplerate:
+            raise LimitExceeded(
+                f"{path} plays for {sound.frames / sound.samplerate:.0f} s, past the limit of "
+                f"{MAX_SECONDS} s; feed longer audio in chunks"
+            )
+        # libsndfile reads what there is of a file that is cut short, and only notes it in its log.
+        if (short := _SHORT_DATA.search(sound.extra_info)) and (
+            int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH
+        ):
+            raise InvalidInput(f"it is cut short, with {short[2]} of {short[1]} bytes of audio")
+        if not sound.frames:
+            raise InvalidInput("it holds no audio")
+        while len(block := sound.read(_BLOCK // sound.channels, "float32", always_2d=True)):
+            yield from converter.convert(block)
+        yield converter.finish()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    soundfile = require("soundfile", "audio")
+    try:
+        with path.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
+            yield sound
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    except soundfile.LibsndfileError as error:
+        raise InvalidInput(f"{path} is not usable audio: {error.error_string}") from None
+    except InvalidInput as error:
+        raise InvalidInput(f"{path} is not usable audio: {error}") from None
