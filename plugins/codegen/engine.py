@@ -1,12 +1,16 @@
 """The plugin behind the engine `npu-codegen`. `inferd.sdk.npu` is its client."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from functools import cache
+from typing import Annotated, Any, get_type_hints
 
 import msgspec
+import numpy as np
 
+from inferd.plugins.codegen import external
 from inferd.plugins.codegen.cache import Cache, key_of
-from inferd.plugins.codegen.vela import Vela
+from inferd.sdk.kinds import Files, Jit
 from inferd.sdk.npu import Call, VelaSettings
 from inferd.sdk.plugin import (
     Context,
@@ -21,6 +25,11 @@ from inferd.sdk.plugin import (
 
 @plugin_interface_impl(name="npu-codegen", version=1, api="1.0")
 class NpuCodegen(Plugin):
+    """Each call is a function, whose annotations are the schema of its arguments.
+
+    A keyword-only `bulk` gets the model or the array that travels beside them.
+    """
+
     stateless = True
 
     @dataclass
@@ -28,26 +37,64 @@ class NpuCodegen(Plugin):
         cache_size: Annotated[int, msgspec.Meta(ge=0)] = 64 * 2**20  # bytes in `cache_dir`
 
     def load(self, context: Context) -> None:
-        self._vela = Vela()
+        self._vela = context.find(Jit, "vela")
         self._versions = dict(self._vela.init())
         folder = context.cache_dir
         self._cache = folder and Cache(folder / "npu-codegen", context.options.cache_size)
+        self._calls: dict[int, Callable[..., object]] = {
+            Call.COMPILE: self._compile,
+            Call.GET_API_VERSION: external.get_api_version,
+            Call.ENCODE_WEIGHTS: external.encode_weights,
+            Call.ENCODE_BIAS: external.encode_bias,
+            Call.FIND_BLOCK_CONFIGS: external.find_block_configs,
+            Call.GENERATE_COMMAND_STREAM: external.generate_command_stream,
+            Call.CREATE_DRIVER_PAYLOAD: external.create_driver_payload,
+        }
 
     def sync_process(self, request: Request) -> Response:
-        if request.operation != Call.COMPILE:
-            raise InvalidInput(f"there is no call {request.operation}; use inferd.sdk.npu")
-        try:
-            arguments = msgspec.convert(decode(request.msg), tuple[bytes, str, dict[str, Any]])
-        except msgspec.ValidationError as error:
-            raise InvalidInput(f"expected a model, an accelerator and settings: {error}") from None
-        return Response(request.encode(*self._compile(*arguments)))
+        match self._calls.get(request.operation), decode(request.msg):
+            case function, (bytes(packed), bulk) if function is not None:
+                return Response(request.encode(_apply(function, packed, bulk)))
+        raise InvalidInput("this is no call of the codegen engine; its client is inferd.sdk.npu")
 
-    def _compile(self, model: bytes, accelerator: str, table: dict[str, Any]) -> tuple[Any, bool]:
+    def _compile(self, accelerator: str, table: dict[str, Any], *, bulk: Any) -> tuple[Files, bool]:
+        if not isinstance(bulk, bytes):
+            raise InvalidInput(f"a model is given as bytes, not as {type(bulk).__name__}")
         settings = {**msgspec.to_builtins(VelaSettings.of(table)), "accelerator": accelerator}
-        key = key_of(model, self._versions, settings)
+        key = key_of(bulk, self._versions, settings)
         if self._cache and (files := self._cache.get(key)):
             return files, True
-        files = self._vela.compile({"model.tflite": model}, settings)
+        files = self._vela.compile({"model.tflite": bulk}, settings)
         if self._cache:
             self._cache.put(key, files)
         return files, False
+
+
+def _apply(function: Callable[..., object], packed: bytes, bulk: object) -> object:
+    names, decoder, takes_bulk = _schema(function)
+    try:
+        arguments = decoder.decode(packed)
+    except msgspec.DecodeError as error:
+        problem, _, where = str(error).partition(" - at `$[")
+        index, _, path = where.rstrip("`").partition("]")
+        raise InvalidInput(f"{names[int(index)]}{path}: {problem}" if index else problem) from None
+    return function(*arguments, bulk=bulk) if takes_bulk else function(*arguments)
+
+
+@cache
+def _schema(
+    function: Callable[..., object],
+) -> tuple[list[str], msgspec.msgpack.Decoder[Any], bool]:
+    hints = get_type_hints(function, include_extras=True)
+    names = [name for name in hints if name not in ("bulk", "return")]
+    kind = tuple[*(hints[name] for name in names)]  # type: ignore[misc,valid-type]
+    return names, msgspec.msgpack.Decoder(kind, dec_hook=_real), "bulk" in hints
+
+
+def _real(_: type, value: object) -> object:
+    match value:
+        case int() | float():
+            return value
+        case ["float32" | "float64" as dtype, float(number)]:
+            return np.dtype(dtype).type(number)
+    raise TypeError(f"Expected a number, got `{type(value).__name__}`")

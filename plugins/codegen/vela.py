@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 
 from inferd.plugins.codegen.forked import memory_file, run_forked
+from inferd.plugins.tflite.reader import parse
 from inferd.sdk import InvalidInput, LoadFailed
-from inferd.sdk.kinds import Files, Jit, register_jit
+from inferd.sdk.kinds import Files, Graph, Jit, register_jit
 from inferd.sdk.npu import CpuOperator, Report, Table, VelaSettings, check_accelerator
 
 _REFUSAL = re.compile(
@@ -44,19 +45,26 @@ class Vela(Jit):
         table = dict(settings)
         accelerator = check_accelerator(table.pop("accelerator", None))
         checked = VelaSettings.of(table)
-        if model[4:8] != b"TFL3":
-            raise InvalidInput("this is not a TFLite model")
+        source = read_model(model)
+        if any(node.operator == "ethos-u" for node in source.nodes):
+            raise InvalidInput("this model is compiled already; give the one that it came from")
         (compiled, figures, tables), log = run_forked(lambda: _run(model, accelerator, checked))
-        on_cpu = _cpu_operators(msgspec.convert(tables, dict[str, Table]), log)
+        on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, checked)
         if not figures["npu_operations"]:
             raise InvalidInput(f"nothing in this model can run on {accelerator}: {_list(on_cpu)}")
         if on_cpu and checked.strict:
             raise InvalidInput(f"`strict` is set, and these stay on the CPU: {_list(on_cpu)}")
+        before, after = _signature(source), _signature(read_model(compiled))
+        if before != after:
+            raise InvalidInput(f"Vela changed the inputs and outputs from {before} to {after}")
+        warnings, used = _warnings(log), figures["memory"].get("Sram", 0)
+        if checked.arena_cache_size is not None and used > checked.arena_cache_size:
+            warnings.append(f"It takes {used} bytes of SRAM, more than arena_cache_size.")
         report = Report(
             vela_version=self.init()["ethos-u-vela"],
             accelerator=accelerator,
             cpu_operators=on_cpu,
-            warnings=_warnings(log),
+            warnings=warnings,
             **figures,
         )
         return {
@@ -66,12 +74,30 @@ class Vela(Jit):
         }
 
 
+def read_model(model: bytes) -> Graph:
+    try:
+        return parse(model)
+    except LoadFailed as error:
+        raise InvalidInput(f"cannot read the model: {error}") from None
+
+
+def _signature(graph: Graph) -> list[list[tuple[object, ...]]]:
+    """What callers rely on. Vela fixes a free dimension at 1."""
+    return [
+        [
+            (spec.dtype, [size or 1 for size in spec.shape or ()], spec.scale, spec.zero_point)
+            for spec in (tensor.spec for tensor in tensors)
+        ]
+        for tensors in (graph.inputs, graph.outputs)
+    ]
+
+
 def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, ...]:
     from ethosu import regor
     from ethosu.vela.architecture_features import ArchitectureFeatures
 
     with memory_file() as file:
-        file.write((settings.config or "").encode())
+        file.write((settings.config or "").removeprefix("\ufeff").encode())
         file.flush()
         arch = ArchitectureFeatures(
             vela_config_files=[f"/proc/self/fd/{file.fileno()}"] if settings.config else None,
@@ -125,18 +151,33 @@ def _ini(**sections: Mapping[str, object]) -> str:
     )
 
 
-def _cpu_operators(tables: Mapping[str, Table], log: str) -> list[CpuOperator]:
+def _cpu_operators(
+    source: Graph, tables: Mapping[str, Table], log: str, settings: VelaSettings
+) -> list[CpuOperator]:
     """The database says which operators stay on the CPU, and only the log says why."""
-    reasons = {name: (operator, why) for operator, name, why in _REFUSAL.findall(log)}
-    sources = {row["id"]: row for row in tables["source"].rows()}
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for operator, name, why in _REFUSAL.findall(log):
+        reasons.setdefault((_bare(operator), name), []).extend(why.strip().splitlines())
+    origins = {row["id"]: row for row in tables["source"].rows()}
+    nodes = {(node.index, each.spec.name): node for node in source.nodes for each in node.outputs}
     found = []
     for row in tables["perf"].rows():
-        if row["operator"] == "Passthrough":
-            source = sources[row["source_id"]]
-            operator, why = reasons.get(row["name"], (source["operator"], "no reason given"))
-            reason = "; ".join(why.strip().splitlines())
-            found.append(CpuOperator(int(source["ext_key"]), operator, row["name"], reason))
+        if row["operator"] != "Passthrough":
+            continue
+        origin, name = origins[row["source_id"]], row["name"]
+        index = int(origin["ext_key"])
+        node = nodes.get((index, name))  # there is none for an operator inside a loop or a branch
+        operator = node.operator if node else origin["operator"]
+        kind = _bare("CUSTOM" if node and node.custom else operator)
+        ignored = kind in map(_bare, settings.ignore_ops)
+        lines = reasons.get((kind, name), ["ignore_ops names it" if ignored else "no reason given"])
+        found.append(CpuOperator(index, operator, name, "; ".join(dict.fromkeys(lines))))
     return sorted(found, key=lambda each: each.index)
+
+
+def _bare(operator: str) -> str:
+    """Vela writes ARG_MAX as ArgMax in its database."""
+    return operator.replace("_", "").upper()
 
 
 def _warnings(log: str) -> list[str]:
