@@ -86,6 +86,7 @@ class Layer(Struct, frozen=True):
     kernels: str  # what computed these values, such as "litert-reference"
     inputs: Sequence[tuple[TensorSpec, NDArray[Any]]]
     outputs: Sequence[tuple[TensorSpec, NDArray[Any]]]
+    part_of: str = ""  # the model's own layer, if this is only a step inside it
 
 
 class Placement(Struct, frozen=True):
