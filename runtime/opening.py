@@ -1,7 +1,9 @@
 """From a model file to a `Model`: read, rewrite, choose, cut and load."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +24,10 @@ from inferd.sdk.plugin import Model, Placement, Plan
 def open_model(order: Load, accepted: Path, registry: Registry) -> Model:
     target = _target(order, registry)
     try:
-        return _open(target, accepted, registry, order.engine.heuristics)
+        with ExitStack() as files:
+            model = _open(target, accepted, registry, order.engine.heuristics, files)
+            weakref.finalize(model, files.pop_all().close)
+            return model
     except LoadFailed as error:
         raise LoadFailed(f"cannot load {target.source}: {error}") from None
 
@@ -47,7 +52,9 @@ def _target(order: Load, registry: Registry) -> Target:
     )
 
 
-def _open(target: Target, accepted: Path, registry: Registry, heuristics: dict[str, int]) -> Model:
+def _open(
+    target: Target, accepted: Path, registry: Registry, heuristics: dict[str, int], files: ExitStack
+) -> Model:
     device, suffix = target.device, target.source.suffix.lower().removeprefix(".")
     if not registry.offers(Framework.kind, suffix):
         hint = suggest(suffix, registry.names(Framework.kind))
@@ -57,11 +64,11 @@ def _open(target: Target, accepted: Path, registry: Registry, heuristics: dict[s
     graph, notes = framework.read(accepted), []
     if (rewritten := device.rewrite(graph, target)) is not None:
         notes.append(f"the device rewrote the model, which had {len(graph.nodes)} operators")
-        graph = framework.read(_store(lambda file: file.write(rewritten)))
+        graph = framework.read(_store(files, lambda file: file.write(rewritten)))
     auction = Auction(graph, target, registry, heuristics)
     runs = _runs(auction.hold(whole=type(framework).cut is Framework.cut))
     if len(runs) > 1 or (runs and runs[0][0].winner == LAYERS):
-        parts = list(_cut(graph, runs, framework, auction, target))
+        parts = list(_cut(graph, runs, framework, auction, target, files))
     else:
         name = runs[0][0].winner if runs else auction.first_backend()
         parts = [Part(name, graph, _loader(name, graph, auction, target), whole=True)]
@@ -86,7 +93,12 @@ def _runs(bids: Sequence[Bid]) -> list[list[Bid]]:
 
 
 def _cut(
-    graph: Graph, runs: list[list[Bid]], framework: Framework, auction: Auction, target: Target
+    graph: Graph,
+    runs: list[list[Bid]],
+    framework: Framework,
+    auction: Auction,
+    target: Target,
+    files: ExitStack,
 ) -> Iterator[Part]:
     last_use: dict[Tensor, int] = {}
     for at, run in enumerate(runs):
@@ -106,7 +118,7 @@ def _cut(
         if name == LAYERS:
             load = partial(auction.layers[nodes[0].operator].load, nodes[0], graph, target)
         else:
-            part.path = _store(partial(framework.cut, graph, part))
+            part.path = _store(files, partial(framework.cut, graph, part))
             load = _loader(name, part, auction, target)
         yield Part(name, part, load, spent=[each for each in inputs if last_use[each] == at])
         known.update(made)
@@ -132,9 +144,10 @@ def _loader(name: str, graph: Graph, auction: Auction, target: Target) -> Callab
     return load
 
 
-def _store(write: Callable[[BinaryIO], object]) -> Path:
-    """A file in memory. It lasts as long as the worker, as the model does."""
+def _store(files: ExitStack, write: Callable[[BinaryIO], object]) -> Path:
+    """A file in memory. It lasts as long as the model, whose kernels may be loaded again."""
     fd = os.memfd_create("inferd-model")
+    files.callback(os.close, fd)
     with os.fdopen(fd, "wb", closefd=False) as file:
         write(file)
     return path_of(fd)
