@@ -72,7 +72,7 @@ def _engines(targets: tuple[str, ...], config: str | None) -> Iterator[tuple[str
         raise InvalidInput(f"{config} has no engine to check")
     for target in targets or own:
         path, names = list(settings["plugin_path"]), [target]
-        if target.endswith(".py"):
+        if target.endswith((".py", ".so")):
             file = Path(target).absolute()
             path.insert(0, str(file.parent))
             claims = [c for s in sources.files(path[:1]) if s.place == str(file) for c in s.claims]
