@@ -1,0 +1,132 @@
+import numpy as np
+import onnx
+import psutil
+import pytest
+from onnx import parser
+
+from inferd.plugins.onnx import Onnx
+from inferd.sdk import Client, InvalidInput, LoadFailed, PluginError, Service, TensorSpec
+from tests.support import worker_pid
+
+A, B = np.array([[5, 7]], "float32"), np.array([[1, 2]], "float32")
+PAIR = """pair (float[N, 2] a, float[N, 2] b) => (float[N, 2] sum, float[N, 2] difference) {
+    sum = Add(a, b)
+    difference = Sub(a, b)
+}"""
+MIXED = """mixed (string[N] text, int64 at) => (string word, int64 same) {
+    word = Gather(text, at)
+    same = Identity(at)
+}"""
+
+
+def build(text):
+    return parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    onnx.save(build(PAIR), folder / "pair.onnx")
+    onnx.save(build(MIXED), folder / "mixed.onnx")
+    onnx.save(build("g (float[1] x) => (float[1] y) { y = Nonsense(x) }"), folder / "unknown.onnx")
+    split = build("g (float[1, 2] x) => (float[1, 2] y) { y = Add(x, w) }")
+    split.graph.initializer.append(onnx.numpy_helper.from_array(B, "w"))
+    onnx.save(split, folder / "split.onnx", save_as_external_data=True, size_threshold=0)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def service(folder):
+    threaded = {"model": folder / "pair.onnx", "threads": 3}
+    with Service([folder], {"engines": {"threaded": threaded}}) as service:
+        yield service
+
+
+@pytest.fixture
+def client(service):
+    with Client(service.dir) as client:
+        yield client
+
+
+@pytest.fixture
+def pair(client):
+    with client.prepare("pair") as session:
+        yield session
+
+
+def test_inputs_and_outputs_go_by_position_or_name(pair):
+    assert pair.info.backend == "onnxruntime"
+    assert pair.inputs == tuple(TensorSpec(name, "float32", (None, 2)) for name in "ab")
+    np.testing.assert_array_equal(pair.infer(A, B), [A + B, A - B])
+    np.testing.assert_array_equal(pair.infer_named(b=B, a=A)["difference"], A - B)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 5000])
+def test_free_dimensions_take_any_size(client, pair, rows):
+    shared = client.empty((rows, 2), "float32")
+    shared[:] = A
+    total, _ = pair.infer(shared, B.repeat(rows, axis=0).astype(">f4"))
+    np.testing.assert_array_equal(total, (A + B).repeat(rows, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([A], "takes 2 inputs"),
+        ([A, B.T], r"'b' must be float32 of shape \(any, 2\); given was float32 of shape \(2, 1\)"),
+        ([A.astype("float64"), B], "given was float64"),
+    ],
+)
+def test_a_wrong_input_is_refused_and_the_next_request_works(pair, inputs, message):
+    with pytest.raises(InvalidInput, match=message):
+        pair.infer(*inputs)
+    np.testing.assert_array_equal(pair.infer(A, B), [A + B, A - B])
+
+
+def test_an_operator_that_fails_costs_one_request(pair):
+    with pytest.raises(PluginError, match="2 by 3"):
+        pair.infer(A.repeat(3, axis=0), B.repeat(2, axis=0))
+    np.testing.assert_array_equal(pair.infer(A, B), [A + B, A - B])
+
+
+def test_strings_and_scalars_arrive_whole(client):
+    words = ["a\0b", "grüße", ""]
+    with client.prepare("mixed") as session:
+        for at, word in enumerate(words):
+            assert [each.item() for each in session.infer(np.array(words), np.int64(at))] == [
+                word,
+                at,
+            ]
+        with pytest.raises(InvalidInput, match="out of data bounds"):
+            session.infer(np.array(words), np.int64(3))
+
+
+def test_weights_may_lie_beside_the_model(client):
+    with client.prepare("split") as session:
+        np.testing.assert_array_equal(session.infer(A), A + B)
+
+
+def test_the_thread_count_reaches_the_runtime(client, pair):
+    with client.prepare("threaded") as threaded:
+        np.testing.assert_array_equal(threaded.infer(A, B), pair.infer(A, B))
+        one, three = (psutil.Process(worker_pid(client, name)) for name in ("pair", "threaded"))
+        assert three.num_threads() >= one.num_threads() + 2
+
+
+def test_an_unknown_operator_is_named(client):
+    with pytest.raises(LoadFailed, match=r"unknown\.onnx.*Nonsense"):
+        client.prepare("unknown")
+
+
+def test_the_framework_lists_the_operators(folder):
+    nodes = Onnx().read(folder / "pair.onnx").nodes
+    assert [(each.operator, each.name) for each in nodes] == [("Add", "sum"), ("Sub", "difference")]
+
+
+@pytest.mark.parametrize(
+    "contents", [b"", b"version https://git", build(PAIR).SerializeToString()[:60]]
+)
+def test_a_file_that_is_no_model_is_refused(tmp_path, contents):
+    (tmp_path / "m.onnx").write_bytes(contents)
+    with pytest.raises(LoadFailed, match="not an ONNX model, or it is damaged or cut short"):
+        Onnx().read(tmp_path / "m.onnx")

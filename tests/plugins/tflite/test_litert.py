@@ -1,0 +1,119 @@
+import numpy as np
+import psutil
+import pytest
+
+from inferd.sdk import Client, InvalidInput, LoadFailed, Service, TensorSpec
+from tests.support import worker_pid
+from tests.support.opening import opened
+from tests.support.tflite import Graph, add_constant, schema
+
+A, B = np.array([[5, 7]], "float32"), np.array([[1, 2]], "float32")
+
+
+def two_by_two(path):
+    graph = Graph()
+    a, b, total, difference = (graph.tensor(n, [None, 2]) for n in ("a", "b", "sum", "difference"))
+    graph.operator("ADD", [a, b], [total], "Add")
+    graph.operator("SUB", [a, b], [difference], "Sub")
+    return graph.save(path, [a, b], [total, difference])
+
+
+def accumulator(path):
+    """An RNN whose state is the sum of its inputs."""
+    graph = Graph()
+    x, state, y = (graph.tensor(name, [1, 1]) for name in ("x", "state", "y"))
+    graph.graph.tensors[state].isVariable = True
+    one, zero = graph.tensor("one", [1, 1], value=[1]), graph.tensor("zero", [1], value=[0])
+    graph.operator("RNN", [x, one, one, zero, state], [y], "RNN")
+    return graph.save(path, [x], [y])
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    pair = two_by_two(folder / "pair.tflite")
+    engines = {
+        "pair": {"model": pair},
+        "threaded": {"model": pair, "threads": 3},
+        "rnn": {"model": accumulator(folder / "rnn.tflite")},
+    }
+    with Service(config={"engines": engines}) as service:
+        yield service
+
+
+@pytest.fixture
+def client(service):
+    with Client(service.dir) as client:
+        yield client
+
+
+@pytest.fixture
+def pair(client):
+    with client.prepare("pair") as session:
+        yield session
+
+
+def test_inputs_and_outputs_go_by_position_or_name(pair):
+    assert pair.inputs == tuple(TensorSpec(name, "float32", (None, 2)) for name in "ab")
+    for result in (pair.infer(A, B), pair.infer(b=B, a=A), pair.infer({"b": B, "a": A})):
+        np.testing.assert_array_equal(result, [A + B, A - B])
+    np.testing.assert_array_equal(pair.infer_named(A, b=B)["difference"], A - B)
+
+
+def test_byte_order_and_strides_make_no_difference(pair):
+    np.testing.assert_array_equal(pair.infer(A.astype(">f4"), B[:, ::-1])[0], A + B[:, ::-1])
+
+
+def test_a_result_outlives_later_runs(pair):
+    big = A.repeat(5000, axis=0)
+    first, _ = pair.infer(big, big)
+    pair.infer(big * 9, big)
+    np.testing.assert_array_equal(first, big * 2)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([A], r"takes 2 inputs, 'a' \(float32 of shape \(any, 2\)\), 'b'.*given were 1"),
+        ([A, B[0]], r"'b' must be float32 of shape \(any, 2\); given was float32 of shape \(2,\)"),
+        ([A.T, B], r"'a' must be .* shape \(2, 1\)"),
+        ([A.astype("int32"), B], "given was int32"),
+        ([A.tolist(), B], "a list, not an array"),
+        ([A.repeat(3, axis=0), B.repeat(2, axis=0)], r"cannot take the shapes \[\(3, 2\), \(2, 2"),
+    ],
+)
+def test_a_wrong_input_is_refused_and_the_next_request_works(pair, inputs, message):
+    with pytest.raises(InvalidInput, match=message):
+        pair.infer(*inputs)
+    np.testing.assert_array_equal(pair.infer(A, B), [A + B, A - B])
+
+
+def test_the_thread_count_reaches_the_interpreter(client, pair):
+    with client.prepare("threaded") as threaded:
+        np.testing.assert_array_equal(threaded.infer(A, B), pair.infer(A, B))
+        one, three = (psutil.Process(worker_pid(client, name)) for name in ("pair", "threaded"))
+        assert three.num_threads() >= one.num_threads() + 2
+
+
+def test_each_session_has_its_own_variables(client):
+    x = np.ones((1, 1), "float32")
+    with client.prepare("rnn") as one, client.prepare("rnn") as two:
+        assert not one.info.stateless
+        assert [each.infer(x).item() for each in (one, one, two, one)] == [1, 2, 1, 3]
+
+
+def test_strings_keep_their_bytes(tmp_path):
+    graph = Graph()
+    x, y = graph.tensor("x", [3]), graph.tensor("y", [2])
+    for tensor in graph.graph.tensors:
+        tensor.type = schema.TensorType.STRING
+    graph.operator("GATHER", [x, graph.tensor("at", [2], "int32", [2, 0])], [y], "Gather")
+    model = opened(graph.save(tmp_path / "m.tflite", [x], [y]))
+    (result,) = model.run([np.array([b"a\0b", b"", b"\xffc"])])
+    assert result.tolist() == [b"\xffc", b"a\0b"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Delegate.__del__")  # LiteRT's own, after a failed load
+def test_a_missing_delegate_is_no_reason_to_run_without_it(tmp_path):
+    with pytest.raises(LoadFailed, match=r"cannot load the delegate .*nothing\.so"):
+        opened(add_constant(tmp_path / "m.tflite"), delegate=str(tmp_path / "nothing.so"))

@@ -1,0 +1,25 @@
+"""Opens models in the test's own process, as a worker does."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+from inferd.runtime.config import Source, load
+from inferd.runtime.control import Load
+from inferd.runtime.discovery import Registry
+from inferd.runtime.opening import open_model
+
+
+def opened(model, plugin_path=(), **settings):
+    table = {
+        "plugin_path": [str(folder) for folder in plugin_path],
+        "engines": {"test": {"model": str(model), **settings}},
+    }
+    config = load(Source.of(None, table, []))
+    order = Load(name="test", engine=config.engines["test"], service=config, base=".", folder=".")
+    with mock.patch.multiple(sys, path=[*sys.path], dont_write_bytecode=True):
+        return open_model(order, Path(model), Registry(config.plugin_path))
+
+
+def backends(model):
+    return [each.backend for each in model.plan.operators]
