@@ -23,7 +23,7 @@ _RECEIVE_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED = int(socket.MSG_TRUNC)
 _FDS_TRUNCATED = int(socket.MSG_CTRUNC)
 _CUT = _TRUNCATED | _FDS_TRUNCATED
-_FD_SPACE = socket.CMSG_LEN(2 * 4)
+_FD_SPACE = socket.CMSG_LEN(3 * 4)  # a worker's page and account, and a spilled message
 
 _SPILLED = pack(None)  # stands for a long message, which is in the last descriptor
 
@@ -64,7 +64,7 @@ def receive(sock: socket.socket) -> tuple[bytes, Sequence[int]]:
     if flags & _FDS_TRUNCATED:
         raise LimitExceeded(
             f"process {os.getpid()} could not take a message's descriptors: there are more than "
-            "two, or it has reached its limit on open files (ulimit -n)"
+            "three, or it has reached its limit on open files (ulimit -n)"
         )
     return b"", ()
 

@@ -72,11 +72,7 @@ class Exchange:
         finally:
             if self._reader is call:
                 self._stop_reading()
-        outcome = call.outcome
-        if type(outcome) is DataInfo:
-            call.outcome = None
-            return outcome
-        return self._wait_for(call)
+        return call.outcome if type(call.outcome) is DataInfo else self._wait_for(call)
 
     def submit(
         self, spans: Spans, timeout: float, operation: int, future: ResultFuture

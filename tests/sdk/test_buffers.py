@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -220,6 +221,16 @@ def test_a_plugin_only_borrows_its_input(session):
         session.infer("use_kept")
     with pytest.raises(PluginError, match="cannot free"):
         session.infer("free_input")
+
+
+def test_a_failed_calls_buffer_goes_back_without_the_garbage_collector(client, session):
+    gc.disable()
+    try:
+        with suppress(PluginError):
+            session.infer("fail", "no", 5)
+        assert client.buffers() == []
+    finally:
+        gc.enable()
 
 
 def test_a_client_has_a_quota(service):
