@@ -1,9 +1,10 @@
 import concurrent.futures
+import ctypes
 import os
 import signal
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 
 import numpy as np
@@ -336,3 +337,37 @@ with Client(dir) as client, client.prepare("stateful", channel=sys.argv[2]) as s
 """
     with script(code, service.dir, channel) as parent:
         assert (parent.stdout.read(), parent.wait()) == ("0 2\n", 0)
+
+
+@contextmanager
+def unable_to_exit(pid):
+    """As its tracer, hold a killed process at its exit, like a driver that does not return."""
+    seize, detach, trace_exit = 0x4206, 17, 0x40
+    libc = ctypes.CDLL(None)
+    if libc.ptrace(seize, pid, None, ctypes.c_void_p(trace_exit)):
+        pytest.skip("this user cannot trace a process")
+    try:
+        yield
+    finally:
+        libc.ptrace(detach, pid, None, None)
+
+
+def test_a_worker_that_cannot_exit_is_reported_and_keeps_its_loans(gate):
+    with Service(config=config(rig={"hang_timeout": 0.3}, other={})) as service:
+        client = Client(service.dir)
+        with (
+            client,
+            client.prepare("rig") as session,
+            client.encode("gate", gate.path, None) as data,
+        ):
+            with unable_to_exit(worker_pid(client, "rig")):
+                future = session.submit(data)
+                wait_until(
+                    lambda: "stuck in the kernel" in str(engine_status(client, "rig")["error"])
+                )
+                assert data.lent
+                assert not client.status()["healthy"]
+                assert client.prepare("other").infer("echo", 1) == 1
+            assert isinstance(future.exception(), WorkerDied)
+            assert not data.lent
+            assert session.infer("echo", 2) == 2

@@ -1,0 +1,66 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from inferd.sdk import Client, LoadFailed, PluginError, Service
+from inferd.tools.cli import COMMANDS
+from tests.support import inferd, worker_pid
+from tests.support.rig import config
+
+
+@pytest.fixture
+def service():
+    with Service(config=config(rig={}, broken={"plugin": "absent"})) as service:
+        yield service
+
+
+def test_it_shows_engines_errors_and_who_holds_memory(service):
+    with Client(service.dir) as client, client.prepare("rig") as session, client.alloc(70_000):
+        with pytest.raises(PluginError):
+            session.infer("[red]\x1b[2J")
+        text = inferd("status", "--dir", service.dir)
+        report = json.loads(inferd("--dir", service.dir, "status", "--json").stdout)
+        pid = worker_pid(client, "rig")
+    assert text.returncode == 0
+    rows = [line.split() for line in text.stdout.splitlines()]
+    assert ["rig", "ready", "rig,", "cpu", str(pid), "1", "1"] in [row[:7] for row in rows]
+    assert [str(os.getpid()), str(os.getuid()), "1", "1", "70.0"] in [row[:5] for row in rows]
+    assert r"[red]\x1b[2J" in text.stdout
+    assert report["supervisor"]["pid"] == service.pid
+    assert (report["buffers"]["live"], report["buffers"]["bytes"]) == (1, 70_000)
+
+
+def test_the_exit_code_is_a_health_check(service):
+    with Client(service.dir) as client, pytest.raises(LoadFailed):
+        client.prepare("broken")
+    sick = inferd("status", "--dir", service.dir)
+    assert (sick.returncode, "'absent'" in sick.stdout) == (3, True)
+    service.close()
+    gone = inferd("status", "--dir", service.dir)
+    assert (gone.returncode, f"no inferd service in {service.dir}" in gone.stderr) == (1, True)
+
+
+def test_watch_shows_rates_until_interrupted(service):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "inferd.tools", "status", "--watch", "--dir", service.dir]
+    env = {**os.environ, "TERM": "xterm", "COLUMNS": "160"}
+    with (
+        subprocess.Popen(command, stdout=theirs, env=env) as watch,
+        os.fdopen(ours, "rb", 0) as screen,
+    ):
+        os.close(theirs)
+        seen = b""
+        while b"req/s" not in seen:
+            seen += screen.read(4096)
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait() == 0
+
+
+def test_help_lists_every_command():
+    listed = inferd("--help").stdout.partition("Commands:")[2]
+    assert [line.split()[0] for line in listed.strip().splitlines()] == list(COMMANDS)
