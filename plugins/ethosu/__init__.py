@@ -1,1 +1,6 @@
 """Running compiled models on Ethos-U devices."""
+
+from inferd.plugins.ethosu.devices import Emulated, Hardware
+from inferd.plugins.ethosu.kernel import EthosU
+
+__all__ = ["Emulated", "EthosU", "Hardware"]

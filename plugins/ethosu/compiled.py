@@ -55,8 +55,8 @@ class Program:
             Payload.parse(payload.data),
             payload.data,
             constants.data or memoryview(b""),
-            math.prod(_shape(arena)),
-            0 if fast is arena else math.prod(_shape(fast)),
+            math.prod(shape_of(arena)),
+            0 if fast is arena else math.prod(shape_of(fast)),
             [_place(tensor, arena) for tensor in inputs],
             [_place(tensor, arena) for tensor in node.outputs],
         )
@@ -67,16 +67,16 @@ def programs(graph: Graph) -> list[Program]:
     return [Program.of(node) for node in graph.nodes if node.operator == OPERATOR]
 
 
-def _shape(tensor: Tensor) -> tuple[int, ...]:
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
     """Vela compiles a free dimension as 1."""
     return tuple(1 if size is None else size for size in tensor.spec.shape or ())
 
 
 def _place(tensor: Tensor, arena: Tensor) -> Placed:
-    name, shape = tensor.spec.name, _shape(tensor)
+    name, shape = tensor.spec.name, shape_of(tensor)
     if tensor.offset is None:
         raise InvalidInput(f"the model's OfflineMemoryAllocation has no offset for {name!r}")
-    offset, room = tensor.offset - (arena.offset or 0), math.prod(_shape(arena))
+    offset, room = tensor.offset - (arena.offset or 0), math.prod(shape_of(arena))
     size = math.prod(shape) * np.dtype(tensor.spec.dtype).itemsize
     if not 0 <= offset <= room - size:
         raise InvalidInput(

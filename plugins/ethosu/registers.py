@@ -88,6 +88,14 @@ def commands(stream: bytes) -> Iterator[Command]:
         yield Command(4 * index, code, parameter, data)
 
 
+def encode(name: str, value: int = 0) -> bytes:
+    """The command that sets a register to a value, or starts an action with it."""
+    code = next(code for code, each in (ACTIONS | REGISTERS).items() if each == name)
+    if code & _WIDE:
+        return struct.pack("<HHI", code, value >> 32, bits(value, 0, 32))
+    return struct.pack("<HH", code, value)
+
+
 def bits(value: int, first: int, count: int = 1) -> int:
     return value >> first & (1 << count) - 1
 

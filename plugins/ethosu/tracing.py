@@ -1,0 +1,218 @@
+"""Shows a run on the emulator as layers, under the names that the source model has for them.
+
+Vela splits a layer into stripes and slices, fuses some layers, and expands others into dozens of
+operations. Its debug database says which planned step each operation belongs to, which tensor that
+step writes, and where in it. From this, a tensor of the source model is put together again and
+shown when its last piece is done. Each operation is also shown as it is.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from inferd.plugins.ethosu.arithmetic import Array
+from inferd.plugins.ethosu.compiled import shape_of
+from inferd.plugins.ethosu.emulator import Emulator
+from inferd.plugins.ethosu.operations import Computation, Dma, Elementwise, FeatureMap, Operation
+from inferd.sdk.kinds import Graph, Layer, Node, Tensor, TensorSpec
+from inferd.sdk.npu import Compilation
+
+Values = Sequence[tuple[TensorSpec, Array]]
+
+_KERNELS = "ethos-u-emulator"
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")  # Vela needs no operation for these
+
+
+@dataclass(eq=False)
+class _Step:
+    """One entry of Vela's schedule. Its operations tile a box of the tensor that it writes."""
+
+    node: Node  # in the source model; of fused ones, the last
+    name: str  # of the tensor
+    shape: tuple[int, ...]  # of the tensor, as batch, height, width and depth
+    box: tuple[slice, ...]
+    linear: bool  # the tensor lies in memory in its own order
+    offsets: list[int] = field(default_factory=list)  # of its operations
+
+
+class Origin:
+    """The model that a compiled one was made from."""
+
+    def __init__(self, graph: Graph, compilation: Compilation) -> None:
+        self.graph, self._compilation = graph, compilation
+
+    @cached_property
+    def streams(self) -> list[list[_Step]]:
+        """The steps of each `ethos-u` operator, in order."""
+        tables = self._compilation.debug
+        source, perf, plans = (
+            {row["id"]: row for row in tables[name].rows()}
+            for name in ("source", "perf", "perf_debug")
+        )
+        fused = {row["group_id"]: row["id"] for row in tables["group"].rows()}
+        streams: dict[str, dict[str, _Step]] = {r["id"]: {} for r in tables["cmdstream"].rows()}
+        for row in tables["queue"].rows():
+            steps, key = streams[row["cmdstream_id"]], row["scheduled_id"]
+            last = fused.get(key, key)
+            if last not in plans or perf[last]["source_id"] not in source:
+                continue
+            if key not in steps:
+                node = self.graph.nodes[int(source[perf[last]["source_id"]]["ext_key"])]
+                steps[key] = _step(node, perf[last]["name"], plans[last])
+            steps[key].offsets.append(int(row["offset"]))
+        return [list(steps.values()) for steps in streams.values()]
+
+    @cached_property
+    def reshaped(self) -> Mapping[Tensor, list[Tensor]]:
+        """For each tensor, all that hold the same values, itself included."""
+        same = {t: [t] for node in self.graph.nodes for t in (*node.inputs, *node.outputs) if t}
+        for node in self.graph.nodes:
+            if node.operator in _RESHAPES and node.inputs[0]:
+                same[node.outputs[0]] = same[node.inputs[0]]
+                same[node.outputs[0]].append(node.outputs[0])
+        return same
+
+    def written(self, step: _Step) -> Tensor | None:
+        """The source model's tensor that a step writes, if it is not one of Vela's own."""
+        for output in step.node.outputs:
+            names = [each.spec.name for each in self.reshaped[output]]
+            if step.name in names and math.prod(step.shape) == math.prod(shape_of(output)):
+                return output
+        return None
+
+
+def _step(node: Node, name: str, plan: Mapping[str, str]) -> _Step:
+    shape, start, size, stride = (
+        [int(plan[f"ofm_{what}_{axis}"]) for axis in "nhwc"]
+        for what in ("shape", "offset", "slice", "strides")
+    )
+    box = tuple(
+        slice(start[axis], start[axis] + size[axis] if size[axis] else None, stride[axis] or 1)
+        for axis in range(4)
+    )
+    return _Step(node, name, tuple(shape), box, plan["ofm_format"] == "NHWC")
+
+
+class _Assembly:
+    """A tensor of the source model, while its pieces arrive."""
+
+    def __init__(self, tensor: Tensor, steps: Sequence[_Step]) -> None:
+        self.tensor, self.node = tensor, steps[-1].node
+        self.last = max(offset for step in steps for offset in step.offsets)
+        self._steps = steps
+        self._pieces: dict[int, tuple[Operation, Array]] = {}
+
+    def add(self, op: Operation, output: Array) -> None:
+        self._pieces[op.offset] = op, output
+
+    def finish(self, emulator: Emulator) -> Array | None:
+        """None if the pieces do not make up the tensor."""
+        dtype, shape = np.dtype(self.tensor.spec.dtype), shape_of(self.tensor)
+        pieces, self._pieces = self._pieces, {}
+        if sum(output.nbytes for _, output in pieces.values()) < math.prod(shape) * dtype.itemsize:
+            return None
+        if self._steps[-1].linear:  # the pieces may be transposed, reversed or interleaved
+            region, address = min(_start(op) for op, _ in pieces.values())
+            strides = np.empty(shape, dtype).strides
+            return emulator.memory.view(region, address, dtype.name, shape, strides).copy()
+        # Memory may hold only the latest rows. Pieces come by row, then column, then channel.
+        whole = np.zeros(self._steps[-1].shape, dtype)
+        for step in self._steps:
+            box, (y, x, c) = whole.reshape(step.shape)[step.box][0], (0, 0, 0)
+            for _, piece in (pieces[offset] for offset in step.offsets):
+                height, width, depth = piece.shape
+                place = box[y : y + height, x : x + width, c : c + depth]
+                if place.shape != piece.shape or piece.dtype != dtype:
+                    return None
+                place[...] = piece
+                c = (c + depth) % box.shape[2]
+                x = x if c else (x + width) % box.shape[1]
+                y = y if c or x else y + height
+        return whole.reshape(shape)
+
+
+def layers(
+    emulator: Emulator,
+    node: Node,
+    given: Values,
+    results: Values,
+    origin: Origin | None,
+    stream: int,
+) -> Iterator[Layer]:
+    """Run the job. `given` are the inputs of `node`, and `results` views of its outputs."""
+    steps = origin.streams[stream] if origin else []
+    owners = {offset: step.node for step in steps for offset in step.offsets}
+    assemblies = _assemblies(origin, steps) if origin else {}
+    known = {spec.name: value for spec, value in given}
+    for op, inputs, output in emulator.steps():
+        if isinstance(op, Computation):
+            yield _raw(op, owners.get(op.offset, node).name, inputs, output)
+        if origin and (assembly := assemblies.get(op.offset)):
+            assembly.add(op, output)
+            if op.offset == assembly.last and (value := assembly.finish(emulator)) is not None:
+                source, spec = assembly.node, assembly.tensor.spec
+                taken = list(_known_inputs(source, origin, known))
+                known[spec.name] = value
+                yield Layer(
+                    spec.name or source.name, source.operator, _KERNELS, taken, [(spec, value)]
+                )
+    for spec, view in results:
+        if spec.name not in known:
+            yield Layer(
+                spec.name or node.name, node.operator, _KERNELS, given, [(spec, view.copy())]
+            )
+
+
+def _assemblies(origin: Origin, steps: Sequence[_Step]) -> dict[int, _Assembly]:
+    """By the offset of each operation that writes a tensor of the source model."""
+    writers: dict[Tensor, list[_Step]] = defaultdict(list)
+    for step in steps:
+        if tensor := origin.written(step):
+            # Vela's own tensors may have the name too. Of steps with one box, the last counts.
+            earlier = [each for each in writers[tensor] if each.box != step.box]
+            writers[tensor] = [*earlier, step]
+    assemblies = [_Assembly(tensor, found) for tensor, found in writers.items()]
+    return {
+        offset: assembly
+        for assembly in assemblies
+        for step in writers[assembly.tensor]
+        for offset in step.offsets
+    }
+
+
+def _known_inputs(
+    node: Node, origin: Origin, known: Mapping[str, Array]
+) -> Iterator[tuple[TensorSpec, Array]]:
+    for tensor in filter(None, node.inputs):
+        names = [each.spec.name for each in origin.reshaped[tensor]]
+        if name := next((name for name in names if name and name in known), None):
+            yield tensor.spec, known[name].reshape(shape_of(tensor))
+
+
+def _raw(op: Computation, owner: str, inputs: Sequence[Array], output: Array) -> Layer:
+    name = f"{owner}@{op.offset:#x}"
+    maps = [("ifm", op.ifm)]
+    if isinstance(op, Elementwise) and isinstance(op.ifm2, FeatureMap):
+        maps.append(("ifm2", op.ifm2))
+    maps.append(("ofm", op.ofm))
+    *taken, made = (
+        (TensorSpec(role, where.dtype, where.shape, None, where.zero_point), value)
+        for (role, where), value in zip(maps, [*inputs, output], strict=True)
+    )
+    return Layer(name, op.name, _KERNELS, taken, [made])
+
+
+def _start(op: Operation) -> tuple[int, int]:
+    """The region and the lowest address that an operation writes."""
+    if isinstance(op, Dma):
+        return op.destination.region, op.destination.address
+    assert isinstance(op, Computation)
+    ofm, (row, column, _) = op.ofm, op.ofm.strides
+    return ofm.region, min(
+        tile.address + min(0, row * (len(tile.rows) - 1)) + min(0, column * (len(tile.columns) - 1))
+        for tile in ofm.tiles
+    )
