@@ -22,8 +22,8 @@ from inferd.sdk import (
     decode,
 )
 from tests.support import wait_until
-from tests.support.plugins.rig import inode_of
 from tests.support.rig import answer, config, submit
+from tests.support.rigs.rig import inode_of
 
 BIG = 100_000
 

@@ -1,4 +1,4 @@
-"""Driving the plugins in plugins/rig.py."""
+"""Driving the plugins in rigs/rig.py."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from inferd.sdk import Client, decode
 from tests.support import wait_until
 
-PLUGINS = str(Path(__file__).with_name("plugins"))
+PLUGINS = str(Path(__file__).with_name("rigs"))
 
 
 def config(settings=None, **engines):
