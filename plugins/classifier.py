@@ -31,9 +31,10 @@ class Classifier:
         for spec in (self.input, self._output):
             if spec.shape is None or np.dtype(spec.dtype).kind not in "iuf":
                 raise LoadFailed(f"a classifier cannot use {spec.name!r}, {describe(spec)}")
-        given = np.dtype(self.input.dtype)
+        self._dtype = given = np.dtype(self.input.dtype)
         if given.kind != "f" and given.itemsize > 2:
             raise LoadFailed(f"a classifier takes floats, or integers of 8 or 16 bits, not {given}")
+        self._limits = () if given.kind == "f" else (np.iinfo(given).min, np.iinfo(given).max)
         classes = _classes(self._output)
         if isinstance(labels, str):
             labels = read_labels(context.folder / labels)
@@ -47,16 +48,15 @@ class Classifier:
 
     def scores(self, values: NDArray[np.float32], request: Request) -> NDArray[np.float32]:
         """`values` has the shape of the model's input."""
-        given, spec = np.empty(values.shape, self.input.dtype), self.input
-        if given.dtype.kind == "f":
-            given[...] = values
-        else:
-            ops.quantize(given, values, spec.scale or 1, spec.zero_point)
+        if self._limits:  # as `ops.quantize` does, without its checks on every call
+            values = np.rint(values / (self.input.scale or 1)) + self.input.zero_point
+            values = np.minimum(np.maximum(values, self._limits[0]), self._limits[1])
+        given = values.astype(self._dtype, "C", copy=False)
         (output,), spec = self._model.run([given], request), self._output
         scores = output.astype(np.float32).reshape(len(self.labels))
         if spec.scale:
             scores = (scores - spec.zero_point) * spec.scale
-        if not np.isfinite(scores).all():
+        elif not np.isfinite(scores).all():
             raise PluginError("the model gave a score that is not a finite number")
         if self._softmax:
             ops.softmax(scores, scores)

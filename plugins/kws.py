@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
 from typing import Annotated
 
 import msgspec
@@ -95,12 +95,13 @@ class Stream:
         if self._position < self._deaf_until:
             return None
         # A word that is half inside the window can look like another, but seldom twice running.
-        scores = np.add.reduce(self._recent) / settings.smoothing
-        best = int(scores.argmax())
-        if scores[best] < settings.threshold or self._labels[best] in settings.background:
+        sums = reduce(np.add, self._recent)
+        best = int(sums.argmax())
+        score = float(sums[best]) / settings.smoothing
+        if score < settings.threshold or self._labels[best] in settings.background:
             return None
         self._deaf_until = self._position + round(settings.debounce * rate)
-        return Detection(self._labels[best], float(scores[best]), self._position / rate)
+        return Detection(self._labels[best], score, self._position / rate)
 
 
 @plugin_interface_impl(name="keyword-spotting", version=1, api="1.0", algorithm_type=2)
@@ -152,8 +153,11 @@ class KeywordSpotting(Plugin):
             )
         if request.operation & ~(BEGIN | END):
             raise InvalidInput(f"{PLUGIN} has no operation {request.operation}")
-        work = self._thread.submit(self._listen, request)
-        work.add_done_callback(lambda done: callback(done.exception() or done.result()))
+        if request.msg.length <= 2 * self._settings.hop_samples and not request.operation & END:
+            callback(self._listen(request))  # one run of the model is not worth waking a thread
+        else:
+            work = self._thread.submit(self._listen, request)
+            work.add_done_callback(lambda done: callback(done.exception() or done.result()))
 
     def _listen(self, request: Request) -> Response:
         state, pcm = request.session.state, bytes(request.msg)

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Samples = Annotated[int, Meta(ge=1, le=2**20)]
@@ -62,8 +61,9 @@ class Mfcc:
 
     def energies(self, samples: NDArray[np.int16]) -> NDArray[np.float64]:
         """One row of mel bands for each whole frame."""
-        features = self.features
-        frames = sliding_window_view(samples, features.frame_length)[:: features.frame_step]
+        length, step = self.features.frame_length, self.features.frame_step
+        shape = (1 + (len(samples) - length) // step, length)
+        frames = np.ndarray(shape, np.int16, samples, strides=(2 * step, 2))
         spectra = np.fft.rfft(frames * self._hann, self._fft_length)
         return np.asarray(np.abs(spectra) @ self._filters)
 

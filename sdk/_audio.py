@@ -41,8 +41,11 @@ class Converter:
         step = max(_BLOCK // self._channels, 1)
         for start in range(0, len(frames), step):
             block = frames[start : start + step]
-            mono = block.mean(axis=1, dtype=np.float32)
-            yield self._pcm(mono * _FULL_SCALE if block.dtype.kind == "f" else mono)
+            if block.dtype == "<i2" and self._channels == 1 and self._resampler is None:
+                yield block.tobytes()
+            else:
+                mono = block.mean(axis=1, dtype=np.float32)
+                yield self._pcm(mono * _FULL_SCALE if block.dtype.kind == "f" else mono)
 
     def finish(self) -> bytes:
         """What the resampler held back. The next chunk starts a new stream."""
@@ -69,7 +72,7 @@ class Converter:
             return np.frombuffer(raw, "<i2", whole).reshape(-1, channels)
         if not isinstance(audio, np.ndarray):
             raise InvalidInput(f"audio is bytes or an array, not {type(audio).__name__}")
-        if audio.dtype.name != "int16" and audio.dtype.kind != "f":
+        if audio.dtype.type is not np.int16 and audio.dtype.kind != "f":
             raise InvalidInput(f"samples are int16, or floats from -1 to 1, not {audio.dtype}")
         frames = audio[:, None] if audio.ndim == 1 else audio
         if frames.shape[1:] != (channels,):

@@ -40,8 +40,9 @@ def apply(
                 kernel(*views, out=out)
         else:
             out, *views = first(operands, count)
-            for name, view in zip(sources, views, strict=True):
-                check_overlap("dst", out, name, view)
+            for (name, source), view in zip(sources.items(), views, strict=True):
+                if source is not dst:
+                    check_overlap("dst", out, name, view)
             kernel(*views, out=out)
 
 

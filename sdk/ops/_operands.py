@@ -14,6 +14,8 @@ Array = NDArray[Any]
 NUMBERS, FLOATS, INTEGERS = "iuf", "f", "iu"
 
 _KINDS = {NUMBERS: "integers or floats", FLOATS: "floats", INTEGERS: "integers"}
+_SCALARS = (int, float, np.integer, np.floating)
+_LARGEST = {size: float(np.finfo(f"f{size}").max) for size in (2, 4, 8)}
 
 
 def flat(name: str, array: Array, kinds: str = NUMBERS, written: bool = False) -> Array:
@@ -43,8 +45,8 @@ def whole(name: str, value: Any, most: int | None = None) -> int:
 def first(operands: dict[str, Array], count: int | None) -> list[Array]:
     """`count` elements of each flat operand. Without it they must be equally long."""
     if count is None:
-        sizes = {name: len(each) for name, each in operands.items()}
-        if len(set(sizes.values())) > 1:
+        if len(set(map(len, operands.values()))) > 1:
+            sizes = {name: len(each) for name, each in operands.items()}
             raise InvalidInput(f"the operands have different sizes, {sizes}; give a count")
         return list(operands.values())
     count = whole("count", count)
@@ -71,11 +73,11 @@ def check_overlap(written: str, dst: Array, read: str, src: Array, in_place: boo
 
 def scalar_of(dtype: np.dtype[Any], value: float) -> Any:
     """Refuses a value that the type would turn into quite another."""
-    if not isinstance(value, int | float | np.integer | np.floating):
+    if not isinstance(value, _SCALARS):
         raise InvalidInput(f"scalar must be a number, not {type(value).__name__}")
     number = value.item() if isinstance(value, np.generic) else value
     if dtype.kind == "f":
-        fits = not float(np.finfo(dtype).max) < abs(number) < float("inf")
+        fits = not _LARGEST[dtype.itemsize] < abs(number) < np.inf
     else:
         fits = np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and number == int(number)
     if not fits:
