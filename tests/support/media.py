@@ -29,13 +29,12 @@ def tone_model(path, softmax=True):
     return _linear(path, [1, 49, 10, 1], weights, [0, 0, 22], softmax)
 
 
-def colour_model(path, shape=(1, 8, 8, 3), dtype="float32", scale=None, zero_point=0):
+def colour_model(path, dtype="float32", scale=None, zero_point=0):
     """Takes pixels from 0 to 1, and names the nearest of `COLOURS` to their mean."""
     colours = np.array(list(COLOURS.values())) / 255
-    spread = colours[:, None, None, :] if shape[-1] == 3 else colours[:, :, None, None]
-    weights = np.broadcast_to(spread, (4, *shape[1:])) * 100 / (np.prod(shape) / 3)
+    weights = np.broadcast_to(colours[:, None, None, :], (4, 8, 8, 3)) * 100 / 64
     bias = -50 * (colours**2).sum(axis=1)
-    return _linear(path, shape, weights, bias, True, dtype, scale, zero_point)
+    return _linear(path, [1, 8, 8, 3], weights, bias, True, dtype, scale, zero_point)
 
 
 def mirror_model(path, shape, dtype="float32", scale=None, zero_point=0):
@@ -44,6 +43,12 @@ def mirror_model(path, shape, dtype="float32", scale=None, zero_point=0):
     x, y = graph.tensor("x", shape, dtype, **form), graph.tensor("y", [1, size], dtype, **form)
     graph.operator("RESHAPE", [x, graph.tensor("shape", [2], "int32", [1, size])], [y])
     return graph.save(path, [x], [y])
+
+
+def seen(classifier, image):
+    """What a `mirror_model` was given, flat."""
+    predictions = classifier.classify(image, top_k=2**20)
+    return np.array([each.score for each in sorted(predictions, key=lambda each: each.class_id)])
 
 
 def nv12(rgb, kr=0.299, kb=0.114, full=False):
