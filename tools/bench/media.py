@@ -1,0 +1,100 @@
+"""From a camera's frame to a label, and from a microphone's audio to words."""
+
+import importlib.util
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.sdk import Client, Service, kws, vision
+from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
+
+WIDTH, HEIGHT = 1920, 1080
+HOP = 1600  # samples, at 16 kHz
+
+
+def measure(settings: Settings) -> Iterator[Figure]:
+    if settings.data is None:
+        skip("the media figures", "give --data")
+        return
+    if importlib.util.find_spec("PIL") is None:
+        skip("the image figure", "run: pip install 'inferd[vision]'")
+    else:
+        yield _frame(settings.data / "models/vww_96_int8.tflite", settings)
+    yield from _audio(settings.data / "models/kws_ref_model.tflite", settings)
+
+
+def _frame(model: Path, settings: Settings) -> Figure:
+    """Both ways end in the same engine, and resize with the same filter."""
+    from PIL import Image
+
+    with (
+        _serving(vision.PLUGIN, model) as client,
+        vision.ImageClassifier("media", client=client) as classifier,
+        client.alloc(WIDTH * HEIGHT * 3 // 2) as buffer,
+    ):
+        rows = buffer.array("uint8", (-1, WIDTH))
+        rows[:] = np.random.default_rng(0).integers(0, 256, rows.shape, np.uint8)
+        frame = vision.Frame(buffer, "nv12", WIDTH, HEIGHT, full_range=True)
+
+        def convert_first() -> object:
+            halves = (Image.fromarray(rows[HEIGHT:, at::2].copy()) for at in (0, 1))
+            colours = [each.resize((WIDTH, HEIGHT), Image.Resampling.NEAREST) for each in halves]
+            whole = Image.merge("YCbCr", [Image.fromarray(rows[:HEIGHT]), *colours]).convert("RGB")
+            small = whole.resize(classifier.size, Image.Resampling.BILINEAR, reducing_gap=2)
+            return classifier.classify(np.asarray(small))
+
+        calls = {"ours": lambda: classifier.classify(frame), "whole": convert_first}
+        times = take_turns(calls, settings.count(20), 10)
+    against = ("Pillow converts, then resizes", times["whole"])
+    return times["ours"].figure("1080p NV12 frame to a label", against, at_most=0.5)
+
+
+def _audio(model: Path, settings: Settings) -> Iterator[Figure]:
+    """With the caller and the service on the same core, so that all of the work counts."""
+    hops = np.random.default_rng(0).integers(-3000, 3000, (100, HOP), np.int16)
+    ways: dict[str, tuple[Sequence[NDArray[np.int16]], Literal["zmq", "lane"]]] = {
+        "a recording": ([hops.ravel()], "zmq"),
+        "a call for each hop, zmq": (list(hops), "zmq"),
+        "a call for each hop, lane": (list(hops), "lane"),
+    }
+    with _one_core(), _serving(kws.PLUGIN, model) as client:
+        for way, (chunks, channel) in ways.items():
+            speeds = []
+            with kws.KeywordSpotter("media", _ignore, client=client, channel=channel) as spotter:
+                for _ in range(settings.count(30)):
+                    start = perf_counter()
+                    for chunk in chunks:
+                        spotter.feed(chunk)
+                    spotter.finish()
+                    speeds.append(hops.size / 16_000 / (perf_counter() - start))
+            name = f"keyword spotting on one core, {way}"
+            yield Figure(name, statistics.median(speeds), "x real time", at_least=100)
+
+
+def _ignore(detection: kws.Detection) -> None:
+    pass
+
+
+@contextmanager
+def _serving(plugin: str, model: Path) -> Iterator[Client]:
+    config = {"engines": {"media": {"plugin": plugin, "model": model}}}
+    with Service(config=config) as service, Client(service.dir) as client:
+        yield client
+
+
+@contextmanager
+def _one_core() -> Iterator[None]:
+    """For this thread, and the threads and processes that it starts meanwhile."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
