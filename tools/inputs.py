@@ -1,5 +1,6 @@
 """From input files to what an engine takes."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,24 @@ from inferd.sdk import DataInfo, InvalidInput, LimitExceeded, Session, TensorSpe
 
 MAX_FILE = 2**30
 
+_SUFFIXES = {
+    "keyword-spotting": ".wav .flac .ogg .opus .mp3 .aif .aiff",
+    "image-classification": ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm",
+}
+
+
+def plugin_for(path: Path) -> str | None:
+    """The plugin that takes a file of this kind, if it is audio or an image."""
+    suffix = path.suffix.lower()
+    return next((name for name, known in _SUFFIXES.items() if suffix in known.split()), None)
+
 
 def read_request(session: Session, arguments: Sequence[str]) -> DataInfo | bytes:
     """Each argument is a path, or NAME=PATH for one of the engine's inputs."""
     if session.inputs:
         paths = _match(session.inputs, arguments)
         return session.client.encode(*map(read_tensor, paths, session.inputs))
-    values = [_read_npy(p) if _is_npy(p) else _read_raw(p) for p in map(Path, arguments)]
+    values = [read_npy(p) if is_npy(p) else read_raw(p) for p in map(Path, arguments)]
     if len(values) == 1 and isinstance(values[0], bytes):
         return values[0]
     return session.client.encode(*values) if values else b""
@@ -26,9 +38,11 @@ def read_request(session: Session, arguments: Sequence[str]) -> DataInfo | bytes
 
 def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:
     """A .npy file as it is. Any other holds raw elements, in this machine's byte order."""
-    if _is_npy(path):
-        return _read_npy(path)
-    raw, dtype, shape = _read_raw(path), np.dtype(spec.dtype), spec.shape
+    if is_npy(path):
+        return read_npy(path)
+    if plugin := plugin_for(path):
+        raise InvalidInput(f'{path} is not a tensor; give it to an engine with plugin = "{plugin}"')
+    raw, dtype, shape = read_raw(path), np.dtype(spec.dtype), spec.shape
     if shape is None or shape.count(None) > 1 or dtype.kind not in "biufc":
         raise InvalidInput(f"{path} is raw, so it cannot give {spec.name!r} its shape; use .npy")
     step = math.prod(size for size in shape if size is not None) * dtype.itemsize
@@ -58,11 +72,11 @@ def _match(specs: Sequence[TensorSpec], arguments: Sequence[str]) -> list[Path]:
     return [Path(named[name] if name in named else others.pop(0)) for name in names]
 
 
-def _is_npy(path: Path) -> bool:
+def is_npy(path: Path) -> bool:
     return path.suffix.lower() == ".npy"
 
 
-def _read_npy(path: Path) -> NDArray[Any]:
+def read_npy(path: Path) -> NDArray[Any]:
     try:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except OSError as error:
@@ -71,12 +85,15 @@ def _read_npy(path: Path) -> NDArray[Any]:
         raise InvalidInput(f"{path} is not a usable .npy file: {error}") from None
 
 
-def _read_raw(path: Path) -> bytes:
+def read_raw(path: Path) -> bytes:
+    """In pieces, because a pipe has no size, and one `read` reserves all that it is asked for."""
+    raw = io.BytesIO()
     try:
         with path.open("rb") as file:
-            raw = b"" if path.stat().st_size > MAX_FILE else file.read(MAX_FILE + 1)
-            if max(len(raw), path.stat().st_size) > MAX_FILE:
-                raise LimitExceeded(f"{path} is larger than the limit of {MAX_FILE} bytes")
+            size = path.stat().st_size
+            while max(size, raw.tell()) <= MAX_FILE:
+                if not raw.write(file.read(2**20)):
+                    return raw.getvalue()
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    return raw
+    raise LimitExceeded(f"{path} is larger than the limit of {MAX_FILE} bytes")

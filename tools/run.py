@@ -1,23 +1,47 @@
 """`inferd run`."""
 
+import json
+import tomllib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 import numpy as np
 
 from inferd.runtime.log import printable
 from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode
-from inferd.tools import options
-from inferd.tools.inputs import read_request
-from inferd.tools.target import connect
+from inferd.tools import media, options
+from inferd.tools.inputs import plugin_for, read_request
+from inferd.tools.target import connect, is_model
 
 
 @click.command()
 @click.argument("target", metavar="MODEL_OR_ENGINE")
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Save arrays to this .npz.")
-@click.option("--timeout", default=120.0, show_default=True, help="Seconds to load, and to run.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="Save arrays to this .npz, as arr_0, arr_1 and so on.",
+)
+@click.option("--top-k", type=click.IntRange(1), default=5, show_default=True, help="Per image.")
+@click.option("--device", help="Where a model file runs [default: cpu].")
+@click.option("--accelerator", help="The Ethos-U configuration, such as ethos-u65-256.")
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="OPTION=VALUE",
+    help="An option of the plugin that runs a model file, such as labels=labels.txt.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=120.0,
+    show_default=True,
+    help="Seconds to load, and to run.",
+)
 @options.channel
 @options.config
 @options.folder
@@ -26,22 +50,41 @@ def command(
     target: str,
     inputs: tuple[str, ...],
     output: Path | None,
+    top_k: int,
+    device: str | None,
+    accelerator: str | None,
+    assignments: tuple[str, ...],
     timeout: float,
-    channel: Literal["zmq", "lane"],
+    channel: media.Channel,
     config: str | None,
     folder: str | None,
     as_json: bool,
 ) -> None:
-    """Run one inference.
+    """Run one inference, or find the labels of audio and image files.
 
     A model file, or an engine of --config, gets a private service. Any other name is an engine of
-    the running service. An INPUT is a .npy file or raw bytes; NAME=FILE gives it by name.
+    the running service. An INPUT is a .npy file or raw bytes; NAME=FILE gives it by name. Audio
+    goes through keyword spotting and images through classification, one file after another.
     """
-    with (
-        connect(target, config, folder) as (client, engine),
-        client.prepare(engine, channel=channel, timeout=timeout) as session,
-    ):
-        results = _infer(session, inputs, timeout)
+    given = {"device": device, "accelerator": accelerator, "options": _options(assignments)}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if is_model(target) and not config:
+        if plugin := next(filter(None, map(plugin_for, map(Path, inputs))), None):
+            settings["plugin"] = plugin
+    elif settings:
+        raise click.UsageError(
+            "--device, --accelerator and --set are for a model file without --config; "
+            "an engine has its settings in its configuration"
+        )
+    with connect(target, config, folder, settings) as (client, engine):
+        client.timeout = timeout
+        with client.prepare(engine, channel=channel) as session:
+            if (plugin := session.info.plugin) in media.PLUGINS:
+                if output is not None:
+                    raise click.UsageError(f"{plugin} gives no arrays for --output; use --json")
+                _label(engine, media.run(client, engine, plugin, inputs, channel, top_k), as_json)
+                return
+            results = _infer(session, inputs)
     if output is not None:
         _save(output, results)
     if as_json:
@@ -51,12 +94,39 @@ def command(
             click.echo(_as_text(spec, value))
 
 
-def _infer(
-    session: Session, inputs: tuple[str, ...], timeout: float
-) -> list[tuple[TensorSpec, Any]]:
+def _options(assignments: tuple[str, ...]) -> dict[str, Any]:
+    """Each is a line of TOML, in which a word or a path needs no quotes."""
+    lines = []
+    for assignment in assignments:
+        key, _, value = assignment.partition("=")
+        if not value:
+            raise click.BadParameter(f"{assignment!r} is not OPTION=VALUE", param_hint="--set")
+        try:
+            json.dumps(tomllib.loads(f"value = {value}"))  # a date is text too
+        except (tomllib.TOMLDecodeError, TypeError):
+            if not value.startswith(("[", "{")):
+                value = json.dumps(value, ensure_ascii=False)
+        lines.append(f"{key} = {value}")
+        try:
+            tomllib.loads("\n".join(lines))
+        except tomllib.TOMLDecodeError as error:
+            problem = str(error).partition(" (at ")[0]
+            raise click.BadParameter(f"{assignment!r}: {problem}", param_hint="--set") from None
+    return tomllib.loads("\n".join(lines))
+
+
+def _label(engine: str, results: Iterator[media.Result], as_json: bool) -> None:
+    if as_json:
+        options.print_json({"engine": engine, "results": list(results)})
+    else:
+        for result in results:
+            click.echo(media.as_text(result))
+
+
+def _infer(session: Session, inputs: tuple[str, ...]) -> list[tuple[TensorSpec, Any]]:
     request = read_request(session, inputs)
     try:
-        with session.process(request, timeout) as result:
+        with session.process(request) as result:
             try:
                 values = decode(result)
             except InvalidInput:  # a plugin may answer with plain bytes
@@ -70,9 +140,12 @@ def _infer(
 
 
 def _save(path: Path, results: list[tuple[TensorSpec, Any]]) -> None:
+    for spec, value in results:
+        if not isinstance(value, np.ndarray | np.generic | int | float | str):
+            raise InvalidInput(f"{spec.name} is a {type(value).__name__}, not an array; use --json")
     try:
         with path.open("wb") as file:
-            np.savez(file, *[np.asarray(value) for _, value in results])
+            np.savez(file, *[value for _, value in results])
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
 

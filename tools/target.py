@@ -1,8 +1,9 @@
 """The MODEL_OR_ENGINE argument."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from inferd.runtime.config import MODEL_SUFFIXES
 from inferd.sdk import Client, Service
@@ -15,11 +16,19 @@ def is_model(target: str) -> bool:
 
 
 @contextmanager
-def connect(target: str, config: str | None, folder: str | None) -> Iterator[tuple[Client, str]]:
-    """A client and an engine's name. A model file or a configuration gets a private service."""
+def connect(
+    target: str, config: str | None, folder: str | None, settings: Mapping[str, Any] | None = None
+) -> Iterator[tuple[Client, str]]:
+    """A client and an engine's name. A model file or a configuration gets a private service.
+
+    `settings` are those of the engine that a model file becomes, in place of a configuration.
+    """
     models = [target] if is_model(target) else []
     with ExitStack() as stack:
-        if models or config:
+        if models and settings and Path(target).exists():  # or the service says so, below
+            engines = {Path(target).stem: {"model": target, **settings}}
+            folder = str(stack.enter_context(Service(config={"engines": engines})).dir)
+        elif models or config:
             folder = str(stack.enter_context(Service(models, config)).dir)
         client = stack.enter_context(Client(folder))
         client.status(CONNECT_TIME)  # a person at a terminal does not wait for a service to appear
