@@ -1,0 +1,136 @@
+/* What a client sees when a worker or the server ends. */
+#include "rig.h"
+
+#include <sys/resource.h>
+
+CASE(a_stateless_engine_loses_only_the_running_request)
+{
+    aie_session *session = begin("stateless"), *twin = prepare("stateless");
+    const aie_engine_info *info = aie_session_info(session);
+    struct ending held = {0}, queued = {0};
+    static char frame[100000] = "kept";
+    aie_data kept, plain = aie_bytes(frame, sizeof frame);
+    OK(aie_client_process_sync(&kept, session, &plain, ECHO, 0));
+    pid_t worker = worker_of(session);
+    aie_data gate = hold(session, &held, 0);
+    OK(aie_client_process(NULL, session, &kept, ECHO, 0, &queued));
+    kill(worker, SIGKILL);
+    UNTIL(queued.count);
+    CHECK(held.code == AIE_WORKER_DIED && strstr(held.error, "while it ran this request"));
+    CHECK(!queued.code && !strcmp(queued.output.data, "kept") && !strcmp(kept.data, "kept"));
+    CHECK(worker_deaths == 1 && !server_deaths && strstr(cause, "SIGKILL"));
+    CHECK(!aie_is_lent(client, &gate) && answers(twin, ECHO, "too"));
+    CHECK(aie_session_info(session) == info && info->stateless);
+    end();
+}
+
+CASE(a_stateful_session_hears_once_and_gets_its_options_back)
+{
+    aie_session *session = begin("stateful");
+    char big[5000];
+    memset(big, 'z', sizeof big);
+    aie_data value = aie_bytes(big, sizeof big);
+    OK(aie_client_set_option_sync(session, (aie_option){.name = "a"}, TEXT("1"), 0));
+    OK(aie_client_set_option_sync(session, (aie_option){.number = 7}, &value, 0));
+    OK(aie_client_set_option_sync(session, (aie_option){.name = "a"}, TEXT("2"), 0));
+    CHECK(aie_client_set_option_sync(session, (aie_option){.name = "bad"}, NULL, 0) == 1700);
+    big[0] = '!';
+    kill(worker_of(session), SIGKILL);
+    UNTIL(worker_deaths);
+    FAILS(AIE_STATE_LOST, "afresh", aie_client_process_sync(NULL, session, NULL, ECHO, 0));
+    CHECK(answers(session, HISTORY, "prepare:3 7=zzzzzzzz a=2"));
+
+    struct ending held = {0}, queued = {0};
+    pid_t worker = worker_of(session);
+    hold(session, &held, 0);
+    OK(aie_client_process(NULL, session, NULL, ECHO, 0, &queued));
+    kill(worker, SIGKILL);
+    UNTIL(queued.count);
+    CHECK(queued.code == AIE_WORKER_DIED && strstr(queued.error, "may have run"));
+    CHECK(answers(session, HISTORY, "prepare:3 7=zzzzzzzz a=2") && worker_deaths == 2);
+    end();
+}
+
+CASE(a_client_that_never_dispatches_recovers_too)
+{
+    aie_session *other, *session = begin("stateless");
+    FAILS(AIE_WORKER_DIED, "SIGKILL", aie_client_process_sync(NULL, session, NULL, CRASH, 0));
+    CHECK(answers(session, ECHO, "again") && !worker_deaths);
+    aie_session_config config = {.engine = "stateless"};
+    FAILS(AIE_WORKER_DIED, "while it prepared",
+          aie_client_prepare_sync(&other, NULL, client, &config, TEXT("crash"), 0));
+    CHECK(answers(session, ECHO, "and again"));
+    end();
+}
+
+CASE(an_idle_unload_goes_unnoticed)
+{
+    aie_session *session = begin("drowsy");
+    pid_t worker = worker_of(session);
+    while (!kill(worker, 0))
+        usleep(5000);
+    CHECK(worker_of(session) != worker);
+    OK(aie_client_dispatch(client));
+    CHECK(!worker_deaths);
+    end();
+}
+
+CASE(a_stateful_session_hears_of_a_planned_replacement)
+{
+    aie_session *session = begin("reloaded");
+    pid_t worker = worker_of(session);
+    ask_python("reload");
+    while (!kill(worker, 0))
+        usleep(5000);
+    FAILS(AIE_STATE_LOST, "replaced", aie_client_process_sync(NULL, session, NULL, ECHO, 0));
+    CHECK(worker_of(session) != worker && !worker_deaths);
+    end();
+}
+
+CASE(sessions_outlive_the_server)
+{
+    aie_session *busy = begin("stateless"), *idle = prepare("stateful");
+    struct ending held = {0};
+    OK(aie_client_set_option_sync(idle, (aie_option){.name = "a"}, TEXT("1"), 0));
+    aie_data gate = hold(busy, &held, 0);
+    ask_python("kill-server");
+    UNTIL(held.count && !aie_is_lent(client, &gate));
+    CHECK(held.code == AIE_SA_SERVICE_EXCEPTION && server_deaths == 1 && !worker_deaths);
+    CHECK(answers(busy, ECHO, "back"));
+    FAILS(AIE_STATE_LOST, "server", aie_client_process_sync(NULL, idle, NULL, ECHO, 0));
+    CHECK(answers(idle, HISTORY, "prepare:3 a=1"));
+    end();
+}
+
+CASE(a_client_may_start_before_the_service)
+{
+    aie_session *session;
+    struct ending early = {0};
+    aie_session_config config = {.engine = "stateless", .on_result = on_result};
+    begin_with((aie_client_config){.dir = arguments[1]});
+    FAILS(AIE_SA_SERVICE_EXCEPTION, "No such file",
+          aie_client_prepare_sync(&session, NULL, client, &config, NULL, 0.05));
+    OK(aie_client_prepare(&session, client, &config, NULL));
+    OK(aie_client_process(NULL, session, TEXT("early"), ECHO, 0, &early));
+    OK(aie_client_dispatch(client));
+    CHECK(!symlink(arguments[0], arguments[1]));
+    UNTIL(early.count);
+    CHECK(is(early.output, "early") && !server_deaths);
+    end();
+}
+
+CASE(running_out_of_descriptors_is_an_error_that_passes)
+{
+    aie_session *other, *session = begin("stateless");
+    aie_session_config config = {.engine = "stateless"};
+    aie_data buffer;
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, limit.rlim_max});
+    FAILS(AIE_OUT_OF_MEMORY, "open files", aie_alloc(&buffer, client, 1));
+    FAILS(AIE_OUT_OF_MEMORY, "ulimit -n",
+          aie_client_prepare_sync(&other, NULL, client, &config, NULL, 0));
+    setrlimit(RLIMIT_NOFILE, &limit);
+    CHECK(answers(session, ECHO, "still") && answers(prepare("stateless"), ECHO, "new"));
+    end();
+}

@@ -1,0 +1,31 @@
+/* Sends the bytes on standard input as a model's one input, and writes its first output. */
+#include "rig.h"
+
+CASE(infer)
+{
+    aie_session *session = begin(arguments[1]);
+    const aie_tensor_spec *spec = aie_session_info(session)->inputs;
+    int64_t shape[8];
+    for (int i = 0; i < spec->rank; i++)
+        shape[i] = spec->shape[i] < 0 ? 1 : spec->shape[i];
+    static char bytes[1 << 20];
+    aie_data input, output, read = aie_bytes(bytes, fread(bytes, 1, sizeof bytes, stdin));
+    aie_value value = {AIE_TENSOR, .tensor = {spec->dtype, spec->rank, shape, read, 0}};
+    aie_values values;
+    OK(aie_encode(&input, client, &value, 1));
+    OK(aie_client_process_sync(&output, session, &input, 0, 0));
+    OK(aie_decode(&values, &output));
+    fwrite(values.items->tensor.data.data, 1, values.items->tensor.data.length, stdout);
+    aie_values_free(&values);
+    end();
+}
+
+CASE(be_refused)
+{
+    aie_session *session;
+    begin_with((aie_client_config){0});
+    aie_session_config config = {.engine = "any"};
+    int code = aie_client_prepare_sync(&session, NULL, client, &config, NULL, 0);
+    printf("%d %s", code, aie_last_error());
+    end();
+}
