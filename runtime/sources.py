@@ -50,8 +50,9 @@ class Source(Struct, frozen=True):
         if not self.is_file:
             return importlib.import_module(self.place)
         if self.place.endswith(".so"):
-            native: ModuleType = importlib.import_module("inferd.runtime.native").load(self.place)
-            return native
+            from inferd.runtime import native  # which the server and most workers do without
+
+            return native.load(self.place)
         name = f"inferd_plugin_{Path(self.place).stem}"
         spec = importlib.util.spec_from_file_location(name, self.place)
         assert spec is not None and spec.loader is not None

@@ -41,7 +41,8 @@ def command(name: str, kind: str, language: str, output: Path | None) -> None:
         raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None
     click.echo(f"Wrote {', '.join(contents)} to {folder}. In that folder, run:\n")
     if language == "c":
-        click.echo("  make\n  make test\n  inferd plugins --config inferd.toml")
+        click.echo("  cmake -B build\n  cmake --build build\n  pytest")
+        click.echo("  inferd plugins --config inferd.toml")
     else:
         click.echo("  pip install --editable '.[test]'\n  pytest\n  inferd plugins")
     if kind == ALGORITHM:
@@ -60,6 +61,7 @@ def render(name: str, kind: str, language: str) -> dict[str, str]:
         "project": module.replace("_", "-"),
         "Class": "".join(word.capitalize() for word in words) + kind.capitalize(),
         "api": API_VERSION,
+        "sdk": re.sub(r'([\\"$])', r"\\\1", str(files("inferd.sdk") / "c")),  # quoted for CMake
         "algorithm_type": 1000 + zlib.crc32(name.encode()) % 9000,
         "entry_points": "\n".join(f'"{entry_name(each, name)}" = "{module}"' for each in kinds),
     }

@@ -1,0 +1,71 @@
+"""The installed library, as its users and its manual use it."""
+
+import re
+
+import pytest
+
+from inferd.ipc.errors import RetCode
+from inferd.sdk import Client, InvalidInput, Service
+from inferd.tools.bench import c_client
+from inferd.tools.bench.measure import Settings
+from tests.support import ROOT, c
+from tests.support.tflite import add_constant
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return c.Library(tmp_path_factory, "sanitized")
+
+
+def example(page, path):
+    (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    path.write_text(source)
+    return path
+
+
+def test_the_shared_library_exports_the_header_and_nothing_else(library):
+    header = (library.folder / "include/aie.h").read_text()
+    symbols = c.run("nm", "-D", "--defined-only", library.folder / "lib/libaie.so").decode()
+    declared = re.findall(r"^AIE_API [^(]*\b(aie_\w+)\(", header, re.MULTILINE)
+    assert sorted(re.findall(r" T (aie\w+)", symbols)) == sorted(declared)
+
+
+def test_the_header_has_the_codes_of_python():
+    codes = re.findall(r"AIE_(\w+) = (-?\d+)", (c.SOURCE / "include/aie.h").read_text())
+    assert len(codes) > 15
+    assert all(RetCode[name] == int(value) for name, value in codes)
+
+
+def test_cpp_can_use_it(library, tmp_path):
+    c.require("g++")
+    (tmp_path / "a.cc").write_text(
+        "#include <aie.h>\nint main() { return aie_client_dispatch(nullptr) != AIE_NULL_PARAM; }"
+    )
+    flags = ["-std=c++11", *c.WARNINGS, *library.flags, f"-Wl,-rpath,{library.folder}/lib"]
+    c.run("g++", *flags, "a.cc", *library.options(), cwd=tmp_path)
+    c.run(tmp_path / "a.out")
+
+
+def test_the_manuals_examples_work(library, tmp_path):
+    infer = library.program(example("c.md", tmp_path / "manual.c"))
+    plugin = example("c-plugins.md", tmp_path / "invert.c")
+    flags = ["-shared", "-fPIC", *c.WARNINGS, "-I", library.folder / "include"]
+    c.run("gcc", *flags, plugin, "-o", tmp_path / "invert.so")
+    config = {"plugin_path": [str(tmp_path)], "engines": {"invert": {"plugin": "invert"}}}
+    with (
+        Service([add_constant(tmp_path / "add.tflite")], config=config) as service,
+        Client(service.dir) as client,
+    ):
+        printed = c.run(*infer, "add", env={**c.ENVIRONMENT, "INFERD_DIR": str(service.dir)})
+        with client.prepare("invert") as session, session.process(b"\0\1\xff") as result:
+            assert bytes(result) == b"\xff\xfe\0"
+            with pytest.raises(InvalidInput, match="the frame is empty"):
+                session.process(b"")
+    assert printed.split() == [b"2", b"3", b"4", b"5"]
+
+
+def test_the_benchmark_reports_a_round_trip_and_a_small_process():
+    c.require_msgpack("gcc", c.ENVIRONMENT)
+    round_trip, resident = c_client.measure(Settings(None, None, quick=True))
+    assert round_trip.ratio > 0
+    assert resident.met
