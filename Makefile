@@ -1,9 +1,13 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 SOURCE = ipc sdk runtime plugins tools
+PEERS = triton mosec iceoryx2
+triton = nvidia-pytriton==0.7.0
+mosec = mosec==0.9.8
+iceoryx2 = iceoryx2==0.10.0
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-peers clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -24,6 +28,10 @@ bench: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/inferd bench $(ARGS)
 
+bench-peers: .venv/installed $(PEERS:%=.venv-peers/%/installed)
+	.venv/bin/python -m compileall -q $(SOURCE)
+	.venv/bin/python benchmarks/peers/compare.py .venv-peers build/peers $(ARGS)
+
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
@@ -35,4 +43,9 @@ clean:
 .venv-demo/installed: setup.cfg
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable '.[demo]'
+	touch $@
+
+.venv-peers/%/installed:
+	$(PYTHON) -m venv .venv-peers/$*
+	.venv-peers/$*/bin/pip install --quiet $($*)
 	touch $@
