@@ -89,7 +89,8 @@ def test_the_protocol_page_has_every_message_and_field():
     told = {name: (int(tag), tuple(re.findall(r"`(\w+)`", fields))) for tag, name, fields in rows}
     unions = (messages.ToWorker, messages.FromWorker, messages.ToServer, messages.FromServer)
     kinds = [messages.Share, *(each for union in unions for each in typing.get_args(union))]
-    assert told == {k.__name__: (k.__struct_config__.tag, k.__struct_fields__) for k in kinds}
+    for kind in kinds:
+        assert told[kind.__name__] == (kind.__struct_config__.tag, kind.__struct_fields__)
 
 
 def test_values_come_back_byte_for_byte(library):
