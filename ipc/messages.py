@@ -137,7 +137,21 @@ class Bye(Message, tag=6):
     reason: str
 
 
-ToWorker = Call | Cancel | Tidy
+class Dump(Message, tag=7):
+    """What to dump of the requests that start from now on: with the id 0, nothing.
+
+    Dumps come as replies with the id 0. None stands for all layers, and for all steps.
+    """
+
+    id: Count
+    inputs: bool = False
+    outputs: bool = False
+    statistics: bool = False
+    layers: list[str] | None = None
+    steps: list[tuple[Count, Count]] | None = None  # first and last
+
+
+ToWorker = Call | Cancel | Tidy | Dump
 FromWorker = Reply | Tidy | Bye
 
 

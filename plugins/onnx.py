@@ -16,6 +16,7 @@ from inferd.sdk.kinds import (
     Framework,
     Graph,
     Kernel,
+    Layer,
     LoadFailed,
     Node,
     Target,
@@ -28,8 +29,9 @@ _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 
 # Field numbers of onnx.proto.
 _GRAPH = 7  # of a model
-_NODE = 1  # of a graph
-_OUTPUT, _NAME, _OPERATOR, _DOMAIN = 2, 3, 4, 7  # of a node
+_NODE, _GRAPH_OUTPUT = 1, 12  # of a graph
+_INPUT, _OUTPUT, _NAME, _OPERATOR, _DOMAIN = 1, 2, 3, 4, 7  # of a node
+_VALUE_NAME = 1  # of a graph's output
 
 
 @register_framework(name="onnx", api="1.0")
@@ -41,12 +43,19 @@ class Onnx(Framework):
         try:
             with path.open("rb") as file:
                 data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-            graph = dict(_fields(data))[_GRAPH]
-            messages = [value for number, value in _fields(graph) if number == _NODE]
-            nodes = [_node(index, message) for index, message in enumerate(messages)]
+            nodes = [_node(index, message) for index, message in enumerate(_nodes(data))]
         except (ValueError, LookupError):
             raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
         return Graph("onnx", path, nodes, (), ())
+
+
+def _nodes(model: memoryview) -> list[memoryview]:
+    return [value for number, value in _fields(dict(_fields(model))[_GRAPH]) if number == _NODE]
+
+
+def _names(node: memoryview, field: int) -> list[str]:
+    """Those of its inputs or outputs. An optional one that is left out has none."""
+    return [str(value, "utf-8") for number, value in _fields(node) if number == field and value]
 
 
 def _node(index: int, message: memoryview) -> Node:
@@ -86,6 +95,14 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise ValueError("not a number")
 
 
+def _field(number: int, value: bytes) -> bytes:
+    size, length = len(value), bytearray()
+    while size >= 0x80:
+        length.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([number << 3 | 2, *length, size]) + value
+
+
 def _library() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
@@ -114,35 +131,63 @@ class OnnxRuntime(Backend):
         return _Session(graph, target)
 
 
+def _open(model: bytes, target: Target, optimise: bool) -> Any:
+    onnxruntime = _library()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = target.threads  # a stated number keeps threads unpinned
+    options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    folder = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(folder, str(target.source.parent))
+    options.log_severity_level = 4  # errors reach the caller instead
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no common base
+        raise LoadFailed(f"ONNX Runtime says: {error}") from None
+
+
+def _fed(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:
+    """ONNX Runtime would end each string of a numpy string array at the first zero byte."""
+    fed = (each.astype(object) if each.dtype.kind == "U" else each for each in inputs)
+    return dict(zip(names, fed, strict=True))
+
+
 class _Session(Kernel):
     def __init__(self, graph: Graph, target: Target) -> None:
-        onnxruntime = _library()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = target.threads  # a stated number keeps threads unpinned
-        options.inter_op_num_threads = 1
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        folder = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder, str(target.source.parent))
-        options.log_severity_level = 4  # errors reach the caller instead
-        try:
-            self._session = onnxruntime.InferenceSession(
-                graph.path.read_bytes(), options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # its errors have no common base
-            raise LoadFailed(f"ONNX Runtime says: {error}") from None
+        self._graph, self._target = graph, target
+        self._session = _open(graph.path.read_bytes(), target, optimise=True)
         self.inputs = [_spec(each) for each in self._session.get_inputs()]
         self.outputs = [_spec(each) for each in self._session.get_outputs()]
         self._names = [spec.name for spec in self.inputs]
-        self._bad_argument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
+        self._bad_argument = _library().capi.onnxruntime_pybind11_state.InvalidArgument
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
-        # It would end each string of a numpy string array at the first zero byte.
-        fed = (each.astype(object) if each.dtype.kind == "U" else each for each in inputs)
         try:
-            outputs = self._session.run(None, dict(zip(self._names, fed, strict=True)))
+            outputs = self._session.run(None, _fed(self._names, inputs))
         except self._bad_argument as error:
             raise InvalidInput(str(error)) from None
         return [_portable(output) for output in outputs]
+
+    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer]:
+        """From a second run, with no operators fused and with every tensor as an output."""
+        model = self._graph.path.read_bytes()
+        ends = [(_names(each, _INPUT), _names(each, _OUTPUT)) for each in _nodes(memoryview(model))]
+        shown = {spec.name for spec in self.outputs or ()}
+        hidden = [name.encode() for _, made in ends for name in made if name not in shown]
+        added = b"".join(_field(_GRAPH_OUTPUT, _field(_VALUE_NAME, name)) for name in hidden)
+        # Protobuf merges a message that comes twice.
+        second = _open(model + _field(_GRAPH, added), self._target, optimise=False)
+        names = [each.name for each in second.get_outputs() if _dtype(each.type) in np.sctypeDict]
+        results = map(_portable, second.run(names, _fed(self._names, inputs)))
+        values = {
+            name: (TensorSpec(name, value.dtype.name, value.shape), value)
+            for name, value in zip([*self._names, *names], [*inputs, *results], strict=True)
+        }
+        for node, sides in zip(self._graph.nodes, ends, strict=True):
+            taken, made = ([values[name] for name in side if name in values] for side in sides)
+            yield Layer(node.name, node.operator, "onnxruntime-unoptimised", taken, made)
 
 
 def _portable(output: Any) -> Any:
@@ -152,14 +197,18 @@ def _portable(output: Any) -> Any:
     )
 
 
+def _dtype(kind: str) -> str:
+    """Of a tensor's elements. Empty for a sequence or a map."""
+    element = kind.removeprefix("tensor(")[:-1] if kind.startswith("tensor(") else ""
+    return _DTYPES.get(element, element)
+
+
 def _spec(argument: Any) -> TensorSpec:
-    kind: str = argument.type
-    if not kind.startswith("tensor("):
+    dtype = _dtype(argument.type)
+    if not dtype:
         return TensorSpec(argument.name, "object", None)
-    element = kind.removeprefix("tensor(").removesuffix(")")
-    dtype = _DTYPES.get(element, element)
     if dtype not in np.sctypeDict:
-        raise LoadFailed(f"tensor {argument.name!r} has the type {element}, which numpy lacks")
+        raise LoadFailed(f"tensor {argument.name!r} has the type {dtype}, which numpy lacks")
     # ONNX Runtime shows a scalar and a tensor of unknown rank alike, and checks both itself.
     shape = tuple(size if isinstance(size, int) else None for size in argument.shape) or None
     return TensorSpec(argument.name, dtype, shape)

@@ -39,7 +39,7 @@ class Dispatcher:
                 if self._asynchronous:
                     self._begin(job, request)
                     return
-                outcome = seat.stage(_result_of(self.plugin.sync_process(request)))
+                outcome = seat.stage(_result_of(seat.processor.sync_process(request)))
         except Exception as error:
             outcome = _failure(error)
         self._finish(job, outcome)
@@ -117,7 +117,7 @@ class Dispatcher:
         self.held[job] = None
         seat.running += 1
         try:
-            self.plugin.async_process(request, callback)
+            seat.processor.async_process(request, callback)
         except Exception as error:
             callback(error)
         self._unmark()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from inferd.ipc.errors import DeadlineExceeded, LoadFailed
 from inferd.ipc.loop import Loop, Ticker
-from inferd.ipc.messages import Bye, EngineInfo, Op
+from inferd.ipc.messages import Bye, Dump, EngineInfo, Op
 from inferd.ipc.packets import Peer
 from inferd.ipc.spin import Spinner
 from inferd.runtime import control as c
@@ -28,6 +28,7 @@ from inferd.runtime.snapshot import stamp
 from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
+    from inferd.runtime.dump import Dumper
     from inferd.runtime.routing import Routing
 
 TICK = 0.05
@@ -40,6 +41,7 @@ class Host:
         self, control: socket.socket, order: c.Load, plugin: Plugin, info: EngineInfo
     ) -> None:
         self.config = order.engine
+        self.plugin = plugin
         self.loop = Loop()
         self.ticker = Ticker(self.loop, TICK, self._tidy)
         self.page = Page.create()
@@ -51,6 +53,7 @@ class Host:
         self._info = info
         self._dispatcher = Dispatcher(self, plugin, info.asynchronous)
         self._routing: Routing | None = None
+        self._dumpers: dict[Seat, Dumper] = {}
         self._spinner = Spinner()
         self._polling = False  # whether the latest call came from a session that polls
         self._last_used = monotonic()
@@ -70,14 +73,14 @@ class Host:
         if self.config.idle_unload:
             self._check_idle()
         waiting, held = self.scheduler.waiting, self._dispatcher.held
-        concurrency = max(self._dispatcher.plugin.concurrency, 1)
+        concurrency = max(self.plugin.concurrency, 1)
         while self._leaving is None or not self._has_left():
             if not waiting or len(held) >= concurrency:
                 self._wait()
             if waiting and len(held) < concurrency:
                 self._run_one()
             self._take_in()
-        self._dispatcher.plugin.unload()
+        self.plugin.unload()
 
     def route(self) -> "Routing":
         if self._routing is None:
@@ -86,12 +89,23 @@ class Host:
             self._routing = Routing(self.loop, self._order)
         return self._routing
 
+    def dump(self, seat: Seat, order: Dump) -> None:
+        if seat not in self._dumpers:
+            from inferd.runtime.dump import Dumper
+
+            self._dumpers[seat] = Dumper(self, seat)
+        self._dumpers[seat].follow(order)
+
     def on_ended(self, seat: Seat) -> None:
         if seat.fault:
             log.warning("dropping a session of client %d: %s", seat.order.pid, seat.fault)
         if self._routing is not None:
             self._routing.remove(seat.order.token)
         self.scheduler.add(seat, seat.priority)
+
+    def resume(self, seat: Seat) -> None:
+        if seat.queue:
+            self.scheduler.add(seat, seat.priority)
 
     def on_answered(self, seat: Seat) -> None:
         if seat.queue or seat.ended:
@@ -123,7 +137,7 @@ class Host:
         if seat.ended:
             self._close(seat)
             return
-        if not seat.queue or (self._leaving and not self._finish_queue):
+        if not seat.queue or seat.behind or (self._leaving and not self._finish_queue):
             return
         job = seat.queue[0]
         if seat.running and job.call.op is Op.RELEASE:
@@ -145,6 +159,8 @@ class Host:
         if seat.prepared:
             self._dispatcher.release(seat)
         del self.seats[seat.id]
+        if dumper := self._dumpers.pop(seat, None):
+            dumper.close()
         self._control.send(c.Detached(seat.id, seat.fault))
         seat.close()
         self._last_used = monotonic()
@@ -168,8 +184,8 @@ class Host:
         limit = self.config.idle_unload
         assert limit is not None
         has_state = self.seats and not self._info.stateless
-        starting = any(not seat.prepared for seat in self.seats.values())
-        if has_state or starting or self._dispatcher.held or self.scheduler.waiting:
+        under_way = any(seat.behind or not seat.prepared for seat in self.seats.values())
+        if has_state or under_way or self._dispatcher.held or self.scheduler.waiting:
             self._last_used = monotonic()
         left = self._last_used + limit - monotonic()
         if left > 0:

@@ -1,6 +1,6 @@
 """Running a model's parts in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from inferd.runtime.signature import Signature, describe, fits
 from inferd.sdk.kinds import Empty, Graph, Kernel, Tensor
 from inferd.sdk.plugin import Layer, Plan, PluginSession, Request, TensorSpec
 
-Report = Callable[[Layer], None]
+Values = Sequence[tuple[TensorSpec, NDArray[Any]]]
 
 
 @dataclass
@@ -87,19 +87,14 @@ class Pipeline:
             raise LoadFailed(f"one of its tensors cannot be a numpy array: {error}") from None
 
     def run(self, inputs: Sequence[Any], request: Request | None = None) -> list[NDArray[Any]]:
-        return self.trace(inputs, request, None)
-
-    def trace(
-        self, inputs: Sequence[Any], request: Request | None, report: Report | None
-    ) -> list[NDArray[Any]]:
         arrays = self._signature.check(inputs)
         kernels = self._kernels or self._kernels_of(request)
         handing_out = self._empty or (np.empty if request is None else request.empty)
         if self._whole:
             results = list(kernels[0].run(arrays, handing_out))
-            if report:
+            if request and request.dumping:
                 given, made = zip(self.inputs, arrays), zip(self.outputs, results)  # noqa: B905
-                _report(self._steps[0], kernels[0], arrays, list(given), list(made), report)
+                request.report(_layers(self._steps[0], kernels[0], arrays, [*given], [*made]))
             return results
         values: dict[Tensor | None, Any] = {None: None}
         values.update(self._constants.items())
@@ -109,10 +104,10 @@ class Pipeline:
             gave = kernel.run(taken, handing_out if step.is_last_stop else self._empty or np.empty)
             step.check(gave)
             values.update(zip(step.outputs, map(np.asarray, gave), strict=True))
-            if report:
+            if request and request.dumping:
                 ins = [(t.spec, values[t]) for t in step.inputs if t and t in values]
                 outs = [(tensor.spec, values[tensor]) for tensor in step.outputs]
-                _report(step, kernel, taken, ins, outs, report)
+                request.report(_layers(step, kernel, taken, ins, outs))
             for tensor in step.part.spent:
                 del values[tensor]
         return [values[tensor] for tensor in self._graph.outputs]
@@ -132,17 +127,12 @@ class Pipeline:
         return kernels
 
 
-def _report(
-    step: _Step,
-    kernel: Kernel,
-    taken: Sequence[Any],
-    inputs: Sequence[tuple[TensorSpec, NDArray[Any]]],
-    outputs: Sequence[tuple[TensorSpec, NDArray[Any]]],
-    report: Report,
-) -> None:
+def _layers(
+    step: _Step, kernel: Kernel, taken: Sequence[Any], inputs: Values, outputs: Values
+) -> Iterator[Layer]:
+    """A generator, so that a failure in it is the dump's and not the request's."""
     layers, nodes = kernel.layers(taken), step.part.graph.nodes
     if layers is None and nodes:
         operator = "+".join(dict.fromkeys(node.operator for node in nodes))
-        layers = [Layer(nodes[-1].name, operator, step.part.backend, inputs, outputs)]
-    for layer in layers or ():
-        report(layer)
+        layers = [Layer(nodes[-1].name, operator, step.name, inputs, outputs)]
+    yield from layers or ()

@@ -21,6 +21,7 @@ from inferd.ipc.messages import (
     MAX_INLINE,
     Call,
     Cancel,
+    Dump,
     Failure,
     Op,
     Ref,
@@ -35,9 +36,10 @@ from inferd.ipc.wire import MAX_SEGMENTS, Wire
 from inferd.runtime import page
 from inferd.runtime.budget import SessionBudget
 from inferd.runtime.control import Attach
-from inferd.sdk.plugin import PluginSession
+from inferd.sdk.plugin import Plugin, PluginSession
 
 if TYPE_CHECKING:
+    from inferd.runtime.dump import Dumper
     from inferd.runtime.host import Host
 
 MAX_CLIENT_SEGMENTS = 4 * MAX_SEGMENTS  # that one client may have mapped in one worker
@@ -71,6 +73,8 @@ class Seat:
         self.prepared = False
         self.ended = False  # no call is taken any more; the plugin may still hold some
         self.fault: str | None = None
+        self.processor: Plugin | Dumper = host.plugin
+        self.behind = False  # its queue waits until its client has taken more of a dump
         self.lane = order.request.channel == "lane"
         self.priority = order.request.priority
         self.polls = order.request.poll
@@ -200,6 +204,8 @@ class Seat:
         elif type(message) is Cancel:
             for job in [job for job in self.queue if job.call.id == message.id]:
                 self.drop(job, errors.Cancelled("the call was cancelled"))
+        elif type(message) is Dump:
+            self._host.dump(self, message)
 
     def _accept(self, call: Call) -> None:
         spans: Spans = ()

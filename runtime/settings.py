@@ -57,6 +57,12 @@ class EngineConfig(Struct, kw_only=True):
     memory_limit: Annotated[
         Size | None, _doc("Replace a worker, between requests, whose private memory is above this.")
     ] = None
+    allow_dumps: Annotated[
+        bool, _doc("Clients may dump their own requests, which shows them the model's weights.")
+    ] = True
+    dump_memory: Annotated[
+        Size, _doc("Memory for one session's dumps on their way to the client.")
+    ] = Size(32 * 2**20)
     max_in_flight: Annotated[int, _doc("Unanswered calls of one session.", ge=1, le=4096)] = 64
     channels: Annotated[
         tuple[ChannelName, ...], _doc("The channels that clients may use.", min_length=1)

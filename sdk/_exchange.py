@@ -17,13 +17,14 @@ from inferd.ipc.block import Spans, lend
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import Cancelled, Closed, DeadlineExceeded, InferdError, QueueFull
 from inferd.ipc.loop import Timer, Waker
-from inferd.ipc.messages import Bye, Cancel, Op, Opened
+from inferd.ipc.messages import Bye, Cancel, Message, Op, Opened
 from inferd.sdk._attachment import Attachment
 from inferd.sdk._memory import caller
 from inferd.sdk._pending import Pending, ResultFuture
 
 if TYPE_CHECKING:
     from inferd.sdk._connection import Connection
+    from inferd.sdk._dump_tap import Tap
 
 _PROCESS, _SET_OPTION = Op.PROCESS, Op.SET_OPTION
 
@@ -35,6 +36,7 @@ class Exchange:
         self.connection = connection
         self.engine = engine
         self.opened: Opened | None = None  # the latest introduction
+        self.tap: Tap | None = None  # once the session has asked for dumps
         self._lock = threading.RLock()
         self._calls: dict[int, Pending] = {}  # until they are answered, even if they have ended
         self._ids = itertools.count(1)
@@ -84,6 +86,17 @@ class Exchange:
             if not call.ended:
                 self._hand_over(call, future)
         return future
+
+    def tell(self, message: Message | None) -> None:
+        """Send frees and `message` at once, and read what follows although no call is open."""
+        with self._lock:
+            attachment = self._attachment
+            if attachment is not None:
+                if message is not None:
+                    attachment.wire.send(message)
+                attachment.wire.tidy()
+                self._watch()
+                self._pump(attachment, False)
 
     def tick(self) -> bool:
         """Housekeeping, on the I/O thread. Says whether more is to come."""
@@ -221,6 +234,9 @@ class Exchange:
                 check_link = False
                 call = self._calls.get(message.id)
                 if call is None:
+                    if message.id == 0 and self.tap is not None:
+                        self.tap.on_reply(attachment.outcome(message, "a dump"))
+                        continue
                     raise InferdError(f"the worker answered call {message.id}, which is not open")
                 self._finish(call, attachment.outcome(message, call.origin), mine)
                 if call is mine:

@@ -66,6 +66,7 @@ class RecoveringExchange(Exchange):
 
     def close(self, data: Spans, timeout: float) -> None:
         """Let the calls in flight finish, and release the session."""
+        self._await_dumps()
         with self._lock:
             self._owed = None
             waiting = any(not call.ended for call in self._calls.values())
@@ -80,6 +81,7 @@ class RecoveringExchange(Exchange):
             pass  # the worker releases the session when the link closes, or has no session left
         finally:
             self.abort()
+        self._await_dumps()
 
     def abort(self) -> None:
         """Close without waiting."""
@@ -107,6 +109,8 @@ class RecoveringExchange(Exchange):
             except InferdError as error:
                 self._fail_all(error)
                 return
+            if self.tap is not None:
+                self._attachment.wire.send(self.tap.order)
             self._replay = deque((Op.SET_OPTION, *option) for option in self._options.items())
             self._replay.appendleft((Op.PREPARE, 0, self._data))
             self._watch()
@@ -147,6 +151,10 @@ class RecoveringExchange(Exchange):
             self._fail_all(error)
             if in_use:
                 self._need_worker()
+
+    def _await_dumps(self) -> None:
+        if self.tap is not None:
+            self.tap.wait()
 
     def _need_worker(self) -> None:
         if self._attachment is None and not self._opening and not self._closed:
@@ -217,6 +225,8 @@ class RecoveringExchange(Exchange):
             call.sent = False
         if attachment is not None:
             self.connection.hang_up(attachment.close(), lent)
+            if self.tap is not None:
+                self.tap.on_detached()
         self._wake_reader()
         return list(self._calls.values())
 

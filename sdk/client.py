@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -20,6 +21,7 @@ from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload
 from inferd.ipc.segment import physical_memory
 from inferd.sdk._callbacks import OnServiceDead
 from inferd.sdk._connection import Connection
+from inferd.sdk._dump_routes import routes
 from inferd.sdk._memory import BufferInfo, caller
 from inferd.sdk._recovery import RecoveringExchange
 from inferd.sdk.session import Session, seconds
@@ -31,7 +33,8 @@ class Client(Allocator):
     `dir` is the service's socket folder. `timeout` is the deadline, in seconds, of calls that give
     none. `quota` bounds the shared memory that this client allocates; the default is 1 GiB or a
     quarter of the machine's memory, whichever is less. With `trace`, `buffers()` says where each
-    buffer came from. `on_service_dead` runs on the thread named `inferd-callbacks`.
+    buffer came from. `on_service_dead` runs on the thread named `inferd-callbacks`. `dump` is a
+    configuration for dumping this client's requests: see `inferd.sdk.dump`.
     """
 
     def __init__(
@@ -42,8 +45,14 @@ class Client(Allocator):
         timeout: float = 30.0,
         quota: int | None = None,
         trace: bool = False,
+        dump: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     ) -> None:
         self.timeout = seconds(timeout)
+        self._dump = None
+        if dump is not None:
+            from inferd.sdk._dump_files import Files
+
+            self._dump = Files.of(dump)
         quota = min(2**30, physical_memory() // 4) if quota is None else quota
         self._connection = Connection(candidates(dir), on_service_dead, quota, trace)
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -82,6 +91,7 @@ class Client(Allocator):
         try:
             self._connection.add(exchange)
             exchange.wait_ready(timeout)
+            routes.add(exchange, self._dump)
         except BaseException:
             exchange.abort()
             raise

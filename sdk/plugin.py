@@ -4,7 +4,7 @@ A worker makes one instance of its plugin and calls every hook on one thread, so
 lock of its own unless it starts threads.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -125,13 +125,8 @@ class Model(Protocol):
         """Check the inputs and run. With `request`, outputs may be written straight to its pool.
 
         A stateful model goes on from the state of the request's session. With no request, it
-        starts afresh.
+        starts afresh. If the request is being dumped, so are the model's layers.
         """
-
-    def trace(
-        self, inputs: Sequence[Any], request: "Request | None", report: Callable[[Layer], None]
-    ) -> list[NDArray[Any]]:
-        """`run`, with the same result, which also reports each layer."""
 
     def forget(self, session: "PluginSession") -> None:
         """Drop the session's state. Otherwise that happens some time after the session ends."""
@@ -178,6 +173,9 @@ class Request(Allocator):
 
     __slots__ = ("_pool", "id", "msg", "operation", "session")
 
+    #: Whether the client has asked for this request's layers.
+    dumping: bool = False
+
     def __init__(
         self, id: int, operation: int, msg: DataInfo, session: PluginSession, pool: Pool
     ) -> None:
@@ -186,6 +184,12 @@ class Request(Allocator):
         self.msg = msg
         self.session = session
         self._pool = pool
+
+    def publish(self, name: str, *outputs: Any, inputs: Sequence[Any] = ()) -> None:
+        """Show arrays as the layer `name`, if the request is being dumped. It never raises."""
+
+    def report(self, layers: Iterable[Layer]) -> None:
+        """`publish`, for layers whose tensors have names and scales of their own."""
 
     def _block(self, length: int) -> Block:
         return Block.private(length) if length <= MAX_INLINE else self._pool.block(length)

@@ -203,7 +203,7 @@ def _raw(op: Computation, owner: str, inputs: Sequence[Array], output: Array) ->
         (TensorSpec(role, where.dtype, where.shape, None, where.zero_point), value)
         for (role, where), value in zip(maps, [*inputs, output], strict=True)
     )
-    return Layer(name, op.name, _KERNELS, taken, [made])
+    return Layer(name, op.name, _KERNELS, taken, [made], part_of=owner)
 
 
 def _start(op: Operation) -> tuple[int, int]:

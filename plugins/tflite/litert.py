@@ -1,26 +1,34 @@
 """LiteRT as two backends: with XNNPACK or the engine's delegate, and with its reference kernels.
 
 LiteRT owns the memory of its tensors, so each input is copied in once and each output out once.
+It reuses that memory within a run, so layers come from a second run, of a copy of the model in
+which every tensor is an output.
 """
 
 import importlib
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.tflite import cutter, reader
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import (
     Backend,
     Empty,
     Graph,
     Kernel,
+    Layer,
     LoadFailed,
     Node,
     Target,
+    Tensor,
     TensorSpec,
     register_backend,
 )
@@ -58,7 +66,7 @@ class LiteRt(Backend):
         delegates = []
         if target.delegate:
             delegates.append(_delegate(target.delegate, target.delegate_options))
-        return _Interpreter(graph, num_threads=target.threads, experimental_delegates=delegates)
+        return _Interpreter(graph, "litert-xnnpack", delegates, num_threads=target.threads)
 
 
 @register_backend(name="litert-reference", api="1.0")
@@ -70,7 +78,8 @@ class LiteRtReference(LiteRt):
 
     def load(self, graph: Graph, target: Target) -> Kernel:
         resolver = _library().OpResolverType.BUILTIN_REF
-        return _Interpreter(graph, num_threads=1, experimental_op_resolver_type=resolver)
+        settings = {"num_threads": 1, "experimental_op_resolver_type": resolver}
+        return _Interpreter(graph, "litert-reference", [], **settings)
 
 
 def _delegate(library: str, options: Mapping[str, object]) -> Any:
@@ -82,9 +91,14 @@ def _delegate(library: str, options: Mapping[str, object]) -> Any:
 
 
 class _Interpreter(Kernel):
-    def __init__(self, graph: Graph, **settings: Any) -> None:
+    """`kernels` names what `settings` select when there is no delegate."""
+
+    def __init__(self, graph: Graph, kernels: str, delegates: list[Any], **settings: Any) -> None:
+        self._graph, self._kernels, self._settings = graph, kernels, settings
         try:
-            self._interpreter = _library().Interpreter(model_path=str(graph.path), **settings)
+            self._interpreter = _library().Interpreter(
+                model_path=str(graph.path), experimental_delegates=delegates, **settings
+            )
             self._interpreter.allocate_tensors()
             inputs = self._interpreter.get_input_details()
             outputs = self._interpreter.get_output_details()
@@ -112,6 +126,25 @@ class _Interpreter(Kernel):
             interpreter.set_tensor(index, array)
         interpreter.invoke()
         return [self._copy_out(index, view_of, empty) for index, view_of in self._results]
+
+    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
+        """A second run would lack the state, and a delegate's device may serve only one user."""
+        if self._graph.stateful or any(node.operator == "ethos-u" for node in self._graph.nodes):
+            return None
+        graph = self._graph
+        made = [tensor for node in graph.nodes for tensor in node.outputs if _is_array(tensor)]
+        with open(os.memfd_create("inferd-model"), "wb") as file:  # noqa: PTH123
+            own = reader.parse(reader.contents(graph.path), graph.path)  # numbered as it is stored
+            cutter.write(own, replace(own, outputs=made), file)
+            file.flush()
+            exposed = replace(graph, path=Path(f"/proc/self/fd/{file.fileno()}"))
+            second = _Interpreter(exposed, self._kernels, [], **self._settings)
+        results, second._results = second._results, []  # so that the run copies none of them
+        second.run(inputs, np.empty)
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        for tensor, (index, view_of) in zip(made, results, strict=True):
+            values[tensor] = view_of() if view_of else second._copy_out(index, None, np.empty)
+        return _layers(graph, values, self._kernels)
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
         interpreter = self._interpreter
@@ -141,6 +174,25 @@ class _Interpreter(Kernel):
         copy = empty(shape, dtype)
         copy[...] = view_of()
         return copy
+
+
+def _is_array(tensor: Tensor) -> bool:
+    return tensor.spec.dtype in np.sctypeDict
+
+
+def _layers(graph: Graph, values: dict[Tensor, NDArray[Any]], kernels: str) -> Iterator[Layer]:
+    for node in graph.nodes:
+        taken = [(t.spec, values.get(t, _constant(t))) for t in node.inputs if t]
+        inputs = [(spec, value) for spec, value in taken if value is not None]
+        outputs = [(tensor.spec, values[tensor]) for tensor in node.outputs if tensor in values]
+        yield Layer(node.name, node.operator, kernels, inputs, outputs)
+
+
+def _constant(tensor: Tensor) -> NDArray[Any] | None:
+    """Sparse, packed and string constants are stored in forms of their own."""
+    with suppress(TypeError, ValueError):
+        return tensor.value
+    return None
 
 
 def _spec(detail: dict[str, Any]) -> TensorSpec:

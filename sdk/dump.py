@@ -1,0 +1,256 @@
+"""Dumping the layers of this process's requests: to disk, to a callback, or into arrays.
+
+    aclmdl_init_dump -> aclmdl_set_dump, acldump_reg_callback -> requests
+                     -> acldump_unreg_callback -> aclmdl_finalize_dump
+
+These are the calls of Ascend's ACL, with its codes, and `last_error` has the text of the calling
+thread's latest failure. `Client(dump=...)` takes the place of the first two.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, Literal, ParamSpec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.ipc.errors import ConfigError, InferdError, InvalidInput
+from inferd.ipc.messages import Dump, TensorSpec
+from inferd.sdk._dump_config import DumpConfig, Source, absolute, selection
+from inferd.sdk._dump_files import DumpCallback, DumpChunk, Files, outlet
+from inferd.sdk._dump_format import open_layer
+from inferd.sdk._dump_records import LayerRecord, TensorRecord
+from inferd.sdk._dump_routes import routes
+from inferd.sdk._dump_tap import Body, DumpError, is_delivering
+from inferd.sdk.session import Session
+
+__all__ = [
+    "AclError",
+    "Capture",
+    "DumpCallback",
+    "DumpChunk",
+    "DumpError",
+    "DumpedLayer",
+    "acldump_reg_callback",
+    "acldump_unreg_callback",
+    "aclmdl_finalize_dump",
+    "aclmdl_init_dump",
+    "aclmdl_set_dump",
+    "capture",
+    "last_error",
+    "read_layer",
+]
+
+P = ParamSpec("P")
+
+_this_thread = threading.local()
+
+
+class AclError(IntEnum):
+    SUCCESS = 0
+    REPEAT_INITIALIZE = 100002
+    INVALID_DUMP_CONFIG = 100009
+    DUMP_NOT_RUN = 100045
+    FAILURE = 500001
+
+
+def _acl_call(call: Callable[P, None]) -> Callable[P, AclError]:
+    @functools.wraps(call)
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> AclError:
+        try:
+            if is_delivering():
+                raise InferdError(f"{call.__name__} cannot be called from the dump callback")
+            call(*arguments, **named)
+        except InferdError as error:
+            _this_thread.error = str(error)
+            if isinstance(error, ConfigError):
+                return AclError.INVALID_DUMP_CONFIG
+            return error.code if isinstance(error.code, AclError) else AclError.FAILURE
+        return AclError.SUCCESS
+
+    return wrapper
+
+
+@_acl_call
+def aclmdl_init_dump() -> None:
+    """Start dumping. Until there is a configuration, a callback gets every layer's outputs."""
+    with routes.lock:
+        if outlet.initialised:
+            raise InferdError("dumping is initialised already", AclError.REPEAT_INITIALIZE)
+        _switch(True, outlet.callback)
+
+
+@_acl_call
+def aclmdl_set_dump(config: Source) -> None:
+    """Take the path of a JSON file, or the same as a dict, in place of any earlier one."""
+    with routes.lock:
+        _check_initialised()
+        routes.configured = Files.of(config)
+        routes.update()
+
+
+@_acl_call
+def acldump_reg_callback(callback: DumpCallback, flag: int = 0) -> None:
+    """Have `callback(chunk, length)` get the files, in place of the disk. It returns 0 or None."""
+    if not callable(callback):
+        raise InferdError(f"the callback must be callable, and is {callback!r}")
+    if flag != 0:
+        raise InferdError(f"the flag must be 0, and is {flag!r}")
+    routes.wait()  # what has finished so far is not for this callback
+    with routes.lock:
+        if outlet.callback is not None:
+            raise InferdError("a callback is registered already, and stays so")
+        _switch(outlet.initialised, callback)
+
+
+@_acl_call
+def acldump_unreg_callback() -> None:
+    """Wait for the chunks of all finished requests. Fails if any was lost, or refused."""
+    routes.wait()
+    with outlet.calling, routes.lock:
+        _switch(outlet.initialised, None)
+    outlet.raise_losses()
+
+
+@_acl_call
+def aclmdl_finalize_dump() -> None:
+    """Stop, and wait for the dumps of all finished requests. Fails if any was lost."""
+    with routes.lock:
+        _check_initialised()
+        routes.configured = None
+        _switch(False, outlet.callback)
+    routes.wait()
+    outlet.raise_losses()
+
+
+def last_error() -> str:
+    """Why this thread's latest failed call failed."""
+    return getattr(_this_thread, "error", "")
+
+
+def _check_initialised() -> None:
+    if not outlet.initialised:
+        raise InferdError("call aclmdl_init_dump first", AclError.DUMP_NOT_RUN)
+
+
+def _switch(initialised: bool, callback: DumpCallback | None) -> None:
+    if initialised and callback is not None:
+        routes.unconfigured = Files(DumpConfig(absolute("."), {None: selection()}), on_disk=False)
+    else:
+        routes.unconfigured = None
+    outlet.initialised, outlet.callback = initialised, callback
+    routes.update()
+
+
+@dataclass(frozen=True, eq=False)
+class DumpedLayer:
+    """One layer of one request, with its arrays by the names of their tensors."""
+
+    name: str
+    operator: str
+    kernels: str  # what computed these values
+    part_of: str  # the model's own layer, if this is only an operation inside it
+    inputs: dict[str, NDArray[Any]]
+    outputs: dict[str, NDArray[Any]]
+    specs: dict[str, TensorSpec]  # with scale and zero point
+    step: int = 0  # which of a capture's requests it belongs to
+
+
+def _layer(record: LayerRecord, arrays: Sequence[NDArray[Any]], step: int = 0) -> DumpedLayer:
+    named = [(tensor.name, array) for tensor, array in zip(record.tensors, arrays, strict=True)]
+    specs = {
+        each.name: TensorSpec(each.name, array.dtype.name, each.shape, each.scale, each.zero_point)
+        for each, array in zip(record.tensors, arrays, strict=True)
+    }
+    sides = dict(named[: len(record.inputs)]), dict(named[len(record.inputs) :])
+    labels = record.name, record.operator, record.kernels, record.part_of
+    return DumpedLayer(*labels, *sides, specs, step)
+
+
+def read_layer(path: str | os.PathLike[str]) -> DumpedLayer:
+    """The layer in one file of a dump."""
+    stored = open_layer(Path(path))
+    return _layer(
+        stored.record, [each.array().copy() for each in (*stored.inputs, *stored.outputs)]
+    )
+
+
+class _Collector:
+    def __init__(self, wanted: Dump) -> None:
+        self.layers: list[DumpedLayer] = []
+        self.problem = ""
+        self._wanted = wanted
+
+    def selection(self, engine: str) -> Dump:
+        return self._wanted
+
+    def take(self, body: Body) -> None:
+        for record in body.layers():
+            arrays = [_gather(body, tensor) for tensor in record.tensors]
+            self.layers.append(_layer(record, arrays, body.notice.step))
+
+    def fail(self, problem: str) -> None:
+        self.problem = self.problem or problem
+
+
+def _gather(body: Body, tensor: TensorRecord) -> NDArray[Any]:
+    data, at = np.empty(tensor.size, np.uint8), 0
+    for part in body.tensor(tensor):
+        data.data[at : at + len(part)] = part
+        at += len(part)
+    return np.ndarray(tensor.shape, tensor.dtype, data)
+
+
+class Capture:
+    """The layers of the requests that have finished, in order. Reading it waits for them."""
+
+    def __init__(self, layers: list[DumpedLayer], wait: Callable[[], None]) -> None:
+        self._layers, self._wait = layers, wait
+
+    def __iter__(self) -> Iterator[DumpedLayer]:
+        self._wait()
+        return iter(self._layers[:])
+
+    def __len__(self) -> int:
+        self._wait()
+        return len(self._layers)
+
+    def __getitem__(self, key: int | str) -> DumpedLayer:
+        """A layer by its position, or the latest one with a name."""
+        return {each.name: each for each in self}[key] if isinstance(key, str) else list(self)[key]
+
+
+@contextmanager
+def capture(
+    session: Session,
+    mode: Literal["output", "input", "all"] = "output",
+    layers: Collection[str] | None = None,
+) -> Iterator[Capture]:
+    """Keep the layers of the requests that `session` starts and finishes inside the block.
+
+    They go nowhere else. Leaving the block raises `DumpError` if any is missing.
+    """
+    collector, exchange = _Collector(selection(mode, layers)), session._exchange
+    exchange.connection.check_open()
+    with routes.lock:
+        wishes = routes.sessions[exchange]
+        if wishes.of_capture is not None:
+            raise InvalidInput(f"this session of engine {session.engine!r} has a capture already")
+        wishes.of_capture = collector
+        routes.update(exchange)
+    assert exchange.tap is not None
+    try:
+        yield Capture(collector.layers, exchange.tap.wait)
+    finally:
+        with routes.lock:
+            wishes.of_capture = None
+            routes.update(exchange)
+    exchange.tap.wait()
+    if collector.problem:
+        raise DumpError(collector.problem)
