@@ -6,6 +6,7 @@ stands still. The other half is for copies of tensors, which the plugin may go o
 tensor past that is held as it is, with a checksum by which the client would notice a change.
 """
 
+import os
 import threading
 import time
 import weakref
@@ -207,8 +208,8 @@ class Dumper:
         self._step += 1
         if order.steps is not None and not any(low <= step <= high for low, high in order.steps):
             return request
-        if not self._host.config.allow_dumps:
-            refusal = "the engine has `allow_dumps` set to false"
+        if not self._host.config.allow_dumps and request.session.uid not in (0, os.geteuid()):
+            refusal = f"user {request.session.uid} may dump only if the engine sets `allow_dumps`"
             self._seat.reply(0, pack(Notice(order.id, step, 0, 0, refusal)))
             return request
         return DumpedRequest(request, order, step, self._copies, self._host.config.plugin)

@@ -58,8 +58,9 @@ class EngineConfig(Struct, kw_only=True):
         Size | None, _doc("Replace a worker, between requests, whose private memory is above this.")
     ] = None
     allow_dumps: Annotated[
-        bool, _doc("Clients may dump their own requests, which shows them the model's weights.")
-    ] = True
+        bool,
+        _doc("Let users other than root and the service's dump layers, and so see the weights."),
+    ] = False
     dump_memory: Annotated[
         Size, _doc("Memory for one session's dumps on their way to the client.")
     ] = Size(32 * 2**20)
