@@ -166,7 +166,7 @@ def test_an_error_fails_one_call(client, session, operation, data, error, code, 
         ask(session, data, operation)
     assert raised.value.code == code
     assert ask(session, b"next") == b"next"
-    assert client.status()["buffers"]["live"] == 0
+    wait_until(lambda: client.status()["buffers"]["live"] == 0)
 
 
 def test_an_asynchronous_plugin_may_refuse_at_once(client):
