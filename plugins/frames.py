@@ -5,6 +5,7 @@ colour clips. Each plane is therefore resized as it lies, and colours are conver
 pixels that the model takes.
 """
 
+import math
 from typing import Annotated, Literal
 
 import numpy as np
@@ -46,6 +47,9 @@ class Form(Struct, kw_only=True, forbid_unknown_fields=True):
         stride = self.stride or row
         if stride < row:
             raise InvalidInput(f"{name} has rows of {row} bytes, and a stride of only {stride}")
+        if data.ndim > 1 and math.prod(data.shape[1:]) != stride:
+            raise InvalidInput(f"{name} has rows of {stride} bytes, unlike its array {data.shape}")
+        data = data.ravel()
         starts = [0] + [self.uv_offset or stride * height] * nv12
         if nv12 and starts[1] < stride * (height - 1) + width:
             raise InvalidInput(f"uv_offset is {starts[1]}, inside the brightness plane of {name}")

@@ -127,7 +127,7 @@ def _parse(message: DataInfo) -> tuple[NDArray[np.uint8], Question]:
     data = given.array() if isinstance(given, DataInfo) else given
     if data.dtype != np.uint8:
         raise InvalidInput(f"a frame's data is uint8, not {data.dtype}")
-    return data.ravel(), question
+    return data, question
 
 
 def _geometry(spec: TensorSpec, settings: Settings) -> tuple[bool, int, tuple[int, int]]:

@@ -134,6 +134,7 @@ def test_nv12_in_its_other_forms(mirror):
         (Frame(bytes(64), "rgb", 4, 4, stride=4), "rows of 12 bytes, and a stride of only 4"),
         (Frame(bytes(36), "nv12", 4, 4, stride=4), "give its uv_offset, which is 16 unless"),
         (Frame(bytes(24), "nv12", 4, 4, uv_offset=8), "inside the brightness plane"),
+        (Frame(PICTURE, "bgr", 96, 128), r"rows of 288 bytes, unlike its array \(96, 128, 3\)"),
         (Frame(bytes(32), "yuyv", 4, 4), r"'yuyv' - at `\$.format"),
         (Frame(b"", "rgb", 0, 4), r">= 1 - at `\$.width"),
         (Frame(np.zeros(48, "int16"), "rgb", 4, 4), "uint8, not int16"),
