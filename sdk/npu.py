@@ -4,6 +4,7 @@ Whole models go through `Codegen.compile`. The methods that start with `npu_`, a
 start with `Npu`, are those of Vela's external API. Vela itself is only ever imported by the worker.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, Self
@@ -126,7 +127,8 @@ class Codegen:
         settings: Mapping[str, Any] | VelaSettings | None = None,
     ) -> Compilation:
         """Compile the bytes of a TFLite model. Raises `InvalidInput` with what is wrong."""
-        arguments = (check_accelerator(accelerator), VelaSettings.of(settings or {}))
+        deadline = time.monotonic() + self.timeout  # or Vela would keep others waiting after it
+        arguments = (check_accelerator(accelerator), VelaSettings.of(settings or {}), deadline)
         return Compilation(*self._call(Call.COMPILE, arguments, model))
 
     def npu_get_api_version(self) -> int:

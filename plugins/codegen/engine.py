@@ -57,14 +57,16 @@ class NpuCodegen(Plugin):
                 return Response(request.encode(_apply(function, packed, bulk)))
         raise InvalidInput("this is no call of the codegen engine; its client is inferd.sdk.npu")
 
-    def _compile(self, accelerator: str, table: dict[str, Any], *, bulk: Any) -> tuple[Files, bool]:
+    def _compile(
+        self, accelerator: str, table: dict[str, Any], deadline: float, *, bulk: Any
+    ) -> tuple[Files, bool]:
         if not isinstance(bulk, bytes):
             raise InvalidInput(f"a model is given as bytes, not as {type(bulk).__name__}")
         settings = {**msgspec.to_builtins(VelaSettings.of(table)), "accelerator": accelerator}
         key = key_of(bulk, self._versions, settings)
         if self._cache and (files := self._cache.get(key)):
             return files, True
-        files = self._vela.compile({"model.tflite": bulk}, settings)
+        files = self._vela.compile({"model.tflite": bulk}, {**settings, "deadline": deadline})
         if self._cache:
             self._cache.put(key, files)
         return files, False

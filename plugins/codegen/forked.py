@@ -1,4 +1,4 @@
-"""Running native code that may crash, and that prints what we need to read.
+"""Running native code that may crash or never end, and that prints what we need to read.
 
 A fork has the compiler imported already, so it costs milliseconds. Its crash fails one request
 with a reason instead of restarting the worker, and its memory goes back when it ends. It stays in
@@ -10,43 +10,50 @@ import faulthandler
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
 import msgspec
 
-from inferd.sdk import InvalidInput, LimitExceeded
+from inferd.sdk import DeadlineExceeded, InvalidInput, LimitExceeded
 
 
 def memory_file() -> IO[bytes]:
     return os.fdopen(os.memfd_create("inferd-codegen"), "w+b")
 
 
-def run_forked(work: Callable[[], Any]) -> tuple[Any, str]:
-    """What `work` returns, by way of MessagePack, and what it prints."""
+def run_forked(work: Callable[[], Any], deadline: float) -> tuple[Any, str]:
+    """What `work` returns, by way of MessagePack, and what it prints. The clock is monotonic."""
     sys.stdout.flush()
     with memory_file() as answer, memory_file() as printed:
         pid = os.fork()
         if pid == 0:
-            _child(work, answer, printed)
+            _child(work, deadline, answer, printed)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         answer.seek(0)
         printed.seek(0)
         result, log = answer.read(), printed.read().decode(errors="replace")
+    if status == -signal.SIGALRM:
+        raise DeadlineExceeded("Vela had not finished by the deadline")
     if status == -signal.SIGKILL:
         raise LimitExceeded("Vela was killed, most likely because the machine ran out of memory")
     if status != 0:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        raise InvalidInput(f"Vela crashed ({how}) on this input, which may be damaged")
+        raise InvalidInput(f"Vela crashed ({how}) on this input, which may be damaged or cut short")
     error, value = msgspec.msgpack.decode(result)
     if error is not None:
         raise InvalidInput(f"Vela: {error}")
     return value, log
 
 
-def _child(work: Callable[[], Any], answer: IO[bytes], printed: IO[bytes]) -> NoReturn:
+def _child(
+    work: Callable[[], Any], deadline: float, answer: IO[bytes], printed: IO[bytes]
+) -> NoReturn:
     try:
         faulthandler.disable()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, min(max(1e-6, deadline - time.monotonic()), 2**30))
         os.dup2(printed.fileno(), 1)
         os.dup2(printed.fileno(), 2)
         try:

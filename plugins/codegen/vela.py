@@ -3,6 +3,8 @@
 This makes the calls that the `vela` command makes, on buffers instead of files.
 """
 
+import configparser
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +29,10 @@ _MOST_NAMED = 8  # operators in one error message
 
 @register_jit(name="vela", api="1.0")
 class Vela(Jit):
-    """Takes one TFLite file. The settings are `accelerator` and those of `VelaSettings`."""
+    """Takes one TFLite file. The settings are `accelerator` and those of `VelaSettings`.
+
+    With `deadline`, a time on the monotonic clock, it gives up then.
+    """
 
     @classmethod
     def init(cls) -> Mapping[str, str]:
@@ -44,11 +49,13 @@ class Vela(Jit):
         (model,) = sources.values()
         table = dict(settings)
         accelerator = check_accelerator(table.pop("accelerator", None))
+        deadline = table.pop("deadline", math.inf)
         checked = VelaSettings.of(table)
         source = read_model(model)
         if any(node.operator == "ethos-u" for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
-        (compiled, figures, tables), log = run_forked(lambda: _run(model, accelerator, checked))
+        result, log = run_forked(lambda: _run(model, accelerator, checked), deadline)
+        compiled, figures, tables = result
         on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, checked)
         if not figures["npu_operations"]:
             raise InvalidInput(f"nothing in this model can run on {accelerator}: {_list(on_cpu)}")
@@ -97,7 +104,7 @@ def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, .
     from ethosu.vela.architecture_features import ArchitectureFeatures
 
     with memory_file() as file:
-        file.write((settings.config or "").removeprefix("\ufeff").encode())
+        file.write(_plain_ini(settings.config or "").encode())
         file.flush()
         arch = ArchitectureFeatures(
             vela_config_files=[f"/proc/self/fd/{file.fileno()}"] if settings.config else None,
@@ -142,6 +149,14 @@ def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, .
     }
     tables = sorted(result.opt_database.tables.items())
     return result.model, figures, {name: Table(each.header, each.data) for name, each in tables}
+
+
+def _plain_ini(text: str) -> str:
+    """Vela reads the file twice, and its second parser stumbles over `#` and `:`."""
+    parser = configparser.RawConfigParser(inline_comment_prefixes=";#")
+    parser.optionxform = str  # type: ignore[assignment,method-assign]
+    parser.read_file(text.removeprefix("\ufeff").splitlines(), "vela.config")
+    return _ini(**{name: parser[name] for name in parser.sections()})
 
 
 def _ini(**sections: Mapping[str, object]) -> str:
