@@ -179,7 +179,7 @@ class _Session(Kernel):
         added = b"".join(_field(_GRAPH_OUTPUT, _field(_VALUE_NAME, name)) for name in hidden)
         # Protobuf merges a message that comes twice.
         second = _open(model + _field(_GRAPH, added), self._target, optimise=False)
-        names = [each.name for each in second.get_outputs() if _dtype(each.type) in np.sctypeDict]
+        names = [each.name for each in second.get_outputs() if _is_array(each.type)]
         results = map(_portable, second.run(names, _fed(self._names, inputs)))
         values = {
             name: (TensorSpec(name, value.dtype.name, value.shape), value)
@@ -201,6 +201,12 @@ def _dtype(kind: str) -> str:
     """Of a tensor's elements. Empty for a sequence or a map."""
     element = kind.removeprefix("tensor(")[:-1] if kind.startswith("tensor(") else ""
     return _DTYPES.get(element, element)
+
+
+def _is_array(kind: str) -> bool:
+    """Other libraries add types such as bfloat16 to numpy, and ONNX Runtime cannot fill those."""
+    element = np.sctypeDict.get(_dtype(kind), object)
+    return issubclass(element, np.number | np.bool_ | np.character)
 
 
 def _spec(argument: Any) -> TensorSpec:

@@ -2,8 +2,8 @@
 
 Nothing here waits for the client. Half of the engine's `dump_memory` is a window of shared memory,
 which is refilled as the client frees pieces. While a dump does not fit, that one session's queue
-stands still. The other half is for copies of tensors, which the plugin may go on to change. A
-tensor past that is held as it is, with a checksum by which the client would notice a change.
+stands still. The other half is for copies of a request's tensors, which the plugin may go on to
+change. A tensor past that is held as it is, with a checksum that shows the client any change.
 """
 
 import os
@@ -36,38 +36,17 @@ MIN_WINDOW = 2**16
 MAX_PROBLEM = 800  # characters, so that a notice fits inside its message
 
 
-class Allowance:
-    """Bytes that any thread may take."""
-
-    def __init__(self, limit: int) -> None:
-        self._left = limit
-        self._lock = threading.Lock()
-
-    def take(self, size: int) -> bool:
-        with self._lock:
-            fits = size <= self._left
-            self._left -= size if fits else 0
-        return fits
-
-    def give_back(self, size: int) -> None:
-        with self._lock:
-            self._left += size
-
-
 class DumpedRequest(Request):
     """Keeps the layers that the client has asked for. No failure here reaches the plugin."""
 
-    def __init__(
-        self, plain: Request, order: Dump, step: int, copies: Allowance, plugin: str
-    ) -> None:
+    def __init__(self, plain: Request, order: Dump, step: int, room: int, plugin: str) -> None:
         super().__init__(plain.id, plain.operation, plain.msg, plain.session, plain._pool)
         self.dumping = True
         self.order, self.step = order, step
         self.records: list[LayerRecord] = []
         self.arrays: list[NDArray[Any]] = []
-        self.copied = 0
         self.problem = ""
-        self._copies, self._plugin = copies, plugin
+        self._room, self._plugin = room, plugin
         self._wanted = None if order.layers is None else set(order.layers)
         self._seen = 0
         self._lock = threading.RLock()
@@ -130,8 +109,8 @@ class DumpedRequest(Request):
         summary = checksum = None
         if self.order.statistics:
             summary = statistics(array)
-        elif self._copies.take(array.nbytes):
-            self.copied += array.nbytes
+        elif array.nbytes <= self._room:
+            self._room -= array.nbytes
             array = array.copy()
         else:
             array, checksum = array.view(), 0  # a view, since the owner may set another shape
@@ -149,9 +128,8 @@ def _text(name: object) -> str:
 class _Body:
     """What is still to be sent of one request's dump."""
 
-    def __init__(self, listing: bytes, arrays: Sequence[NDArray[Any]], copied: int) -> None:
+    def __init__(self, listing: bytes, arrays: Sequence[NDArray[Any]]) -> None:
         self.left = len(listing) + sum(array.nbytes for array in arrays)
-        self.copied = copied
         self._rest = memoryview(listing)
         self._parts: Iterator[NDArray[Any]] = (part for each in arrays for part in slices(each))
 
@@ -172,7 +150,6 @@ class Dumper:
         self._order = Dump(0)
         self._step = 0
         self._window = max(host.config.dump_memory // 2, MIN_WINDOW)
-        self._copies = Allowance(host.config.dump_memory // 2)
         self._backlog: deque[_Body] = deque()
         self._lent: list[int] = []  # the sizes of the pieces that the client holds
 
@@ -212,14 +189,14 @@ class Dumper:
             refusal = f"user {request.session.uid} may dump only if the engine sets `allow_dumps`"
             self._seat.reply(0, pack(Notice(order.id, step, 0, 0, refusal)))
             return request
-        return DumpedRequest(request, order, step, self._copies, self._host.config.plugin)
+        return DumpedRequest(request, order, step, self._window, self._host.config.plugin)
 
     def _end(self, request: Request) -> None:
         if not isinstance(request, DumpedRequest) or not request.dumping:
             return
         request.seal()
         listing = pack(request.records)
-        body, request.arrays = _Body(listing, request.arrays, request.copied), []
+        body, request.arrays = _Body(listing, request.arrays), []
         problem = _text(request.problem)[:MAX_PROBLEM]
         notice = Notice(request.order.id, request.step, len(listing), body.left, problem)
         self._seat.reply(0, pack(notice))
@@ -239,8 +216,7 @@ class Dumper:
                 if lent:
                     return
                 seat.reply(0, error)  # which tells the client that no announced body will come
-                while backlog:
-                    self._copies.give_back(backlog.pop().copied)
+                backlog.clear()
         seat.behind = False
         self._host.resume(seat)
 
@@ -251,7 +227,7 @@ class Dumper:
         self._lent.append(size)
         weakref.finalize(block, self._host.loop.post, partial(self._on_freed, size))
         if not body.left:
-            self._copies.give_back(self._backlog.popleft().copied)
+            self._backlog.popleft()
 
     def _on_freed(self, size: int) -> None:
         self._lent.remove(size)

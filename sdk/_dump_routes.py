@@ -19,7 +19,7 @@ class Wishes:
 
 class Routes:
     """A session's dumps go to the first that wants them: a capture, the process's configuration,
-    its client's, and a callback that was registered with no configuration.
+    its client's. With none of these, they go to a callback that was registered after init.
     """
 
     def __init__(self) -> None:
@@ -35,10 +35,9 @@ class Routes:
         """Act on a change, for these sessions or else for all. The caller holds the lock."""
         for exchange in exchanges or tuple(self.sessions):
             wishes = self.sessions[exchange]
-            ranked = wishes.of_capture, self.configured, wishes.of_client, self.unconfigured
-            found = next(
-                (each for each in ranked if each and each.selection(exchange.engine)), None
-            )
+            ranked = [wishes.of_capture, self.configured, wishes.of_client]
+            given = ranked if any(ranked) else [self.unconfigured]
+            found = next((each for each in given if each and each.selection(exchange.engine)), None)
             if found is not None and exchange.tap is None:
                 from inferd.sdk._dump_tap import Tap
 

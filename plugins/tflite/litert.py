@@ -34,6 +34,7 @@ from inferd.sdk.kinds import (
 )
 
 _COPIED_ANYWAY = 4096  # a smaller output travels inside its message
+_XNNPACK = "litert-xnnpack"
 
 
 def _library() -> Any:
@@ -66,7 +67,7 @@ class LiteRt(Backend):
         delegates = []
         if target.delegate:
             delegates.append(_delegate(target.delegate, target.delegate_options))
-        return _Interpreter(graph, "litert-xnnpack", delegates, num_threads=target.threads)
+        return _Interpreter(graph, _XNNPACK, delegates, num_threads=target.threads)
 
 
 @register_backend(name="litert-reference", api="1.0")
@@ -132,7 +133,7 @@ class _Interpreter(Kernel):
         if self._graph.stateful or any(node.operator == "ethos-u" for node in self._graph.nodes):
             return None
         graph = self._graph
-        made = [tensor for node in graph.nodes for tensor in node.outputs if _is_array(tensor)]
+        made = _readable(graph, self._kernels == _XNNPACK)
         with open(os.memfd_create("inferd-model"), "wb") as file:  # noqa: PTH123
             own = reader.parse(reader.contents(graph.path), graph.path)  # numbered as it is stored
             cutter.write(own, replace(own, outputs=made), file)
@@ -176,8 +177,15 @@ class _Interpreter(Kernel):
         return copy
 
 
-def _is_array(tensor: Tensor) -> bool:
-    return tensor.spec.dtype in np.sctypeDict
+def _readable(graph: Graph, xnnpack: bool) -> list[Tensor]:
+    """XNNPACK unpacks constants into memory of its own, and never writes their tensors."""
+    unpacked: set[Tensor] = set()
+    for node in graph.nodes:
+        unpacks = xnnpack and node.operator in ("DEQUANTIZE", "DENSIFY")
+        if unpacks and all(t.data is not None or t in unpacked for t in node.inputs if t):
+            unpacked.update(node.outputs)
+    made = [tensor for node in graph.nodes for tensor in node.outputs if tensor not in unpacked]
+    return [tensor for tensor in made if tensor.spec.dtype in np.sctypeDict]
 
 
 def _layers(graph: Graph, values: dict[Tensor, NDArray[Any]], kernels: str) -> Iterator[Layer]:
