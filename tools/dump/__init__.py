@@ -1,1 +1,79 @@
 """`inferd dump`."""
+
+from pathlib import Path
+
+import click
+
+from inferd.runtime.log import printable
+from inferd.sdk import InferdError
+from inferd.tools.dump import capture, page, report, show
+from inferd.tools.dump.compare import Comparison, Tolerances, compare
+from inferd.tools.dump.folder import open_run
+
+
+class _Trouble(click.ClickException):
+    exit_code = 2  # since 1 is a finding
+
+
+@click.group(commands=[capture.command, show.command])
+def command() -> None:
+    """Dump a model's layers, and find where two runs part."""
+
+
+def _tolerance(context: click.Context, parameter: click.Parameter, value: float) -> float:
+    if not value >= 0:
+        raise click.BadParameter("it must be a number from 0 up")
+    return value
+
+
+@command.command("compare")
+@click.argument("a", type=click.Path(path_type=Path))
+@click.argument("b", type=click.Path(path_type=Path))
+@click.option("--csv", "csv_file", metavar="FILE", help="Write every metric as CSV.")
+@click.option("--html", "html_file", metavar="FILE", help="Write a page with the errors plotted.")
+@click.option(
+    "--tolerance",
+    default=Tolerances.floats,
+    callback=_tolerance,
+    show_default=True,
+    help="Between floats: the largest error, over the largest magnitude in B.",
+)
+@click.option(
+    "--quantised-tolerance",
+    default=Tolerances.quantised,
+    callback=_tolerance,
+    show_default=True,
+    help="Between two scales, or integers and floats: the relative Euclidean distance.",
+)
+@show.operations
+def compare_command(
+    a: Path,
+    b: Path,
+    csv_file: str | None,
+    html_file: str | None,
+    tolerance: float,
+    quantised_tolerance: float,
+    operations: bool,
+) -> None:
+    """Compare the dump A with the reference B, layer by layer.
+
+    Exits 0 if nothing diverges, 1 if something does, and 2 if the dumps cannot be compared.
+    A FILE of - is standard output, in place of the table.
+    """
+    try:
+        runs = open_run(a, operations), open_run(b, operations)
+        found = compare(*runs, Tolerances(tolerance, quantised_tolerance))
+        _write(found, csv_file, html_file)
+    except (InferdError, OSError) as error:
+        raise _Trouble(printable(str(error))) from None
+    if found.diverges:
+        raise SystemExit(1)
+
+
+def _write(found: Comparison, csv_file: str | None, html_file: str | None) -> None:
+    for name, render in ((csv_file, report.as_csv), (html_file, page.as_html)):
+        if name:
+            with click.open_file(name, "w", encoding="utf-8") as file:
+                file.write(render(found))
+    if "-" not in (csv_file, html_file):
+        report.show(*report.as_text(found))

@@ -1,0 +1,101 @@
+"""`inferd dump run`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from inferd.runtime.log import printable
+from inferd.sdk import DataInfo, InferdError, InvalidInput, Service, Session, dump
+from inferd.tools import options
+from inferd.tools.inputs import read_request
+from inferd.tools.target import connect, is_model
+
+_REFERENCE = {"heuristic::litert-reference::*": 10_000}
+
+
+@click.command("run")
+@click.argument("target", metavar="MODEL_OR_ENGINE")
+@click.argument("inputs", nargs=-1, metavar="[INPUT]...")
+@click.option("-o", "--output", type=click.Path(path_type=Path), required=True, metavar="DIR")
+@click.option("--device", help="For a model file, such as ethos-u-emulator.  [default: cpu]")
+@click.option("--accelerator", help="For an Ethos-U device, such as ethos-u65-256.")
+@click.option("--xnnpack", is_flag=True, help="Use XNNPACK, as the service does by default.")
+@click.option("--layer", "layers", multiple=True, metavar="NAME", help="Only these layers.")
+@click.option("--timeout", default=120.0, show_default=True, help="Seconds to load, and to run.")
+@options.config
+@options.folder
+def command(
+    target: str,
+    inputs: tuple[str, ...],
+    output: Path,
+    device: str | None,
+    accelerator: str | None,
+    xnnpack: bool,
+    layers: tuple[str, ...],
+    timeout: float,
+    config: str | None,
+    folder: str | None,
+) -> None:
+    """Run one inference, and write each layer's inputs and outputs below DIR.
+
+    A model file gets a private service, with LiteRT's reference kernels on the CPU. An engine, of
+    --config or of the running service, runs as it is configured. INPUT is as for `inferd run`.
+    """
+    if is_model(target) and config:
+        raise click.UsageError("with --config, name one of its engines and not a model file")
+    if not is_model(target) and (device or accelerator or xnnpack):
+        raise click.UsageError("--device, --accelerator and --xnnpack are for a model file")
+    with ExitStack() as stack:
+        if is_model(target):
+            engine = {
+                "model": target,
+                "device": device or "cpu",
+                "heuristics": {} if xnnpack else _REFERENCE,
+                "hang_timeout": timeout,
+                **({"accelerator": accelerator} if accelerator else {}),
+            }
+            target = Path(target).stem
+            folder = str(stack.enter_context(Service(config={"engines": {target: engine}})).dir)
+        client, name = stack.enter_context(connect(target, config, folder))
+        session = stack.enter_context(client.prepare(name, timeout=timeout))
+        request = read_request(session, inputs)
+        if isinstance(request, DataInfo):
+            stack.enter_context(request)
+        written = _dump(session, request, output, layers, timeout)
+    if not written:
+        which = f"has no layer named {' or '.join(layers)}" if layers else "publishes no layers"
+        raise InvalidInput(f"the engine {name!r} {which}")
+    click.echo(printable(f"{len(written)} files in {written.pop().parent}"))
+
+
+def _dump(
+    session: Session,
+    request: DataInfo | bytes,
+    output: Path,
+    layers: tuple[str, ...],
+    timeout: float,
+) -> set[Path]:
+    """Returns the files that are new."""
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidInput(f"cannot make the folder {output}: {error.strerror}") from None
+    files = "*/*/*/*/*/*"
+    before = set(output.glob(files))
+    wanted: dict[str, Any] = {"layer": layers} if layers else {}
+    table = {"dump_path": output, "dump_mode": "all", "dump_list": [wanted]}
+    _check(dump.aclmdl_init_dump())
+    try:
+        _check(dump.aclmdl_set_dump({"dump": table}))
+        session.process(request, timeout).free()
+    finally:
+        code = dump.aclmdl_finalize_dump()
+    _check(code)
+    return set(output.glob(files)) - before
+
+
+def _check(code: int) -> None:
+    if code:
+        raise InferdError(dump.last_error())
