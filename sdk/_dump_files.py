@@ -70,7 +70,7 @@ class Files:
         formats.header_type()  # a missing library is an error now, and not a loss later
         self._config, self._on_disk = config, on_disk
         self._folder = config.path / time.strftime("%Y%m%d%H%M%S") / "0"
-        self._checked: set[str] = set()
+        self._seen: set[str] = set()
 
     @classmethod
     def of(cls, source: Source) -> "Files":
@@ -93,10 +93,15 @@ class Files:
         for layer in layers if self._on_disk else ():
             _write(*self._file(body, layer))
 
+    def warn_of_unseen(self) -> None:
+        if unseen := [name for name in self._config.models if name and name not in self._seen]:
+            log.warning("dump_list names %s, of which no request was dumped", unseen)
+
     def _check_names(self, engine: str, layers: Iterable[LayerRecord]) -> None:
         wanted = self.selection(engine)
-        if engine not in self._checked and wanted and wanted.layers:
-            self._checked.add(engine)
+        first = engine not in self._seen
+        self._seen.add(engine)
+        if first and wanted and wanted.layers:
             found = {name for layer in layers for name in (layer.name, layer.part_of)}
             if missing := [name for name in wanted.layers if name not in found]:
                 log.warning("the first dump of %r has no layers named %s", engine, missing)

@@ -123,9 +123,11 @@ def aclmdl_finalize_dump() -> None:
     """Stop, and wait for the dumps of all finished requests. Fails if any was lost."""
     with routes.lock:
         _check_initialised()
-        routes.configured = None
+        ended, routes.configured = routes.configured, None
         _switch(False, outlet.callback)
     routes.wait()
+    if isinstance(ended, Files):
+        ended.warn_of_unseen()
     outlet.raise_losses()
 
 

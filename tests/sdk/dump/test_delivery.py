@@ -153,14 +153,16 @@ def test_calls_out_of_order_return_codes(tmp_path):
 
 def test_the_configuration_picks_models_layers_and_steps(client, tmp_path, caplog):
     files = registered(Files())
-    wanted = [{"model_name": "one", "layer": ["doubled", "misspelt"]}]
+    wanted = [{"model_name": "one", "layer": ["doubled", "misspelt"]}, {"model_name": "ad"}]
     with client.prepare("one") as one, client.prepare("add") as add:
         assert dump.aclmdl_set_dump(config(tmp_path, dump_list=wanted, dump_step="1|3-4")) == 0
         for _ in range(6):
             one.infer("double", X)
             add.infer(X)
     assert files.places() == [("one", step, "doubled") for step in (1, 3, 4)]
+    assert dump.aclmdl_finalize_dump() == 0
     assert "no layers named ['misspelt']" in caplog.text
+    assert "dump_list names ['ad']" in caplog.text
 
 
 def test_statistics_take_the_place_of_tensors(service, tmp_path):
