@@ -64,7 +64,10 @@ class Program:
 
 def programs(graph: Graph) -> list[Program]:
     """In the order in which they run. A model that is not compiled has none."""
-    return [Program.of(node) for node in graph.nodes if node.operator == OPERATOR]
+    found = [Program.of(node) for node in graph.nodes if node.operator == OPERATOR]
+    if len({program.arena_size for program in found}) > 1:
+        raise InvalidInput("its ethos-u operators disagree on the size of their arena")
+    return found
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from inferd.plugins.ethosu import driver
 from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Program, programs
 from inferd.plugins.ethosu.emulator import Emulator
+from inferd.plugins.ethosu.pitfalls import miscompiled
 from inferd.plugins.ethosu.tracing import Origin
 from inferd.sdk import Client, InvalidInput
 from inferd.sdk.kinds import Device, Graph, LoadFailed, Node, Target, register_device
@@ -17,7 +19,11 @@ from inferd.sdk.npu import Codegen, VelaSettings, check_accelerator
 
 
 class Job(Protocol):
-    """Command words, bound to their memory regions. Nothing in them lasts from run to run."""
+    """Command words, bound to their memory regions.
+
+    The jobs of a model share their arena, where one leaves values for the next that no tensor of
+    the model stands for. The fast scratch keeps nothing.
+    """
 
     @property
     def arena(self) -> NDArray[np.uint8]: ...
@@ -38,7 +44,7 @@ class Npu(Device):
     def __init__(self) -> None:
         self.accelerator: str | None = None
         self.origin: Origin | None = None  # of a model that was compiled here
-        self._vela: dict[str, object] = {}
+        self._vela: dict[str, Any] = {}
         self._jobs: dict[Node, Job] = {}
 
     def open(self, target: Target) -> None:
@@ -62,8 +68,10 @@ class Npu(Device):
                 "it is not compiled yet, so the engine needs an `accelerator`, "
                 'such as "ethos-u65-256"'
             )
+        ignored = [*self._vela.get("ignore_ops", ()), *miscompiled(graph)]
+        settings = self._vela | {"ignore_ops": ignored}
         with loading(), Client(target.service_dir) as client, Codegen(client) as codegen:
-            compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, self._vela)
+            compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, settings)
         self.origin = Origin(graph, compilation)
         return compilation.model
 
@@ -77,17 +85,34 @@ class Npu(Device):
         raise NotImplementedError
 
 
-class EmulatedJob(Emulator):
-    def __init__(self, program: Program) -> None:
-        self.arena = np.zeros(program.arena_size, np.uint8)
-        fast = np.zeros(program.fast_size, np.uint8) if program.fast_size else self.arena
+class EmulatedJob:
+    """It keeps a copy of the memory that its last run began with, to run again for a dump."""
+
+    def __init__(self, program: Program, arena: NDArray[np.uint8]) -> None:
+        self.arena, self.earlier, self._program = arena, arena.copy(), program
+        self._emulator = self._on(arena)
+
+    def run(self) -> None:
+        self.earlier[:] = self.arena
+        self._emulator.run()
+
+    @cached_property
+    def replay(self) -> Emulator:
+        """Works on `earlier`."""
+        return self._on(self.earlier)
+
+    def _on(self, arena: NDArray[np.uint8]) -> Emulator:
+        program = self._program
+        fast = np.zeros(program.fast_size, np.uint8) if program.fast_size else arena
         constants = program.constants.toreadonly()
-        super().__init__(program.payload, {CONSTANTS: constants, ARENA: self.arena, FAST: fast})
+        return Emulator(program.payload, {CONSTANTS: constants, ARENA: arena, FAST: fast})
 
 
 @register_device(name="ethos-u-emulator", api="1.0")
 class Emulated(Npu):
     """An Ethos-U55 or Ethos-U65 in numpy: exact, and slow."""
+
+    _arena: NDArray[np.uint8] | None = None
 
     def open(self, target: Target) -> None:
         super().open(target)
@@ -97,7 +122,9 @@ class Emulated(Npu):
             raise LoadFailed(f"the emulator does not implement the {self.accelerator}")
 
     def _bind(self, program: Program) -> Job:
-        job = EmulatedJob(program)
+        if self._arena is None:
+            self._arena = np.zeros(program.arena_size, np.uint8)
+        job = EmulatedJob(program, self._arena)
         job.run()  # decodes the weights, so that damage shows now and the first request is not slow
         return job
 

@@ -77,7 +77,7 @@ class CmdstreamBoCreate(Call):
 
 class Submit(Call):
     number = 5
-    _fields_ = (("jobs", c_uint64), ("job_count", c_uint32), ("perfmon_id", c_uint32))
+    _fields_ = (("jobs", c_uint64), ("job_count", c_uint32), ("pad", c_uint32))
 
 
 class NpuInfo(Structure):

@@ -33,36 +33,16 @@ class _Kernel(Kernel):
         self._stream = [each for each in graph.nodes if each.operator == OPERATOR].index(node)
         self._job = device.job(node, self._program)
         # Variables are kept here between runs, because sessions share the arena.
-        self._state = self._earlier = {
-            at: np.full(each.shape, each.spec.zero_point, each.spec.dtype)
-            for at, each in enumerate(self._program.inputs)
-            if each.variable
+        self._variables = {
+            tensor.spec: np.full(tensor.shape, tensor.spec.zero_point, tensor.spec.dtype)
+            for tensor in self._program.inputs
+            if tensor.variable
         }
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
-        self._fill(inputs, self._state)
-        self._job.run()
-        state = {at: self._view(self._program.inputs[at]).copy() for at in self._state}
-        self._earlier, self._state = self._state, state
-        results = []
-        for tensor in self._program.outputs:
-            results.append(empty(tensor.shape, tensor.spec.dtype))
-            results[-1][...] = self._view(tensor)
-        return results
-
-    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
-        """Repeats the run, an operation at a time. Hardware cannot be watched."""
-        if not isinstance(self._job, EmulatedJob):
-            return None
-        self._fill(inputs, self._earlier)
-        program, origin = self._program, self._device.origin
-        given = [(tensor.spec, self._view(tensor).copy()) for tensor in program.inputs]
-        results = [(tensor.spec, self._view(tensor)) for tensor in program.outputs]
-        return tracing.layers(self._job, self._node, given, results, origin, self._stream)
-
-    def _fill(self, inputs: Sequence[Any], state: dict[int, NDArray[Any]]) -> None:
-        for at, tensor in enumerate(self._program.inputs):
-            value = state.get(at, inputs[_REGIONS + at])
+        program, arena = self._program, self._job.arena
+        for tensor, given in zip(program.inputs, inputs[_REGIONS:], strict=True):
+            value = self._variables[tensor.spec] if tensor.variable else given
             if value is None:
                 raise InvalidInput(f"nothing in the model writes {tensor.spec.name!r}")
             if value.shape != tensor.shape:
@@ -70,7 +50,25 @@ class _Kernel(Kernel):
                     f"the model is compiled for {tensor.spec.name!r} of shape {tensor.shape}, "
                     f"not {value.shape}"
                 )
-            self._view(tensor)[...] = value
+            _view(tensor, arena)[...] = value
+        self._job.run()
+        for tensor in program.inputs:
+            if tensor.variable:
+                self._variables[tensor.spec][...] = _view(tensor, arena)
+        results = [empty(tensor.shape, tensor.spec.dtype) for tensor in program.outputs]
+        for tensor, result in zip(program.outputs, results, strict=True):
+            result[...] = _view(tensor, arena)
+        return results
 
-    def _view(self, tensor: Placed) -> NDArray[Any]:
-        return np.ndarray(tensor.shape, tensor.spec.dtype, self._job.arena, tensor.offset)
+    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
+        """Repeats the run, an operation at a time. Hardware cannot be watched."""
+        job, program, origin = self._job, self._program, self._device.origin
+        if not isinstance(job, EmulatedJob):
+            return None
+        given = [(tensor.spec, _view(tensor, job.earlier).copy()) for tensor in program.inputs]
+        results = [(tensor.spec, _view(tensor, job.arena).copy()) for tensor in program.outputs]
+        return tracing.layers(job.replay, self._node, given, results, origin, self._stream)
+
+
+def _view(tensor: Placed, arena: NDArray[np.uint8]) -> NDArray[Any]:
+    return np.ndarray(tensor.shape, tensor.spec.dtype, arena, tensor.offset)

@@ -31,7 +31,8 @@ _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")  # Vela needs no operation for
 class _Step:
     """One entry of Vela's schedule. Its operations tile a box of the tensor that it writes."""
 
-    node: Node  # in the source model; of fused ones, the last
+    first: Node  # in the source model
+    node: Node  # the same, or an activation that is fused to it
     name: str  # of the tensor
     shape: tuple[int, ...]  # of the tensor, as batch, height, width and depth
     box: tuple[slice, ...]
@@ -53,16 +54,20 @@ class Origin:
             {row["id"]: row for row in tables[name].rows()}
             for name in ("source", "perf", "perf_debug")
         )
+        nodes = {
+            key: self.graph.nodes[int(source[row["source_id"]]["ext_key"])]
+            for key, row in perf.items()
+            if row["source_id"] in source
+        }
         fused = {row["group_id"]: row["id"] for row in tables["group"].rows()}
         streams: dict[str, dict[str, _Step]] = {r["id"]: {} for r in tables["cmdstream"].rows()}
         for row in tables["queue"].rows():
             steps, key = streams[row["cmdstream_id"]], row["scheduled_id"]
             last = fused.get(key, key)
-            if last not in plans or perf[last]["source_id"] not in source:
+            if key not in nodes or last not in nodes:
                 continue
             if key not in steps:
-                node = self.graph.nodes[int(source[perf[last]["source_id"]]["ext_key"])]
-                steps[key] = _step(node, perf[last]["name"], plans[last])
+                steps[key] = _step(nodes[key], nodes[last], perf[last]["name"], plans[last])
             steps[key].offsets.append(int(row["offset"]))
         return [list(steps.values()) for steps in streams.values()]
 
@@ -85,7 +90,7 @@ class Origin:
         return None
 
 
-def _step(node: Node, name: str, plan: Mapping[str, str]) -> _Step:
+def _step(first: Node, node: Node, name: str, plan: Mapping[str, str]) -> _Step:
     shape, start, size, stride = (
         [int(plan[f"ofm_{what}_{axis}"]) for axis in "nhwc"]
         for what in ("shape", "offset", "slice", "strides")
@@ -94,7 +99,7 @@ def _step(node: Node, name: str, plan: Mapping[str, str]) -> _Step:
         slice(start[axis], start[axis] + size[axis] if size[axis] else None, stride[axis] or 1)
         for axis in range(4)
     )
-    return _Step(node, name, tuple(shape), box, plan["ofm_format"] == "NHWC")
+    return _Step(first, node, name, tuple(shape), box, plan["ofm_format"] == "NHWC")
 
 
 class _Assembly:
@@ -143,7 +148,7 @@ def layers(
     origin: Origin | None,
     stream: int,
 ) -> Iterator[Layer]:
-    """Run the job. `given` are the inputs of `node`, and `results` views of its outputs."""
+    """Run the job. `given` and `results` are the inputs and outputs of `node`."""
     steps = origin.streams[stream] if origin else []
     owners = {offset: step.node for step in steps for offset in step.offsets}
     assemblies = _assemblies(origin, steps) if origin else {}
@@ -160,20 +165,22 @@ def layers(
                 yield Layer(
                     spec.name or source.name, source.operator, _KERNELS, taken, [(spec, value)]
                 )
-    for spec, view in results:
+    for spec, value in results:
         if spec.name not in known:
-            yield Layer(
-                spec.name or node.name, node.operator, _KERNELS, given, [(spec, view.copy())]
-            )
+            yield Layer(spec.name or node.name, node.operator, _KERNELS, given, [(spec, value)])
 
 
 def _assemblies(origin: Origin, steps: Sequence[_Step]) -> dict[int, _Assembly]:
     """By the offset of each operation that writes a tensor of the source model."""
     writers: dict[Tensor, list[_Step]] = defaultdict(list)
     for step in steps:
-        if tensor := origin.written(step):
-            # Vela's own tensors may have the name too. Of steps with one box, the last counts.
-            earlier = [each for each in writers[tensor] if each.box != step.box]
+        tensor = origin.written(step)
+        if not tensor or step.first is not step.node:
+            for output in step.first.outputs:  # whatever had its name was not the result yet
+                writers.pop(output, None)
+        if tensor:
+            # Vela's own tensors may have the name too. Then they differ in shape, or are redone.
+            earlier = [s for s in writers[tensor] if s.shape == step.shape and s.box != step.box]
             writers[tensor] = [*earlier, step]
     assemblies = [_Assembly(tensor, found) for tensor, found in writers.items()]
     return {
