@@ -1,0 +1,110 @@
+"""Random networks against their references, layer by layer."""
+
+import numpy as np
+import pytest
+
+from inferd.sdk.npu import ACCELERATORS
+from tests.plugins.ethosu import networks, operators
+from tests.plugins.ethosu.networks import Network, Watched, like, network
+from tests.support.opening import backends
+
+
+@pytest.fixture
+def load(on_npu, tmp_path):
+    """The seed chooses among the twelve pairs of accelerator and optimisation."""
+
+    def load(net, seed=4):
+        vela = {"optimise": ("Performance", "Size")[seed // 6 % 2]}
+        return on_npu(net.save(tmp_path / "net.tflite"), ACCELERATORS[seed % 6], vela=vela)
+
+    return load
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_convolutions_poolings_and_residuals(load, seed, dtype):
+    net = network(seed + 100 * (dtype == "uint8"), dtype=dtype, side=20)
+    net.check(load(net, seed))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", operators.ALL, ids=lambda kind: kind.__name__)
+def test_each_other_operator(load, kind, seed):
+    seed += 2 * operators.ALL.index(kind)
+    net = network(seed, [kind], length=2, side=9)
+    networks.pooling(net, net.inputs[0])  # so that something is on the NPU in any case
+    net.check(load(net, seed))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mixture(load, seed):
+    net = network(seed, operators.ALL + networks.CORE, side=12)
+    net.check(load(net, seed))
+
+
+def test_a_value_waits_in_the_arena_while_the_cpu_works(load):
+    net = Network(0)
+    early = operators.softmax(net, net.input((1, 4, 3, 3)))
+    late = operators.reverse(net, operators.relu(net, early))
+    net.other("ADD", [early, late], early.shape, like(early), "Add")
+    model = load(net)
+    assert backends(model) == ["layers", "litert-reference", "layers"]
+    net.check(model)
+
+
+def summed(net, x):
+    return net.other(
+        "SUM", [x, net.numbers([1, 2])], (1, 1, 1, 3), (1, 0), "Reducer", keepDims=True
+    )
+
+
+def mirrored(net, x):
+    sizes = net.numbers([[0, 0], [1, 1], [0, 0], [1, 0]])
+    return net.other("MIRROR_PAD", [x, sizes], (1, 8, 5, 4), like(x), "MirrorPad")
+
+
+def transposed(net, x):
+    return net.other("TRANSPOSE", [x, net.numbers([0, 3, 1, 2])], (1, 3, 6, 5), like(x))
+
+
+def sliced(net, x):
+    shape = (1, 4, 4, 3)
+    x = net.other("SLICE", [x, net.numbers([0, 1, 1, 0]), net.numbers(shape)], shape, like(x))
+    return net.pick(operators.transposed_convolution, operators.matrix_product)(net, x)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("use", [summed, mirrored, transposed, sliced])
+def test_what_vela_compiles_wrongly_stays_on_the_cpu(load, use, seed):
+    net = Network(seed, "uint8" if use is transposed else "int8")
+    x = net.input((1, 6, 5, 3))
+    use(net, x)
+    networks.pooling(net, x)
+    model = load(net)
+    assert "litert-reference" in backends(model)
+    net.check(model)
+
+
+@pytest.mark.parametrize("accelerator", ["ethos-u55-32", "ethos-u65-512"])
+def test_layers_are_joined_from_stripes_and_slices(on_npu, data, accelerator):
+    path, x = data / "models/pretrainedResnet_quant.tflite", Network(0).noise((1, 32, 32, 3))
+    on_npu(path, accelerator, vela={"optimise": "Size"}).run([x], npu := Watched())
+    on_npu(path, device="cpu").run([x], cpu := Watched())
+    whole = {layer.name: layer for layer in npu.layers if not layer.part_of}
+    assert {layer.part_of for layer in npu.layers} == {"", *whole}
+    for expected in cpu.layers[:13]:  # LiteRT rounds the layer after these in another way
+        layer = whole[expected.name]
+        assert layer.operator == expected.operator
+        for side, other in ((layer.inputs, expected.inputs), (layer.outputs, expected.outputs)):
+            assert side
+            for (_, values), (_, right) in zip(side, other, strict=False):
+                np.testing.assert_array_equal(values, right, strict=True)
+
+
+def test_a_model_that_came_compiled_shows_its_operations_and_outputs(on_npu, small, compiled):
+    (result,) = on_npu(compiled).run([small.inputs[0].sample], request := Watched())
+    *operations, last = request.layers
+    assert "CONV" in [each.operator for each in operations]
+    assert {each.part_of for each in operations} == {last.name}
+    np.testing.assert_array_equal(operations[-1].outputs[0][1], result[0])
+    np.testing.assert_array_equal(last.outputs[0][1], result)

@@ -1,0 +1,63 @@
+"""Real models against recorded outputs."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from inferd.sdk import LoadFailed
+from inferd.sdk.npu import ACCELERATORS
+
+MODELS = ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "vww_96_int8"]
+
+
+def assert_matches(model, vectors):
+    with np.load(vectors) as stored:
+        inputs = [stored[f"in{at}"] for at in range(len(model.inputs))]
+        outputs = [stored[f"out{at}"] for at in range(len(model.outputs))]
+    assert len(inputs[0])
+    for case, given in enumerate(zip(*inputs, strict=True)):
+        for result, expected in zip(model.run(given), outputs, strict=True):
+            np.testing.assert_array_equal(result, expected[case], strict=True)
+
+
+@pytest.mark.parametrize("optimise", ["Performance", "Size"])
+@pytest.mark.parametrize("accelerator", ACCELERATORS[:6])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_real_model_is_exact(on_npu, data, name, accelerator, optimise):
+    model = on_npu(data / f"models/{name}.tflite", accelerator, vela={"optimise": optimise})
+    assert model.backend == "ethos-u"
+    assert_matches(model, data / f"vectors/random/{name}.npz")
+
+
+@pytest.mark.parametrize("accelerator", ["ethos-u55-32", "ethos-u65-512"])
+def test_single_operators_are_exact(on_npu, data, accelerator):
+    refused = []
+    for path in sorted(data.glob("ops/*.tflite")):
+        try:
+            model = on_npu(path, accelerator)
+        except LoadFailed:
+            refused.append(path.stem)
+        else:
+            assert_matches(model, data / f"vectors/random/{path.stem}.npz")
+    assert refused == ["test_exp_int8", "test_mean_int8", "test_split_int8"]  # by Vela
+
+
+@pytest.mark.parametrize("macs", [128, 256])
+@pytest.mark.parametrize("pair", ["u55", "u85"])
+def test_vectors_that_boards_are_checked_with(on_npu, data, macs, pair):
+    folder = data / "golden/kws_cnn_small"
+    model = on_npu(folder / f"u55/model_u55_{macs}_vela.tflite")
+    shape = [size or 1 for size in model.inputs[0].shape]
+    (result,) = model.run([np.fromfile(folder / pair / "input.bin", "int8").reshape(shape)])
+    assert result.tobytes() == (folder / pair / "expected.bin").read_bytes()
+
+
+@pytest.mark.parametrize("options", [["--debug-force-legacy-core"], ["--cop-format=COP2"]])
+def test_other_forms_of_velas_output(on_npu, data, tmp_path, options):
+    """Vendors' copies of Vela have its older core."""
+    command = [sys.executable, "-m", "ethosu.vela", data / "models/kws_ref_model.tflite", *options]
+    subprocess.run([*command, "--output-dir", tmp_path], check=True, capture_output=True)
+    model = on_npu(tmp_path / "kws_ref_model_vela.tflite")
+    assert_matches(model, data / "vectors/random/kws_ref_model.npz")
