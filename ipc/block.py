@@ -5,36 +5,35 @@ encoded value that refers to it, any array or memoryview. So there is one rule f
 goes back when the last reference does.
 """
 
-import ctypes
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from ctypes import addressof, c_char
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from inferd.ipc.segment import Segment
 
 ALIGNMENT = 64
 
+_first_byte = c_char.from_buffer
 
-class Block:
+
+class Block(Struct, eq=False, weakref=True):
     """A range of a segment, or with no segment a piece of private memory."""
 
-    __slots__ = ("__weakref__", "loans", "memory", "offset", "segment")
+    memory: memoryview  # does not keep the block alive: hand out `view` or `array` instead
+    segment: Segment | None = None
+    offset: int = 0
 
-    def __init__(self, memory: memoryview, segment: Segment | None = None, offset: int = 0) -> None:
-        self.memory = memory  # does not keep the block alive: hand out `view` or `array` instead
-        self.segment = segment
-        self.offset = offset
-        self.loans: list[tuple[int, int]] = []
-
-    @classmethod
-    def private(cls, length: int) -> Self:
+    @staticmethod
+    def private(length: int) -> "Block":
         """Aligned, writable memory that is not shared."""
         raw = bytearray(length + ALIGNMENT)
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT
-        return cls(memoryview(raw)[start : start + length])
+        start = -addressof(_first_byte(raw)) % ALIGNMENT
+        return Block(memoryview(raw)[start : start + length])
 
     def view(self) -> memoryview:
         return self.memory
@@ -62,22 +61,16 @@ class Block:
         return {"version": 3, "typestr": "|u1", "shape": (len(self.memory),), "data": data}
 
 
-class Lease(Block):
+class Lease(Block, kw_only=True):
     """A block that someone wants back. `on_return` is called from a finalizer."""
 
-    __slots__ = ("_on_return",)
-
-    def __init__(
-        self, memory: memoryview, segment: Segment, offset: int, on_return: Callable[[], None]
-    ) -> None:
-        self._on_return = on_return
-        Block.__init__(self, memory, segment, offset)
+    on_return: Callable[[], None]
 
     def view(self) -> memoryview:
         return self.array().data
 
     def __del__(self) -> None:
-        self._on_return()
+        self.on_return()
 
 
 Span = tuple[Block, int, int]  # start and length within the block
@@ -87,6 +80,8 @@ Spans = tuple[Span, ...]  # a buffer, then the buffers that its encoded values r
 def span_of(array: NDArray[Any]) -> Span | None:
     """Where in shared memory an array lies, if it lies there in one piece."""
     base: object = array.base
+    if base is None:
+        return None
     while isinstance(base, np.ndarray | memoryview):
         base = base.base if isinstance(base, np.ndarray) else base.obj
     if not isinstance(base, Block) or not array.flags.c_contiguous or not array.size:
@@ -96,16 +91,13 @@ def span_of(array: NDArray[Any]) -> Span | None:
 
 _returned = threading.Condition()
 _waiting: list[Spans] = []
+_loans: dict[object, Spans] = {}  # by call. Lending is frequent, and asking is rare.
+
+lend = _loans.__setitem__
 
 
-def lend(spans: Spans) -> None:
-    for block, start, length in spans:
-        block.loans.append((start, length))
-
-
-def end_loan(spans: Spans) -> None:
-    for block, start, length in spans:
-        block.loans.remove((start, length))
+def end_loan(call: object) -> None:
+    _loans.pop(call, None)
     if _waiting:
         with _returned:
             _returned.notify_all()
@@ -113,9 +105,11 @@ def end_loan(spans: Spans) -> None:
 
 def is_lent(spans: Spans) -> bool:
     return any(
-        loan == (start, length) or (loan[0] < start + length and start < loan[0] + loan[1])
+        (first, size) == (start, length) or (first < start + length and start < first + size)
+        for loan in _loans.copy().values()
+        for lent, first, size in loan
         for block, start, length in spans
-        for loan in tuple(block.loans)
+        if block is lent
     )
 
 

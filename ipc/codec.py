@@ -6,6 +6,8 @@ The header is a MessagePack array of the values. An array, a DataInfo or a long 
 as an extension that gives its type and size. Its bytes are the next blob, which starts on the next
 multiple of 64; or, if it is in shared memory already, the next buffer that travels with this one.
 No offset is written down, so none can be wrong and no two values can overlap.
+
+A model's calls are a few arrays with the same header each time, so their layout is remembered.
 """
 
 import math
@@ -13,7 +15,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -38,6 +40,8 @@ _ARRAY, _SCALAR, _BUFFER, _BYTES, _TEXT, _SHARED_ARRAY, _SHARED_BUFFER = range(1
 _PORTABLE = re.compile(r"\|[biu]1|[<>]([iuf][248]|c8|c16|U[1-9]\d{0,7})|\|S[1-9]\d{0,7}")
 _KEYS = (str, int, float, bytes, bool, type(None))
 
+_FEW, _SHORT = 16, 1024  # the arrays, and the bytes of a header, whose layout is remembered
+
 _header = Decoder(list[Any])
 _form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=32)]])
 
@@ -52,6 +56,25 @@ def encode_spans(
     values: Sequence[object], allocate: Callable[[int], Block], shareable: Callable[[Block], bool]
 ) -> Spans:
     """Write the values to a new block, and refer to those in blocks that are `shareable`."""
+    forms: tuple[Form, ...] = ()
+    for array in values:
+        if type(array) is not np.ndarray or len(forms) == _FEW or span_of(array):
+            return _encode_any(values, allocate, shareable)
+        forms += ((array.dtype, array.shape),)
+    layout = _layout_for(forms)
+    if layout is None:
+        return _encode_any(values, allocate, shareable)
+    block = allocate(layout.length)
+    memory = block.memory
+    for index, (lead, offset, dtype, shape) in enumerate(layout.arrays):
+        memory[offset - len(lead) : offset] = lead
+        np.ndarray(shape, dtype, memory, offset)[...] = values[index]
+    return ((block, 0, layout.length),)
+
+
+def _encode_any(
+    values: Sequence[object], allocate: Callable[[int], Block], shareable: Callable[[Block], bool]
+) -> Spans:
     writer = _Writer(shareable)
     try:
         header = pack([writer.describe(value, 0) for value in values])
@@ -80,6 +103,7 @@ def encode_spans(
 
 def decode(data: Data) -> tuple[Any, ...]:
     """The values in a buffer. Arrays are views of it, and stay valid after it is freed."""
+    values: tuple[Any, ...]
     spans = spans_of(data)
     block, start, length = spans[0]
     memory = block.memory[start : start + length]
@@ -87,11 +111,17 @@ def decode(data: Data) -> tuple[Any, ...]:
     if magic != _MAGIC:
         raise InvalidInput(f"these {length} bytes are not encoded values")
     _check_header(size)
-    reader = _Reader(spans, _PREFIX.size + size)
+    # A copy, because the sender can change shared memory while the parser is in it.
+    header = memory[_PREFIX.size : _PREFIX.size + size].tobytes()
     try:
-        # A copy, because the sender can change shared memory while the parser is in it.
-        header = _header.decode(bytes(memory[_PREFIX.size : reader.used]))
-        values = tuple([reader.restore(value, 0) for value in header])
+        layout = _layout_of(header) if size <= _SHORT else None
+        if layout is not None and layout.length == length and len(header) == size:
+            base, values = block.array(), ()
+            for _, offset, dtype, shape in layout.arrays:
+                values += (np.ndarray(shape, dtype, base, start + offset),)
+            return values
+        reader = _Reader(spans, _PREFIX.size + size)
+        values = tuple([reader.restore(value, 0) for value in _header.decode(header)])
     except InvalidInput:
         raise
     except RecursionError:
@@ -101,6 +131,36 @@ def decode(data: Data) -> tuple[Any, ...]:
     if reader.used != length:
         raise InvalidInput(f"the encoded values take {reader.used} bytes, not the {length} given")
     return values
+
+
+Form = tuple[np.dtype[Any], tuple[int, ...]]
+
+
+class _Layout(NamedTuple):
+    """Of each array: the bytes between it and the one before, its offset, its type and shape."""
+
+    arrays: list[tuple[bytes, int, np.dtype[Any], tuple[int, ...]]]
+    length: int
+
+
+@lru_cache(maxsize=256)
+def _layout_for(forms: tuple[Form, ...]) -> _Layout | None:
+    return _layout_of(pack([_extension(_ARRAY, *form) for form in forms]))
+
+
+@lru_cache(maxsize=256)
+def _layout_of(header: bytes) -> _Layout | None:
+    """None unless the header has arrays and nothing else, all of them in this buffer."""
+    lead = _PREFIX.pack(_MAGIC, len(header)) + header
+    arrays, end = [], len(lead)
+    for value in _header.decode(header):
+        if type(value) is not Ext or value.code != _ARRAY:
+            return None
+        dtype, shape, size = _parse(bytes(value.data))
+        padding = -end % ALIGNMENT
+        arrays.append((lead + bytes(padding), end + padding, dtype, shape))
+        lead, end = b"", end + padding + size
+    return _Layout(arrays, end) if arrays else None
 
 
 class _Writer:
@@ -139,7 +199,7 @@ class _Writer:
         raise InvalidInput(f"cannot encode a value of type {type(value).__name__}")
 
     def _array(self, array: NDArray[Any]) -> Ext:
-        span = None if array.base is None else span_of(array)
+        span = span_of(array)
         if span is not None and self._share(span):
             return _extension(_SHARED_ARRAY, array.dtype, array.shape)
         self.blobs.append((array if span is None else span, array.nbytes))

@@ -108,7 +108,7 @@ class Pool:
                 arena.take(size)
         segment = arena.segment
         on_return = partial(self._on_return, (segment.id, start, start + size))
-        return Lease(segment.memory[start : start + length], segment, start, on_return)
+        return Lease(segment.memory[start : start + length], segment, start, on_return=on_return)
 
     def trim(self, now: float) -> bool:
         """Retire idle segments, and say whether others may follow."""

@@ -77,20 +77,17 @@ class Wire:
         if isinstance(part, bytes):
             return Block(memoryview(part)), 0, len(part)
         segment = self.link.segments.get(part.segment) or self._overtaken(part.segment)
-        end = part.offset + part.length
-        if end > segment.size:
+        offset, length = part.offset, part.length
+        if offset + length > segment.size:
             raise InvalidInput(
-                f"{part.length} bytes at offset {part.offset} are outside "
+                f"{length} bytes at offset {offset} are outside "
                 f"segment {part.segment} of {segment.size} bytes"
             )
-        memory = segment.memory[part.offset : end]
+        memory = segment.memory[offset : offset + length]
         if is_result:
-            return (
-                Lease(memory, segment, part.offset, partial(self._free, part.handle)),
-                0,
-                part.length,
-            )
-        return Block(memory, segment, part.offset), 0, part.length
+            free = partial(self._free, part.handle)
+            return Lease(memory, segment, offset, on_return=free), 0, length
+        return Block(memory, segment, offset), 0, length
 
     def take_freed(self) -> list[int]:
         return _take(self.freed) if self.freed else []

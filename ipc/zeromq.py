@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import zmq
 from msgspec.msgpack import Decoder
+from zmq.backend import zmq_poll
 
 from inferd.ipc.errors import LimitExceeded, ServiceDead
 from inferd.ipc.messages import MAX_MESSAGE, unpack
@@ -21,6 +22,9 @@ _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _READABLE = int(zmq.POLLIN)
 
 _HIGH_WATER = 256
+
+# Past the Python wrapper, which has nothing to add for plain bytes.
+_send = zmq.backend.Socket.send
 
 Context = zmq.Context[zmq.Socket[bytes]]
 
@@ -48,15 +52,16 @@ class Dealer:
         self._sock.reconnect_ivl = -1
         self._sock.connect(f"ipc://{address}")
         self.fd = cast(int, self._sock.get(zmq.FD))
+        self._itself = [(self._sock, _READABLE)]
 
     def send(self, data: bytes) -> None:
         try:
-            self._sock.send(data, _NOW)
+            _send(self._sock, data, _NOW)
         except zmq.Again:
             raise BlockingIOError from None
 
     def receive(self) -> Any:
-        if not cast(int, self._sock.get(zmq.EVENTS)) & _READABLE:
+        if not zmq_poll(self._itself, 0):
             return None
         return unpack(self._decoder, self._sock.recv(_NOW))
 
@@ -73,6 +78,7 @@ class Router:
         self._sock.backlog = 4096  # a refused connection is not tried again
         self.fd = cast(int, self._sock.get(zmq.FD))
         self.unchecked = True  # whether messages may be waiting with no signal on `fd`
+        self._itself = [(self._sock, _READABLE)]
 
     def bind(self, path: Path, only_users: Iterable[int] = ()) -> None:
         """Listen on one more path. A filter holds for this path and all that are bound later."""
@@ -84,17 +90,17 @@ class Router:
     def send(self, token: bytes, data: bytes) -> None:
         self.unchecked = True
         try:
-            self._sock.send(token, _MORE)
+            _send(self._sock, token, _MORE)
         except zmq.Again:
             raise BlockingIOError from None
         except zmq.ZMQError as error:
             raise ConnectionError from error
-        self._sock.send(data, _NOW)
+        _send(self._sock, data, _NOW)
 
     def receive(self) -> tuple[bytes, bytes] | None:
         """A token and a message. One of several frames comes out empty, and so as malformed."""
         sock = self._sock
-        self.unchecked = bool(cast(int, sock.get(zmq.EVENTS)) & _READABLE)
+        self.unchecked = bool(zmq_poll(self._itself, 0))
         if not self.unchecked:
             return None
         token, data = sock.recv(_NOW), sock.recv(_NOW)

@@ -62,8 +62,6 @@ class Dispatcher:
     def _mark(self, seat: Seat, call_id: int) -> None:
         words = self._words
         words[CALL], words[SESSION_SERVED], words[SESSION] = call_id, seat.served, seat.id
-        if not self.held:
-            words[PROGRESS] += 1
 
     def _unmark(self) -> None:
         if self.held:

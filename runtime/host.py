@@ -23,7 +23,7 @@ from inferd.runtime.dispatch import Dispatcher
 from inferd.runtime.log import log
 from inferd.runtime.page import QUEUED, Page
 from inferd.runtime.scheduler import Scheduler
-from inferd.runtime.seat import Seat
+from inferd.runtime.seat import Job, Seat
 from inferd.runtime.snapshot import stamp
 from inferd.sdk.plugin import Plugin
 
@@ -49,6 +49,7 @@ class Host:
         self.scheduler: Scheduler[Seat] = Scheduler()
         self.seats: dict[int, Seat] = {}
         self.accepting = True
+        self.idle = False  # waiting with nothing to do, so that a call need not queue
         self._order = order
         self._info = info
         self._dispatcher = Dispatcher(self, plugin, info.asynchronous)
@@ -96,6 +97,12 @@ class Host:
             self._dumpers[seat] = Dumper(self, seat)
         self._dumpers[seat].follow(order)
 
+    def run_now(self, job: Job) -> None:
+        self.idle = False
+        self._dispatcher.run(job)
+        self._polling = job.seat.polls
+        self._after_work()
+
     def on_ended(self, seat: Seat) -> None:
         if seat.fault:
             log.warning("dropping a session of client %d: %s", seat.order.pid, seat.fault)
@@ -116,11 +123,13 @@ class Host:
         routing = self._routing
         if routing is not None and routing.router.unchecked:
             return
+        self.idle = not self._dispatcher.held
         if self._polling:
             self._polling = False
             self._spinner.wait(self.loop.poll, self.loop.sleep)
         else:
             self.loop.sleep()
+        self.idle = False
 
     def _take_in(self) -> None:
         """Priorities, cancels and newer frames can only count if they have been read."""
@@ -147,9 +156,7 @@ class Host:
         else:
             seat.queue.popleft()
             self.page.words[QUEUED] -= 1
-            self._dispatcher.run(job)
-            self._polling = seat.polls
-            self._after_work()
+            self.run_now(job)
         if seat.queue:
             self.scheduler.add(seat, seat.priority)
 

@@ -22,7 +22,7 @@ class Routing:
         # File permissions cannot name several users, so guests get a path that anyone can reach
         # and libzmq checks their credentials. The filter then stays, hence the order.
         self._guests = self._bind(for_guests=True) if order.engine.allow else self._members
-        loop.watch(self.router.fd, self.read)
+        loop.watch(self.router.fd, self.read_one)
 
     def add(
         self, token: bytes, guest: bool, receiver: Callable[[bytes], None]
@@ -38,9 +38,13 @@ class Routing:
 
     def read(self) -> None:
         for _ in range(BATCH):
-            message = self.router.receive()
-            if message is None:
+            self.read_one()
+            if not self.router.unchecked:
                 return
+
+    def read_one(self) -> None:
+        message = self.router.receive()
+        if message is not None:
             receiver = self._receivers.get(message[0])
             if receiver is not None:  # or else its session has ended, and it has been told
                 receiver(message[1])

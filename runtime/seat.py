@@ -10,6 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from inferd.ipc import errors
@@ -50,16 +51,13 @@ _PROCESS = Op.PROCESS
 Outcome = Spans | bytes | InferdError
 
 
-class Job:
+class Job(Struct, eq=False):
     """A call that has been accepted."""
 
-    __slots__ = ("arrived", "call", "input", "seat")
-
-    def __init__(self, seat: "Seat", call: Call, spans: Spans) -> None:
-        self.seat = seat
-        self.call = call
-        self.input = Borrowed(spans)
-        self.arrived = monotonic()
+    seat: "Seat"
+    call: Call
+    input: Borrowed
+    arrived: float
 
 
 class Seat:
@@ -215,7 +213,14 @@ class Seat:
         except errors.InvalidInput as error:
             self.reply(call.id, error)
             return
-        queue = self.queue
+        job = Job(self, call, Borrowed(spans), monotonic())
+        if self._host.idle and not self.queue and not self.behind and job.arrived < call.deadline:
+            self._host.run_now(job)
+        else:
+            self._enqueue(job)
+
+    def _enqueue(self, job: Job) -> None:
+        queue, call = self.queue, job.call
         if queue and self.order.request.latest_only and call.op is _PROCESS:
             for older in [each for each in queue if each.call.op is _PROCESS]:
                 self.drop(older, errors.Superseded("a newer request took this one's place"))
@@ -223,7 +228,7 @@ class Seat:
         if room <= 0 and (room < 0 or call.op is not Op.RELEASE):
             self.reply(call.id, errors.QueueFull(f"max_in_flight is {self._limit}"))
         elif not self.ended:
-            queue.append(Job(self, call, spans))
+            queue.append(job)
             self._words[page.QUEUED] += 1
             self._host.scheduler.add(self, self.priority)
 

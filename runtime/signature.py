@@ -14,14 +14,19 @@ class Signature:
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._specs = [(spec, np.dtype(spec.dtype)) for spec in specs]
+        self._accepted: list[object] | None = None  # the types and shapes of the latest call
 
     def check(self, values: Sequence[Any]) -> list[NDArray[Any]]:
+        if [type(v) is np.ndarray and (v.dtype, v.shape) for v in values] == self._accepted:
+            return list(values)
         if len(values) != len(self._specs):
             wanted = ", ".join(f"{spec.name!r} ({describe(spec)})" for spec, _ in self._specs)
             raise InvalidInput(
                 f"the model takes {len(self._specs)} inputs, {wanted}; given were {len(values)}"
             )
-        return [_check(value, *spec) for value, spec in zip(values, self._specs, strict=True)]
+        arrays = [_check(value, *spec) for value, spec in zip(values, self._specs, strict=True)]
+        self._accepted = [(array.dtype, array.shape) for array in arrays]
+        return arrays
 
 
 def describe(spec: TensorSpec) -> str:
@@ -31,8 +36,6 @@ def describe(spec: TensorSpec) -> str:
 
 
 def _check(value: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if type(value) is np.ndarray and value.dtype == dtype and value.shape == spec.shape:
-        return value
     if not isinstance(value, np.ndarray | np.generic):
         given = f"a {type(value).__name__}, not an array"
     else:

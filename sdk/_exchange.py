@@ -130,7 +130,7 @@ class Exchange:
         connection.check_open()  # before the lock, which a fork may have copied while it was held
         memory = connection.memory
         staged = memory.stage(spans, opened is not None and opened.trust_named_segments)
-        call = Pending(op, option, spans, staged, timeout)
+        call = Pending(op, option, spans, staged, timeout, monotonic() + timeout)
         if memory.trace:
             call.origin = caller()
         return call
@@ -148,7 +148,7 @@ class Exchange:
                 f"which is the max_in_flight of engine {self.engine!r}"
             )
         call.id = next(self._ids)
-        lend(call.lent)
+        lend(call, call.lent)
         self._calls[call.id] = call
         self._send(call)
         self._busy = True

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from time import monotonic
 from typing import Any
+
+from msgspec import Struct
 
 from inferd.ipc.block import Spans, end_loan
 from inferd.ipc.datainfo import DataInfo
@@ -45,45 +46,26 @@ class ResultFuture(Future[DataInfo]):
         super().add_done_callback(fn)
 
 
-class Pending:
+class Pending(Struct, eq=False):
     """The ending and the loan are apart: a call that times out has ended, but is still lent."""
 
-    __slots__ = (
-        "ended",
-        "future",
-        "id",
-        "lent",
-        "losses",
-        "op",
-        "option",
-        "origin",
-        "outcome",
-        "sent",
-        "staged",
-        "timeout",
-        "until",
-    )
-
-    def __init__(
-        self, op: Op | None, option: int | str, lent: Spans, staged: Spans, timeout: float
-    ) -> None:
-        self.op = op  # None only waits for the session to be ready
-        self.option = option
-        self.lent = lent  # what the caller passed
-        self.staged = staged  # what is sent
-        self.timeout = timeout
-        self.until = monotonic() + timeout
-        self.id = 0
-        self.origin: str | None = None
-        self.sent = False
-        self.losses = 0  # workers that died under it
-        self.ended = False
-        self.outcome: Outcome | None = None  # for a caller that reads its own reply
-        self.future: ResultFuture | None = None  # for all others
+    op: Op | None  # None only waits for the session to be ready
+    option: int | str
+    lent: Spans  # what the caller passed
+    staged: Spans  # what is sent
+    timeout: float
+    until: float
+    id: int = 0
+    origin: str | None = None
+    sent: bool = False
+    losses: int = 0  # workers that died under it
+    ended: bool = False
+    outcome: Outcome | None = None  # for a caller that reads its own reply
+    future: ResultFuture | None = None  # for all others
 
     def take_back(self) -> None:
         """No worker can read the input any more."""
-        end_loan(self.lent)
+        end_loan(self)
         self.lent = self.staged = ()
 
     def end(self, outcome: Outcome) -> None:

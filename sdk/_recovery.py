@@ -249,11 +249,11 @@ class RecoveringExchange(Exchange):
             return
         op, option, spans = self._replay.popleft()
         try:
-            step = Pending(op, option, (), self.connection.memory.stage(spans, False), _FOREVER)
+            staged = self.connection.memory.stage(spans, False)
         except InferdError as error:
             self._fail_all(error)
             return
-        step.id = next(self._ids)
+        step = Pending(op, option, (), staged, _FOREVER, _FOREVER, next(self._ids))
         step.future = ResultFuture(self.connection.callbacks)
         step.future.when_done(lambda done: self._on_replayed(op, done))
         self._step = self._calls[step.id] = step

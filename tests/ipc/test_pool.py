@@ -65,7 +65,7 @@ class Ownership(RuleBasedStateMachine):
         key, buffer = next(self.numbers), self.owned.get(number)
         if buffer is not None and kind == "loan":
             self.loans[key] = (number, buffer.spans())
-            lend(buffer.spans())
+            lend(key, buffer.spans())
         elif buffer is not None:
             self.views[key] = (number, (buffer.array() if kind == "array" else buffer.data)[1:])
         return key
@@ -74,7 +74,8 @@ class Ownership(RuleBasedStateMachine):
     def let_go(self, key):
         self.views.pop(key, None)
         if key in self.loans:
-            end_loan(self.loans.pop(key)[1])
+            del self.loans[key]
+            end_loan(key)
 
     @rule()
     def time_passes(self):
@@ -100,7 +101,8 @@ class Ownership(RuleBasedStateMachine):
         for number in list(self.owned):
             self.free(number)
         self.views.clear()
-        self.loans.clear()
+        while self.loans:
+            end_loan(self.loans.popitem()[0])
         self.time_passes()
         self.time_passes()
         assert self.pool.size == 0
