@@ -4,6 +4,7 @@ Values come in as they are stored. Each operation removes its inputs' zero point
 result, which `rescale` and `finish` bring into the OFM's type.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +20,17 @@ from inferd.plugins.ethosu.operations import (
     Scale,
     Sliding,
 )
+from inferd.plugins.ethosu.registers import bits
 from inferd.sdk import InvalidInput
 
 Array = NDArray[Any]
 
 _INT32 = np.iinfo(np.int32)
+
+# The built-in sigmoid and tanh interpolate between 256 points of the sigmoid, 1/24 apart, as
+# TFLite's 16-bit kernels do. The points whose bits are set here lie one step above the curve.
+_RAISED = 0x800000000000000000000000000000800011009020440005C0467BAEFA7BD110
+_SIGMOID = np.array([round(65536 / (1 + math.exp(-i / 24))) + bits(_RAISED, i) for i in range(256)])
 
 
 def rescale(values: Array, multiplier: Array | int, shift: Array | int, rounding: str) -> Array:
@@ -52,6 +59,8 @@ def finish(op: Computation, values: Array, table: Array | None) -> Array:
     """Add the zero point, clamp, and look up."""
     if op.output.clamp_type == "int32":
         return np.clip(values, _INT32.min, _INT32.max).astype(np.int32)
+    if op.output.activation in ("tanh", "sigmoid"):
+        values = _squashed(values, op.output.activation)
     limits, (low, high) = np.iinfo(op.output.clamp_type), op.output.clamp
     values = np.clip(values + op.ofm.zero_point, max(low, limits.min), min(high, limits.max))
     if table is not None:
@@ -154,6 +163,17 @@ def _shifted(op: Elementwise, values: Array, amounts: Array) -> Array:
     if result.min() < _INT32.min or result.max() > _INT32.max:
         raise InvalidInput("the emulator does not implement a left shift that overflows 32 bits")
     return result
+
+
+def _squashed(values: Array, function: str) -> Array:
+    """The input counts in steps of 1/12288, and the result in steps of 1/32768."""
+    width = 8 if function == "tanh" else 9  # tanh(x) is 2 * sigmoid(2 * x) - 1
+    index, rest = np.divmod(np.minimum(np.abs(values), 255 << width), 1 << width)
+    curve = (_SIGMOID[index] << width) + rest * np.diff(_SIGMOID, append=0)[index]
+    if function == "tanh":
+        return np.asarray(np.sign(values) * (curve - (1 << 23) + 128 >> 8))
+    upper = np.where(index == 255, 32767, curve + 512 >> 10)
+    return np.where(values < 0, 32768 - upper, upper)
 
 
 def _centred(stored: Array | None, source: FeatureMap | Scalar, dtype: Any = np.int64) -> Array:

@@ -68,10 +68,13 @@ class Npu(Device):
                 "it is not compiled yet, so the engine needs an `accelerator`, "
                 'such as "ethos-u65-256"'
             )
-        ignored = [*self._vela.get("ignore_ops", ()), *miscompiled(graph)]
-        settings = self._vela | {"ignore_ops": ignored}
-        with loading(), Client(target.service_dir) as client, Codegen(client) as codegen:
-            compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, settings)
+        avoided = miscompiled(graph)
+        settings = self._vela | {"ignore_ops": [*self._vela.get("ignore_ops", ()), *avoided]}
+        try:
+            with Client(target.service_dir) as client, Codegen(client) as codegen:
+                compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, settings)
+        except InvalidInput as error:
+            raise LoadFailed(". ".join([str(error), *avoided.values()])) from None
         self.origin = Origin(graph, compilation)
         return compilation.model
 
@@ -99,7 +102,9 @@ class EmulatedJob:
     @cached_property
     def replay(self) -> Emulator:
         """Works on `earlier`."""
-        return self._on(self.earlier)
+        twin = self._on(self.earlier)
+        twin.weights = self._emulator.weights  # decoding them takes longer than ten runs
+        return twin
 
     def _on(self, arena: NDArray[np.uint8]) -> Emulator:
         program = self._program

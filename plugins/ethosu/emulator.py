@@ -47,7 +47,7 @@ class Emulator:
         self.memory = Memory(regions, payload.accelerator.shram_size)
         # Weights pass through buffers that are reused, so it is their content that is cached.
         convolutions = sum(isinstance(op, Convolution) for op in self.operations)
-        self._weights = lru_cache(convolutions)(_weights)
+        self.weights = lru_cache(convolutions)(_weights)
         self._steps: list[tuple[Operation, _Step]] = []
         for op in self.operations:
             with _blaming(op):
@@ -71,15 +71,9 @@ class Emulator:
             yield op, inputs, output
 
     def _copy(self, op: Dma) -> _Step:
-        shape = (*op.count, op.source.length)
-        _check_size(shape)
-        source, destination = (
-            self.memory.view(end.region, end.address, "uint8", shape, (*strides, 1), write)
-            for end, strides, write in (
-                (op.source, op.source_strides, False),
-                (op.destination, op.destination_strides, True),
-            )
-        )
+        if op.count != (1, 1):
+            raise InvalidInput("the emulator does not implement a DMA in two or three dimensions")
+        source, destination = self.memory.range(op.source), self.memory.range(op.destination, True)
 
         def step() -> tuple[Sequence[Array], Array]:
             destination[...] = data = source.copy()
@@ -122,7 +116,7 @@ class Emulator:
 
         def compute(ifm: Array) -> Array:
             if isinstance(op, Convolution):
-                weights = self._weights(tuple(each.tobytes() for each in streams), orders)
+                weights = self.weights(tuple(each.tobytes() for each in streams), orders)
                 total = arithmetic.convolve(op, ifm, *weights)
             else:
                 total = arithmetic.pool(op, ifm)
@@ -148,8 +142,8 @@ class Emulator:
 
 def _unimplemented(op: Computation) -> str | None:
     output = op.output
-    if output.activation in ("tanh", "sigmoid"):
-        return f"the built-in {output.activation} activation"
+    if output.activation in ("tanh", "sigmoid") and op.ofm.dtype != "int16":
+        return f"the built-in {output.activation} activation for {op.ofm.dtype}"
     if output.activation == "table" and (output.clamp_type, op.ofm.dtype) not in (
         ("int8", "int8"),
         ("uint8", "uint8"),

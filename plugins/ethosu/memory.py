@@ -41,8 +41,8 @@ class Memory:
             raise InvalidInput(f"it writes {name}, which is read-only")
         return np.ndarray(shape, dtype, data, address, strides)
 
-    def range(self, where: Range) -> NDArray[np.uint8]:
-        return self.view(where.region, where.address, "uint8", (where.length,), (1,))
+    def range(self, where: Range, write: bool = False) -> NDArray[np.uint8]:
+        return self.view(where.region, where.address, "uint8", (where.length,), (1,), write)
 
 
 class Mapped:

@@ -202,3 +202,23 @@ ALL = (
     *(squared_difference, reduce, arg_max, concatenate, split, pack, pad, strided_slice, transpose),
     *(reverse, tile, resize, transposed_convolution, matrix_product, through_floats),
 )
+
+
+def lstm(net, x):
+    """Three axes, and two variables. It has no reference of its own."""
+    units, sizes = 7, [x.shape[2]] * 4 + [7] * 4
+    gates = [net.value(net.noise((units, size)), 0.004, 0, True) for size in sizes]
+    biases = [net.value(np.zeros(units, "int32"), 0.004 * x.scale, 0, True) for _ in range(4)]
+    hidden = net.value(np.zeros((1, units), "int8"), 0.006, -5)
+    cell = net.value(np.zeros((1, units), "int16"), 2**-12)
+    y = net.value(np.zeros((*x.shape[:2], units), "int8"), *like(hidden))
+    for variable in (hidden, cell):
+        net.graph.graph.tensors[variable.index].isVariable = True
+    inputs = [x, *gates, *[None] * 3, *biases, None, None, hidden, cell, *[None] * 4]
+    indices, kind = [v.index if v else -1 for v in inputs], "UnidirectionalSequenceLSTM"
+    node = net.graph.operator(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM", indices, [y.index], kind, fusedActivationFunction=4
+    )
+    inner = [net.value(np.zeros(0, "float32")) for _ in range(4)]
+    node.intermediates = [v.index for v in (*inner, net.value(np.zeros(0, "int8"), *like(hidden)))]
+    return y

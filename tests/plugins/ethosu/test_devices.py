@@ -94,3 +94,10 @@ def test_any_damage_gives_an_answer_or_a_clear_error(on_npu, small, compiled, tm
         except InferdError:
             refusals += 1
     assert 0 < refusals < 60
+
+
+def test_an_operator_that_is_kept_from_vela_is_explained(on_npu, tmp_path):
+    net = networks.Network(0, "uint8")
+    operators.transpose(net, net.input((1, 2, 3, 4)))
+    with pytest.raises(LoadFailed, match="Vela compiles the transposition of uint8 wrongly"):
+        on_npu(net.save(tmp_path / "m.tflite"), "ethos-u65-256")

@@ -108,3 +108,28 @@ def test_a_model_that_came_compiled_shows_its_operations_and_outputs(on_npu, sma
     assert {each.part_of for each in operations} == {last.name}
     np.testing.assert_array_equal(operations[-1].outputs[0][1], result[0])
     np.testing.assert_array_equal(last.outputs[0][1], result)
+
+
+@pytest.mark.parametrize("scale", [2**-12, 2**-11, 0.00031])
+@pytest.mark.parametrize("name", ["TANH", "LOGISTIC", "EXP"])
+def test_curves_at_every_16_bit_value(load, name, scale):
+    net = Network(0, "int16")
+    x = net.input((1, 64, 64, 16), (scale / 8 if name == "EXP" else scale, 0))
+    x.sample[...] = np.arange(-32768, 32768).reshape(x.shape)
+    net.other(name, [x], x.shape, (2**-12 if name == "EXP" else 2**-15, 0))
+    net.check(load(net))
+
+
+def test_each_session_of_an_lstm_has_its_own_state(on_npu, tmp_path):
+    """LiteRT computes the gates in another way, so it agrees only to within a step."""
+    net = Network(0)
+    x = net.input((1, 3, 5))
+    path = net.graph.save(tmp_path / "lstm.tflite", [x.index], [operators.lstm(net, x).index])
+    answers = []
+    for model in (on_npu(path, "ethos-u65-256"), on_npu(path, device="cpu")):
+        first, second = Watched(), Watched()
+        answers.append([model.run([x.sample], each)[0] for each in (first, first, second, first)])
+    npu, cpu = np.array(answers, int)
+    assert np.abs(npu - cpu).max() <= 1
+    assert np.abs(npu[0] - npu[1]).max() > 2
+    np.testing.assert_array_equal(npu[0], npu[2])
