@@ -1,4 +1,4 @@
-"""Dumping a session's requests, in its worker. `sdk/_dump_records.py` has what is sent.
+"""Dumping a session's requests, in its worker. `sdk/dump/_records.py` has what is sent.
 
 Nothing here waits for the client. Half of the engine's `dump_memory` is a window of shared memory,
 which is refilled as the client frees pieces. While a dump does not fit, that one session's queue
@@ -24,7 +24,7 @@ from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.messages import Dump, TensorSpec, pack
 from inferd.runtime.log import log
 from inferd.runtime.seat import Seat
-from inferd.sdk._dump_records import LayerRecord, Notice, TensorRecord, slices, statistics
+from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord, slices, statistics
 from inferd.sdk.plugin import Callback, Layer, Request, Response
 
 if TYPE_CHECKING:

@@ -1,4 +1,7 @@
-"""Where the dumps of each session of this process go. Every client imports this, so it is light."""
+"""Where the dumps of each session of this process go.
+
+Every client imports this, so it stands outside `inferd.sdk.dump`, which is slower to import.
+"""
 
 import os
 import threading
@@ -7,8 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from inferd.sdk._dump_tap import Destination
     from inferd.sdk._exchange import Exchange
+    from inferd.sdk.dump._tap import Destination
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Routes:
             given = ranked if any(ranked) else [self.unconfigured]
             found = next((each for each in given if each and each.selection(exchange.engine)), None)
             if found is not None and exchange.tap is None:
-                from inferd.sdk._dump_tap import Tap
+                from inferd.sdk.dump._tap import Tap
 
                 exchange.tap = Tap(exchange)
             if exchange.tap is not None:

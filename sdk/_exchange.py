@@ -24,7 +24,7 @@ from inferd.sdk._pending import Pending, ResultFuture
 
 if TYPE_CHECKING:
     from inferd.sdk._connection import Connection
-    from inferd.sdk._dump_tap import Tap
+    from inferd.sdk.dump._tap import Tap
 
 _PROCESS, _SET_OPTION = Op.PROCESS, Op.SET_OPTION
 

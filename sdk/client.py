@@ -50,7 +50,7 @@ class Client(Allocator):
         self.timeout = seconds(timeout)
         self._dump = None
         if dump is not None:
-            from inferd.sdk._dump_files import Files
+            from inferd.sdk.dump._files import Files
 
             self._dump = Files.of(dump)
         quota = min(2**30, physical_memory() // 4) if quota is None else quota

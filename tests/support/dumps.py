@@ -3,8 +3,8 @@
 import numpy as np
 
 from inferd.plugins.tflite import reader
-from inferd.sdk._dump_format import file_name, header
-from inferd.sdk._dump_records import LayerRecord, TensorRecord
+from inferd.sdk.dump._format import file_name, header
+from inferd.sdk.dump._records import LayerRecord, TensorRecord
 
 
 def tensor(name, values, dtype=None, scale=None, zero_point=0):

@@ -8,8 +8,8 @@ from enum import Enum
 import numpy as np
 
 from inferd.sdk import InvalidInput
-from inferd.sdk._dump_format import StoredLayer, StoredTensor
-from inferd.sdk._dump_records import statistics
+from inferd.sdk.dump._format import StoredLayer, StoredTensor
+from inferd.sdk.dump._records import statistics
 from inferd.tools.dump import rounding
 from inferd.tools.dump.folder import Run
 from inferd.tools.dump.metrics import Metrics, measure, pairs, real

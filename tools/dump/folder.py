@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferd.sdk import InvalidInput
-from inferd.sdk._dump_format import FILE_NAME, StoredLayer, open_layer
+from inferd.sdk.dump._format import FILE_NAME, StoredLayer, open_layer
 
 _MOST_NAMED = 10
 

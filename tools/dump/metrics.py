@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk._dump_format import StoredTensor
-from inferd.sdk._dump_records import slices
+from inferd.sdk.dump._format import StoredTensor
+from inferd.sdk.dump._records import slices
 
 Reals = NDArray[np.float64]
 

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from inferd.runtime.log import printable
-from inferd.sdk._dump_format import StoredLayer
+from inferd.sdk.dump._format import StoredLayer
 from inferd.tools.dump.compare import Comparison, Row, Verdict
 from inferd.tools.dump.metrics import Metrics
 

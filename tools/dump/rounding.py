@@ -7,7 +7,7 @@ a tie. Later layers then get other inputs, and a fault in one of them must not h
 
 import numpy as np
 
-from inferd.sdk._dump_format import StoredLayer
+from inferd.sdk.dump._format import StoredLayer
 
 OPERATOR = "FULLY_CONNECTED"
 

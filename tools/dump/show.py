@@ -10,8 +10,8 @@ import numpy as np
 
 from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput
-from inferd.sdk._dump_format import StoredLayer, StoredTensor, safe_name
-from inferd.sdk._dump_records import statistics
+from inferd.sdk.dump._format import StoredLayer, StoredTensor, safe_name
+from inferd.sdk.dump._records import statistics
 from inferd.tools import options
 from inferd.tools.dump import report
 from inferd.tools.dump.folder import open_run

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.sdk import ConfigError, InvalidInput, dump
-from inferd.sdk._dump_config import load
-from inferd.sdk._dump_records import statistics
+from inferd.sdk.dump._config import load
+from inferd.sdk.dump._records import statistics
 from tests.support.dumps import layer, tensor, write_dump
 
 

@@ -22,7 +22,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from inferd.ipc.errors import ConfigError, InvalidInput
-from inferd.sdk._dump_records import LayerRecord, TensorRecord
+from inferd.sdk.dump._records import LayerRecord, TensorRecord
 
 VERSION = 1
 MAX_HEADER = 2**24

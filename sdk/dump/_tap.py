@@ -21,7 +21,7 @@ import msgspec
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import Dump
-from inferd.sdk._dump_records import LayerRecord, Notice, TensorRecord
+from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord
 
 if TYPE_CHECKING:
     from inferd.sdk._exchange import Exchange

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferd.ipc.messages import Dump
-from inferd.sdk import _dump_format as formats
-from inferd.sdk._dump_config import DumpConfig, Source, load
-from inferd.sdk._dump_records import LayerRecord
-from inferd.sdk._dump_tap import Body, DumpError, log, report_loss
+from inferd.sdk.dump import _format as formats
+from inferd.sdk.dump._config import DumpConfig, Source, load
+from inferd.sdk.dump._records import LayerRecord
+from inferd.sdk.dump._tap import Body, DumpError, log, report_loss
 
 #: The size of ACL's `acldumpChunk` on a 64-bit machine, without its data.
 CHUNK_HEADER = 4120

@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 
 from inferd.ipc.codec import decode
 from inferd.ipc.errors import InvalidInput
-from inferd.sdk._npu_models import (
+from inferd.sdk.client import Client
+from inferd.sdk.npu._models import (
     ACCELERATORS,
     Compilation,
     CpuOperator,
@@ -24,7 +25,7 @@ from inferd.sdk._npu_models import (
     VelaSettings,
     check_accelerator,
 )
-from inferd.sdk._npu_operations import (
+from inferd.sdk.npu._operations import (
     INTERNAL_REGION,
     ByteAlignmentError,
     ByteSizeError,
@@ -54,7 +55,6 @@ from inferd.sdk._npu_operations import (
     NpuShape3D,
     NpuTileBox,
 )
-from inferd.sdk.client import Client
 
 __all__ = [
     "ACCELERATORS",

@@ -22,12 +22,12 @@ from numpy.typing import NDArray
 
 from inferd.ipc.errors import ConfigError, InferdError, InvalidInput
 from inferd.ipc.messages import Dump, TensorSpec
-from inferd.sdk._dump_config import DumpConfig, Source, absolute, selection
-from inferd.sdk._dump_files import DumpCallback, DumpChunk, Files, outlet
-from inferd.sdk._dump_format import open_layer
-from inferd.sdk._dump_records import LayerRecord, TensorRecord
 from inferd.sdk._dump_routes import routes
-from inferd.sdk._dump_tap import Body, DumpError, is_delivering
+from inferd.sdk.dump._config import DumpConfig, Source, absolute, selection
+from inferd.sdk.dump._files import DumpCallback, DumpChunk, Files, outlet
+from inferd.sdk.dump._format import open_layer
+from inferd.sdk.dump._records import LayerRecord, TensorRecord
+from inferd.sdk.dump._tap import Body, DumpError, is_delivering
 from inferd.sdk.session import Session
 
 __all__ = [
