@@ -2,8 +2,9 @@
 
 Nothing here waits for the client. Half of the engine's `dump_memory` is a window of shared memory,
 which is refilled as the client frees pieces. While a dump does not fit, that one session's queue
-stands still. The other half is for copies of a request's tensors, which the plugin may go on to
-change. A tensor past that is held as it is, with a checksum that shows the client any change.
+stands still. The other half is for copies of the tensors of the session's requests, which the
+plugin may go on to change. A tensor past that is held as it is, with a checksum that shows the
+client any change.
 """
 
 import os
@@ -36,15 +37,33 @@ MIN_WINDOW = 2**16
 MAX_PROBLEM = 800  # characters, so that a notice fits inside its message
 
 
+class Room:
+    """The bytes left for copies. An asynchronous plugin's requests take from it in any thread."""
+
+    def __init__(self, size: int) -> None:
+        self._left, self._lock = size, threading.Lock()
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            fits = size <= self._left
+            self._left -= size * fits
+        return fits
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._left += size
+
+
 class DumpedRequest(Request):
     """Keeps the layers that the client has asked for. No failure here reaches the plugin."""
 
-    def __init__(self, plain: Request, order: Dump, step: int, room: int, plugin: str) -> None:
+    def __init__(self, plain: Request, order: Dump, step: int, room: Room, plugin: str) -> None:
         super().__init__(plain.id, plain.operation, plain.msg, plain.session, plain._pool)
         self.dumping = True
         self.order, self.step = order, step
         self.records: list[LayerRecord] = []
         self.arrays: list[NDArray[Any]] = []
+        self.copied = 0  # bytes
         self.problem = ""
         self._room, self._plugin = room, plugin
         self._wanted = None if order.layers is None else set(order.layers)
@@ -109,8 +128,8 @@ class DumpedRequest(Request):
         summary = checksum = None
         if self.order.statistics:
             summary = statistics(array)
-        elif array.nbytes <= self._room:
-            self._room -= array.nbytes
+        elif self._room.take(array.nbytes):
+            self.copied += array.nbytes
             array = array.copy()
         else:
             array, checksum = array.view(), 0  # a view, since the owner may set another shape
@@ -128,7 +147,8 @@ def _text(name: object) -> str:
 class _Body:
     """What is still to be sent of one request's dump."""
 
-    def __init__(self, listing: bytes, arrays: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, listing: bytes, arrays: Sequence[NDArray[Any]], copied: int) -> None:
+        self.copied = copied
         self.left = len(listing) + sum(array.nbytes for array in arrays)
         self._rest = memoryview(listing)
         self._parts: Iterator[NDArray[Any]] = (part for each in arrays for part in slices(each))
@@ -150,6 +170,7 @@ class Dumper:
         self._order = Dump(0)
         self._step = 0
         self._window = max(host.config.dump_memory // 2, MIN_WINDOW)
+        self._room = Room(self._window)
         self._backlog: deque[_Body] = deque()
         self._lent: list[int] = []  # the sizes of the pieces that the client holds
 
@@ -189,14 +210,14 @@ class Dumper:
             refusal = f"user {request.session.uid} may dump only if the engine sets `allow_dumps`"
             self._seat.reply(0, pack(Notice(order.id, step, 0, 0, refusal)))
             return request
-        return DumpedRequest(request, order, step, self._window, self._host.config.plugin)
+        return DumpedRequest(request, order, step, self._room, self._host.config.plugin)
 
     def _end(self, request: Request) -> None:
         if not isinstance(request, DumpedRequest) or not request.dumping:
             return
         request.seal()
         listing = pack(request.records)
-        body, request.arrays = _Body(listing, request.arrays), []
+        body, request.arrays = _Body(listing, request.arrays, request.copied), []
         problem = _text(request.problem)[:MAX_PROBLEM]
         notice = Notice(request.order.id, request.step, len(listing), body.left, problem)
         self._seat.reply(0, pack(notice))
@@ -216,6 +237,7 @@ class Dumper:
                 if lent:
                     return
                 seat.reply(0, error)  # which tells the client that no announced body will come
+                self._room.give_back(sum(body.copied for body in backlog))
                 backlog.clear()
         seat.behind = False
         self._host.resume(seat)
@@ -227,7 +249,7 @@ class Dumper:
         self._lent.append(size)
         weakref.finalize(block, self._host.loop.post, partial(self._on_freed, size))
         if not body.left:
-            self._backlog.popleft()
+            self._room.give_back(self._backlog.popleft().copied)
 
     def _on_freed(self, size: int) -> None:
         self._lent.remove(size)

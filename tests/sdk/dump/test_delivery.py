@@ -33,6 +33,7 @@ def service(tmp_path_factory):
         "one": {"plugin": "publisher"},
         "tight": {"plugin": "publisher", "dump_memory": "1 MiB", "max_in_flight": 8},
         "threaded": {"plugin": "threaded", "dump_memory": "1 MiB"},
+        "batcher": {"plugin": "batcher", "dump_memory": "1 MiB"},
         "add": {"model": add_constant(tmp_path_factory.mktemp("models") / "add.tflite")},
     }
     config = {"plugin_path": [PLUGINS], "engines": engines, "client_memory": "48 MiB"}
@@ -237,6 +238,17 @@ def test_a_loss_is_reported_and_the_answer_stands(client, engine, order, cause, 
             answer = session.infer(*order)
         assert answer is True
     assert [each.name for each in layers] == kept
+
+
+def test_concurrent_requests_share_the_room_for_copies(client):
+    with client.prepare("batcher") as session, dump.capture(session) as layers:
+        for rounds in (1, 2):
+            taken = 0
+            for future in [session.submit(b"") for _ in range(8)]:
+                with future.result() as result:
+                    taken += decode(result)[0]
+            assert 400_000 < taken < MIB // 2
+            assert [each.outputs["table"].sum() for each in layers] == [400_000] * 8 * rounds
 
 
 def test_a_dump_with_no_shared_memory_left_is_reported(client):

@@ -1,4 +1,6 @@
 import threading
+import tracemalloc
+from functools import partial
 
 import numpy as np
 
@@ -47,3 +49,23 @@ class Threaded(Plugin):
         if decode(request.msg)[0] == "raise":
             run(request)
         threading.Thread(target=lambda: callback(run(request))).start()
+
+
+@plugin_interface_impl(name="batcher", version=1, api="1.0")
+class Batcher(Plugin):
+    """Publishes one array for each of eight requests, then tells each what memory that took."""
+
+    concurrency = 8
+
+    def load(self, context):
+        self.callbacks, self.table = [], np.ones(400_000, "uint8")
+        tracemalloc.start()
+
+    def async_process(self, request, callback):
+        before = tracemalloc.get_traced_memory()[0]
+        request.publish("table", self.table)
+        taken = tracemalloc.get_traced_memory()[0] - before
+        self.callbacks.append(partial(callback, Response(request.encode(taken))))
+        if len(self.callbacks) == self.concurrency:
+            while self.callbacks:
+                self.callbacks.pop()()
