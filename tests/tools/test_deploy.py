@@ -12,6 +12,8 @@ from inferd.plugins.ethosu.payload import Payload
 from inferd.sdk import Service
 from inferd.tools.cli import main
 from tests.plugins.codegen.models import chain, two_ways
+from tests.plugins.ethosu.networks import Network
+from tests.plugins.ethosu.operators import lstm
 from tests.support.tflite import run_in_process
 
 U55, U65 = "--accelerator=ethos-u55-128", "--accelerator=ethos-u65-512"
@@ -161,6 +163,14 @@ def test_what_cannot_be_a_library_is_refused(cli, tmp_path):
     assert "static_lib" in cli("deploy", model, U55, "--format=static", status=1)
     assert "give --accelerator" in cli("deploy", model, status=2)
     assert set(tmp_path.iterdir()) == {model, mixed}
+
+
+def test_a_model_with_state_is_refused(cli, tmp_path):
+    net = Network(0)
+    x = net.input((1, 3, 5))
+    model = net.graph.save(tmp_path / "lstm.tflite", [x.index], [lstm(net, x).index])
+    assert "a library cannot hold state" in cli("deploy", model, U55, status=1)
+    assert list(tmp_path.iterdir()) == [model]
 
 
 def test_a_format_can_be_anyones_plugin(cli, tmp_path):
