@@ -1,5 +1,6 @@
 """The plugin behind the engine `npu-codegen`. `inferd.sdk.npu` is its client."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -27,7 +28,8 @@ from inferd.sdk.plugin import (
 class NpuCodegen(Plugin):
     """Each call is a function, whose annotations are the schema of its arguments.
 
-    A keyword-only `bulk` gets the model or the array that travels beside them.
+    A keyword-only `bulk` gets the model or the array that travels beside them, and `caller` the
+    client's pid, which is 0 if it is in a namespace that we cannot see.
     """
 
     stateless = True
@@ -54,11 +56,12 @@ class NpuCodegen(Plugin):
     def sync_process(self, request: Request) -> Response:
         match self._calls.get(request.operation), decode(request.msg):
             case function, (bytes(packed), bulk) if function is not None:
-                return Response(request.encode(_apply(function, packed, bulk)))
+                result = _apply(function, packed, bulk=bulk, caller=request.session.pid)
+                return Response(request.encode(result))
         raise InvalidInput("this is no call of the codegen engine; its client is inferd.sdk.npu")
 
     def _compile(
-        self, accelerator: str, table: dict[str, Any], deadline: float, *, bulk: Any
+        self, accelerator: str, table: dict[str, Any], deadline: float, *, bulk: Any, caller: int
     ) -> tuple[Files, bool]:
         if not isinstance(bulk, bytes):
             raise InvalidInput(f"a model is given as bytes, not as {type(bulk).__name__}")
@@ -66,31 +69,33 @@ class NpuCodegen(Plugin):
         key = key_of(bulk, self._versions, settings)
         if self._cache and (files := self._cache.get(key)):
             return files, True
-        files = self._vela.compile({"model.tflite": bulk}, {**settings, "deadline": deadline})
+        limits = {"deadline": deadline, "caller": caller}
+        files = self._vela.compile({"model.tflite": bulk}, settings | limits)
         if self._cache:
             self._cache.put(key, files)
         return files, False
 
 
-def _apply(function: Callable[..., object], packed: bytes, bulk: object) -> object:
-    names, decoder, takes_bulk = _schema(function)
+def _apply(function: Callable[..., object], packed: bytes, **extras: object) -> object:
+    names, decoder, keywords = _schema(function)
     try:
         arguments = decoder.decode(packed)
     except msgspec.DecodeError as error:
         problem, _, where = str(error).partition(" - at `$[")
         index, _, path = where.rstrip("`").partition("]")
         raise InvalidInput(f"{names[int(index)]}{path}: {problem}" if index else problem) from None
-    return function(*arguments, bulk=bulk) if takes_bulk else function(*arguments)
+    return function(*arguments, **{name: extras[name] for name in keywords})
 
 
 @cache
 def _schema(
     function: Callable[..., object],
-) -> tuple[list[str], msgspec.msgpack.Decoder[Any], bool]:
+) -> tuple[list[str], msgspec.msgpack.Decoder[Any], list[str]]:
     hints = get_type_hints(function, include_extras=True)
-    names = [name for name in hints if name not in ("bulk", "return")]
+    keywords = inspect.getfullargspec(function).kwonlyargs
+    names = [name for name in hints if name not in (*keywords, "return")]
     kind = tuple[*(hints[name] for name in names)]  # type: ignore[misc,valid-type]
-    return names, msgspec.msgpack.Decoder(kind, dec_hook=_real), "bulk" in hints
+    return names, msgspec.msgpack.Decoder(kind, dec_hook=_real), keywords
 
 
 def _real(_: type, value: object) -> object:

@@ -12,28 +12,37 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import wait
 from typing import IO, Any, NoReturn
 
 import msgspec
 
-from inferd.sdk import DeadlineExceeded, InvalidInput, LimitExceeded
+from inferd.sdk import Cancelled, DeadlineExceeded, InvalidInput, LimitExceeded
 
 
 def memory_file() -> IO[bytes]:
     return os.fdopen(os.memfd_create("inferd-codegen"), "w+b")
 
 
-def run_forked(work: Callable[[], Any], deadline: float) -> tuple[Any, str]:
-    """What `work` returns, by way of MessagePack, and what it prints. The clock is monotonic."""
+def run_forked(work: Callable[[], Any], deadline: float, caller: int = 0) -> tuple[Any, str]:
+    """What `work` returns, by way of MessagePack, and what it prints.
+
+    It is stopped at `deadline`, on the monotonic clock, or when the process `caller` ends.
+    """
     sys.stdout.flush()
     with memory_file() as answer, memory_file() as printed:
         pid = os.fork()
         if pid == 0:
             _child(work, deadline, answer, printed)
+        abandoned = caller and _ends_first(caller, pid)
+        if abandoned:
+            os.kill(pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         answer.seek(0)
         printed.seek(0)
         result, log = answer.read(), printed.read().decode(errors="replace")
+    if abandoned:
+        raise Cancelled("Vela was stopped, because its client has ended")
     if status == -signal.SIGALRM:
         raise DeadlineExceeded("Vela had not finished by the deadline")
     if status == -signal.SIGKILL:
@@ -45,6 +54,19 @@ def run_forked(work: Callable[[], Any], deadline: float) -> tuple[Any, str]:
     if error is not None:
         raise InvalidInput(f"Vela: {error}")
     return value, log
+
+
+def _ends_first(caller: int, child: int) -> bool:
+    watched: list[int] = []
+    try:
+        watched.append(os.pidfd_open(child))
+        watched.append(os.pidfd_open(caller))
+        return watched[0] not in wait(watched)
+    except ProcessLookupError:
+        return True
+    finally:
+        for descriptor in watched:
+            os.close(descriptor)
 
 
 def _child(

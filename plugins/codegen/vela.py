@@ -31,7 +31,7 @@ _MOST_NAMED = 8  # operators in one error message
 class Vela(Jit):
     """Takes one TFLite file. The settings are `accelerator` and those of `VelaSettings`.
 
-    With `deadline`, a time on the monotonic clock, it gives up then.
+    It gives up at `deadline`, on the monotonic clock, and when the process `caller` ends.
     """
 
     @classmethod
@@ -49,12 +49,12 @@ class Vela(Jit):
         (model,) = sources.values()
         table = dict(settings)
         accelerator = check_accelerator(table.pop("accelerator", None))
-        deadline = table.pop("deadline", math.inf)
+        deadline, caller = table.pop("deadline", math.inf), table.pop("caller", 0)
         checked = VelaSettings.of(table)
         source = read_model(model)
         if any(node.operator == "ethos-u" for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
-        result, log = run_forked(lambda: _run(model, accelerator, checked), deadline)
+        result, log = run_forked(lambda: _run(model, accelerator, checked), deadline, caller)
         compiled, figures, tables = result
         on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, checked)
         if not figures["npu_operations"]:

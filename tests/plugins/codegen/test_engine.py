@@ -1,6 +1,8 @@
 """The codegen worker as a member of the pool."""
 
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -35,6 +37,16 @@ def model(tmp_path_factory):
     return chain(path, *["CONV_2D"] * 4, depth=64).read_bytes()
 
 
+def stop_a_child(worker):
+    with suppress(psutil.NoSuchProcess):
+        for child in worker.children():
+            child.suspend()
+            wait_until(lambda c=child: c.status() in ("stopped", "zombie"))
+            if child.status() == "stopped":
+                return child
+    return None
+
+
 @contextmanager
 def stopped_compiler(codegen, model):
     """A compilation's future, and the process that was stopped in the middle of it."""
@@ -46,21 +58,12 @@ def stopped_compiler(codegen, model):
             done = codegen.compile(model, U55)
         return done
 
-    def catch():
-        with suppress(psutil.NoSuchProcess):
-            for child in worker.children():
-                child.suspend()
-                wait_until(lambda c=child: c.status() in ("stopped", "zombie"))
-                if child.status() == "stopped":
-                    caught.append(child)
-        return caught
-
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(compile_until_caught)
         try:
-            (compiler,) = wait_until(catch)
+            caught.append(wait_until(lambda: stop_a_child(worker)))
             enough.set()
-            yield future, compiler
+            yield future, caught[0]
         finally:
             enough.set()
             for each in caught:
@@ -107,6 +110,29 @@ def test_the_workers_death_ends_its_compiler(codegen, model):
         wait_until(lambda: is_gone(compiler))
     with pytest.raises(WorkerDied):
         future.result()
+    assert codegen.compile(model, U55).model
+
+
+CLIENT = """
+import sys
+from inferd.sdk import Client, npu
+codegen, model = npu.Codegen(Client(sys.argv[1])), sys.stdin.buffer.read()
+while True:
+    codegen.compile(model, "ethos-u55-128")
+"""
+
+
+def test_a_clients_death_ends_its_compiler(service, codegen, model):
+    worker = psutil.Process(worker_pid(codegen.session.client, "npu-codegen"))
+    command = [sys.executable, "-P", "-c", CLIENT, service.dir]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as client:
+        try:
+            client.stdin.write(model)
+            client.stdin.close()
+            compiler = wait_until(lambda: stop_a_child(worker))
+        finally:
+            client.kill()
+    wait_until(lambda: is_gone(compiler))
     assert codegen.compile(model, U55).model
 
 
