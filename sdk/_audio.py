@@ -1,25 +1,20 @@
 """From audio as people hold it to the PCM that an engine takes."""
 
-import re
+import array
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferd.ipc.datainfo import Data, DataInfo
-from inferd.ipc.errors import InvalidInput, LimitExceeded
+from inferd.ipc.errors import InvalidInput
 from inferd.sdk._extras import require
 
 RATES = range(4000, 384_001)
-MAX_SECONDS = 4 * 3600  # of a file
+BLOCK = 2**16  # samples that are converted at a time
 
 _FULL_SCALE = 32768
-_BLOCK = 2**16  # samples that are converted at a time
-_SHORT_DATA = re.compile(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
-_UNKNOWN_LENGTH = 0x7F00_0000  # a recorder that writes to a pipe declares 2 GiB or so
 
 
 class Converter:
@@ -38,7 +33,7 @@ class Converter:
 
     def convert(self, audio: Data) -> Iterator[bytes]:
         frames = self._frames(audio)
-        step = max(_BLOCK // self._channels, 1)
+        step = max(BLOCK // self._channels, 1)
         for start in range(0, len(frames), step):
             block = frames[start : start + step]
             if block.dtype == "<i2" and self._channels == 1 and self._resampler is None:
@@ -63,7 +58,7 @@ class Converter:
 
     def _frames(self, audio: Data) -> NDArray[Any]:
         channels = self._channels
-        if isinstance(audio, memoryview) and audio.itemsize > 1:
+        if isinstance(audio, memoryview | array.array) and audio.itemsize > 1:
             audio = np.asarray(audio)
         if isinstance(audio, bytes | bytearray | memoryview | DataInfo):
             raw = self._partial + bytes(audio)
@@ -84,38 +79,3 @@ class Converter:
         if audio.dtype.kind == "f" and not (peak := np.abs(audio).max(initial=0)) <= 16:
             raise InvalidInput(f"float samples go from -1 to 1, and one is {peak:g}")
         return frames
-
-
-def read_audio(path: Path, rate: int) -> Iterator[bytes]:
-    """A sound file as 16-bit mono at `rate`, a little at a time."""
-    with _opened(path) as sound:
-        converter = Converter(sound.samplerate, sound.channels, rate)
-        if sound.frames > MAX_SECONDS * sound.samplerate:
-            raise LimitExceeded(
-                f"{path} plays for {sound.frames / sound.samplerate:.0f} s, past the limit of "
-                f"{MAX_SECONDS} s; feed longer audio in chunks"
-            )
-        # libsndfile reads what there is of a file that is cut short, and only notes it in its log.
-        if (short := _SHORT_DATA.search(sound.extra_info)) and (
-            int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH
-        ):
-            raise InvalidInput(f"it is cut short, with {short[2]} of {short[1]} bytes of audio")
-        if not sound.frames:
-            raise InvalidInput("it holds no audio")
-        while len(block := sound.read(_BLOCK // sound.channels, "float32", always_2d=True)):
-            yield from converter.convert(block)
-        yield converter.finish()
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    soundfile = require("soundfile", "audio")
-    try:
-        with path.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
-            yield sound
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    except soundfile.LibsndfileError as error:
-        raise InvalidInput(f"{path} is not usable audio: {error.error_string}") from None
-    except InvalidInput as error:
-        raise InvalidInput(f"{path} is not usable audio: {error}") from None

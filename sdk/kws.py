@@ -24,7 +24,8 @@ from inferd.sdk import (
     decode,
     encode,
 )
-from inferd.sdk._audio import Converter, read_audio
+from inferd.sdk._audio import Converter
+from inferd.sdk._sound_files import read_audio
 
 __all__ = ["BEGIN", "END", "PLUGIN", "Detection", "KeywordSpotter"]
 
