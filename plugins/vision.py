@@ -136,7 +136,8 @@ def _geometry(spec: TensorSpec, settings: Settings) -> tuple[bool, int, tuple[in
     takes = f"the model takes {describe(spec)}"
     if len(shape) not in (3, 4) or shape[:-3] not in ((), (1,), (None,)):
         raise LoadFailed(f"{takes}, which is not one image")
-    channels = {"nhwc": shape[-1], "nchw": shape[-3]}
+    free = 3 if settings.layout else 0  # some exporters leave even the number of channels open
+    channels = {"nhwc": shape[-1] or free, "nchw": shape[-3] or free}
     layouts = [
         name
         for name, count in channels.items()
@@ -150,7 +151,7 @@ def _geometry(spec: TensorSpec, settings: Settings) -> tuple[bool, int, tuple[in
     size = settings.size or (width or 0, height or 0)
     if not all(size) or width not in (None, size[0]) or height not in (None, size[1]):
         raise LoadFailed(f"{takes}; set the option `size` to a [width, height] that fits")
-    return planar, channels[layouts[0]] or 0, size
+    return planar, channels[layouts[0]], size
 
 
 def _stated_range(spec: TensorSpec) -> tuple[float, float]:

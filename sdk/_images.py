@@ -1,5 +1,7 @@
 """From pictures as people hold them to 8-bit grey or RGB."""
 
+from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -43,16 +45,31 @@ def read_image(path: Path, least: int) -> Pixels:
 
 
 def from_pillow(image: Any) -> Pixels:
-    """As a viewer shows it: upright, and on white."""
+    """As a viewer shows it: upright, in sRGB, and on white."""
     # Pillow gives a PGM of 16 bits the same mode as 32-bit integers, which have no agreed white.
     deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
     if image.mode in ("I", "F") and not deep:
         raise InvalidInput("its samples have 32 bits and no agreed white; save it with 8 or 16")
     image = require("PIL.ImageOps", "vision").exif_transpose(image)
+    profile = image.info.get("icc_profile")
     if deep:  # which `convert` would clip, and not scale
-        return from_array(np.asarray(image).astype(np.uint16))
-    mode = "RGBA" if image.has_transparency_data else "L" if image.mode == "L" else "RGB"
-    return from_array(np.asarray(image if image.mode == mode else image.convert(mode)))
+        image = require("PIL.Image", "vision").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if not image.has_transparency_data:
+        return from_array(_srgb(image, mode, profile))
+    image = image.convert("RGBA")
+    return from_array(np.dstack([_srgb(image, mode, profile), image.getchannel("A")]))
+
+
+def _srgb(image: Any, mode: str, profile: bytes | None) -> Pixels:
+    """`mode` is the one that the profile describes. Like a viewer, pass over one that does not."""
+    image = image if image.mode == mode else image.convert(mode)
+    if profile:
+        cms = require("PIL.ImageCms", "vision")
+        with suppress(cms.PyCMSError):
+            srgb = cms.createProfile("sRGB")
+            image = cms.profileToProfile(image, BytesIO(profile), srgb, outputMode="RGB")
+    return np.asarray(image.convert("RGB") if image.mode == "CMYK" else image)
 
 
 def from_array(array: NDArray[Any]) -> Pixels:

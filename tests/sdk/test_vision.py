@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from inferd.sdk import Client, Closed, InvalidInput, LimitExceeded, Service
 from inferd.sdk.vision import Frame, ImageClassifier
@@ -195,6 +195,21 @@ def test_a_photo_is_turned_upright(mirror, tmp_path, name, orientation, turns):
     exif[0x0112] = orientation
     Image.fromarray(np.rot90(PICTURE, turns)).save(tmp_path / name, exif=exif)
     assert_alike(mirror, tmp_path / name, PICTURE, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.tif", "RGB")]
+)
+def test_a_colour_profile_is_applied(mirror, tmp_path, name, mode):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    stored = Image.fromarray(PICTURE[..., ::-1]).convert(mode, palette=Image.Palette.ADAPTIVE)
+    stored.save(tmp_path / name, icc_profile=swapped)
+    assert_alike(mirror, tmp_path / name, PICTURE, 8)
+    Image.fromarray(GREY).save(tmp_path / name, icc_profile=swapped)  # which is not for grey
+    assert_alike(mirror, tmp_path / name, GREY, 8)
+    stored.save(tmp_path / name, icc_profile=b"broken")
+    assert_alike(mirror, tmp_path / name, PICTURE[..., ::-1], 8)
 
 
 def test_what_is_transparent_is_white(mirror, tmp_path):
