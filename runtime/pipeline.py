@@ -1,11 +1,13 @@
 """Running a model's parts in turn."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from inferd.ipc.errors import LoadFailed, PluginError
@@ -63,6 +65,15 @@ def _dtype_of(array: NDArray[Any] | np.generic) -> str:
     return {"S": "bytes", "U": "str"}.get(array.dtype.kind, array.dtype.name)
 
 
+def _distinct(specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+    """Clients go by names, which a model that was stripped for size has lost."""
+    uses = Counter(spec.name for spec in specs)
+    return [
+        spec if uses[spec.name] == 1 else replace(spec, name=f"{spec.name}#{position}")
+        for position, spec in enumerate(specs)
+    ]
+
+
 class Pipeline:
     """The `Model` that plugins get. A stateful one has a set of kernels for each session."""
 
@@ -77,8 +88,8 @@ class Pipeline:
         self._kernels = self._unused if not stateful else []
         self._sessions: WeakKeyDictionary[PluginSession, list[Kernel]] = WeakKeyDictionary()
         own = self._unused[0] if self._whole else Kernel()
-        self.inputs = own.inputs or [tensor.spec for tensor in graph.inputs]
-        self.outputs = own.outputs or [tensor.spec for tensor in graph.outputs]
+        self.inputs = _distinct(own.inputs or [tensor.spec for tensor in graph.inputs])
+        self.outputs = _distinct(own.outputs or [tensor.spec for tensor in graph.outputs])
         read = [] if self._whole else [*graph.outputs, *(t for s in self._steps for t in s.inputs)]
         try:
             self._signature = Signature(self.inputs)

@@ -96,6 +96,7 @@ class _Interpreter(Kernel):
 
     def __init__(self, graph: Graph, kernels: str, delegates: list[Any], **settings: Any) -> None:
         self._graph, self._kernels, self._settings = graph, kernels, settings
+        self._delegated = bool(delegates)
         try:
             self._interpreter = _library().Interpreter(
                 model_path=str(graph.path), experimental_delegates=delegates, **settings
@@ -125,7 +126,14 @@ class _Interpreter(Kernel):
             self._resize(shapes)
         for index, array in zip(self._indices, inputs, strict=True):
             interpreter.set_tensor(index, array)
-        interpreter.invoke()
+        try:
+            interpreter.invoke()
+        except RuntimeError as error:
+            if self._delegated:  # then the device may be at fault
+                raise
+            raise InvalidInput(
+                f"the model cannot run on these inputs: {_one_line(error)}"
+            ) from None
         return [self._copy_out(index, view_of, empty) for index, view_of in self._results]
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
@@ -144,7 +152,9 @@ class _Interpreter(Kernel):
         second.run(inputs, np.empty)
         values = dict(zip(graph.inputs, inputs, strict=True))
         for tensor, (index, view_of) in zip(made, results, strict=True):
-            values[tensor] = view_of() if view_of else second._copy_out(index, None, np.empty)
+            values[tensor] = (
+                second._view(index, view_of) if view_of else second._copy_out(index, None, np.empty)
+            )
         return _layers(graph, values, self._kernels)
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
@@ -163,11 +173,22 @@ class _Interpreter(Kernel):
             raise InvalidInput(f"the model cannot take the shapes {shapes}: {problem}") from None
         self._shapes = shapes
 
+    def _view(self, index: int, view_of: Any) -> NDArray[Any]:
+        try:
+            view: NDArray[Any] = view_of()
+        except ValueError:  # a tensor that its operator has made empty has no memory to show
+            details = self._interpreter.get_output_details()
+            (detail, *_) = (each for each in details if each["index"] == index)
+            if detail["shape"].all():
+                raise
+            return np.empty(detail["shape"], detail["dtype"])
+        return view
+
     def _copy_out(self, index: int, view_of: Any, empty: Empty) -> NDArray[Any]:
         if view_of is None:  # strings, which come as Python objects
             return np.array(self._interpreter.get_tensor(index), bytes)
         # LiteRT refuses to run while a view of its memory exists, as one would in a traceback.
-        view: NDArray[Any] = view_of()
+        view = self._view(index, view_of)
         if view.nbytes <= _COPIED_ANYWAY:
             return view.copy()
         shape, dtype = view.shape, view.dtype

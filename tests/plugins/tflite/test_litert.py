@@ -117,3 +117,31 @@ def test_strings_keep_their_bytes(tmp_path):
 def test_a_missing_delegate_is_no_reason_to_run_without_it(tmp_path):
     with pytest.raises(LoadFailed, match=r"cannot load the delegate .*nothing\.so"):
         opened(add_constant(tmp_path / "m.tflite"), delegate=str(tmp_path / "nothing.so"))
+
+
+def test_an_output_may_come_out_empty(tmp_path):
+    graph = Graph()
+    hit, places = graph.tensor("hit", [3], "bool"), graph.tensor("places", [None, 1], "int64")
+    graph.operator("WHERE", [hit], [places])
+    model = opened(graph.save(tmp_path / "m.tflite", [hit], [places]))
+    for hits in np.array([[0, 0, 0], [0, 1, 1], [0, 0, 0]], bool):
+        np.testing.assert_array_equal(model.run([hits])[0], np.argwhere(hits), strict=True)
+
+
+def test_an_operator_that_fails_blames_the_input(tmp_path):
+    graph = Graph()
+    at, y = graph.tensor("at", [1], "int32"), graph.tensor("y", [1])
+    graph.operator("GATHER", [graph.tensor("table", [2], value=[5, 6]), at], [y], "Gather")
+    model = opened(graph.save(tmp_path / "m.tflite", [at], [y]))
+    with pytest.raises(InvalidInput, match="index out of bounds"):
+        model.run([np.int32([2])])
+    assert model.run([np.int32([1])]) == [6]
+
+
+def test_tensors_that_share_a_name_get_different_ones(tmp_path):
+    graph = Graph()
+    x, negative, size = (graph.tensor("", [2]) for _ in range(3))
+    graph.operator("NEG", [x], [negative])
+    graph.operator("ABS", [x], [size])
+    model = opened(graph.save(tmp_path / "m.tflite", [x], [negative, size]))
+    assert [spec.name for spec in model.outputs] == ["#0", "#1"]
