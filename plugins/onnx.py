@@ -1,15 +1,16 @@
 """ONNX models, and ONNX Runtime, which reads its inputs where they are."""
 
-import mmap
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import InvalidInput
+from inferd.plugins import onnx_file
+from inferd.sdk import InvalidInput, LimitExceeded
 from inferd.sdk.kinds import (
     Backend,
     Empty,
@@ -27,12 +28,6 @@ from inferd.sdk.kinds import (
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 
-# Field numbers of onnx.proto.
-_GRAPH = 7  # of a model
-_NODE, _GRAPH_OUTPUT = 1, 12  # of a graph
-_INPUT, _OUTPUT, _NAME, _OPERATOR, _DOMAIN = 1, 2, 3, 4, 7  # of a node
-_VALUE_NAME = 1  # of a graph's output
-
 
 @register_framework(name="onnx", api="1.0")
 class Onnx(Framework):
@@ -40,67 +35,24 @@ class Onnx(Framework):
 
     def read(self, path: Path) -> Graph:
         """Only the operators. The backend describes the tensors."""
-        try:
-            with path.open("rb") as file:
-                data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-            nodes = [_node(index, message) for index, message in enumerate(_nodes(data))]
-        except (ValueError, LookupError):
-            raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
+        with _reading():
+            messages = onnx_file.nodes(memoryview(onnx_file.mapped(path)))
+            nodes = [onnx_file.describe(index, each) for index, each in enumerate(messages)]
         return Graph("onnx", path, nodes, (), ())
 
-
-def _nodes(model: memoryview) -> list[memoryview]:
-    return [value for number, value in _fields(dict(_fields(model))[_GRAPH]) if number == _NODE]
-
-
-def _names(node: memoryview, field: int) -> list[str]:
-    """Those of its inputs or outputs. An optional one that is left out has none."""
-    return [str(value, "utf-8") for number, value in _fields(node) if number == field and value]
+    def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
+        with _reading():
+            pieces = onnx_file.with_weights(path, source)
+        fits = pieces and sum(map(len, pieces)) <= onnx_file.MAX_SIZE
+        return onnx_file.chunks(pieces) if pieces and fits else None
 
 
-def _node(index: int, message: memoryview) -> Node:
-    fields = dict(reversed(list(_fields(message))))  # the first of a repeated field
-    output, name, operator, domain = (
-        str(fields.get(number, b""), "utf-8", "replace")
-        for number in (_OUTPUT, _NAME, _OPERATOR, _DOMAIN)
-    )
-    if domain not in ("", "ai.onnx"):
-        operator = f"{domain}.{operator}"
-    return Node(index, name or output, operator)
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The strings and nested messages of a protobuf message, with their field numbers."""
-    at = 0
-    while at < len(message):
-        key, at = _varint(message, at)
-        if key & 7 == 0:
-            _, at = _varint(message, at)
-        elif key & 7 == 2:
-            size, start = _varint(message, at)
-            at = start + size
-            yield key >> 3, message[start:at]
-        else:
-            at += {1: 8, 5: 4}[key & 7]
-        if key < 8 or at > len(message):
-            raise ValueError("not a field")
-
-
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for place in range(10):
-        value |= (data[at + place] & 0x7F) << 7 * place
-        if data[at + place] < 0x80:
-            return value, at + place + 1
-    raise ValueError("not a number")
-
-
-def _field(number: int, value: bytes) -> bytes:
-    size, length = len(value), bytearray()
-    while size >= 0x80:
-        length.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([number << 3 | 2, *length, size]) + value
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, RecursionError):
+        raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
 
 
 def _library() -> Any:
@@ -131,7 +83,7 @@ class OnnxRuntime(Backend):
         return _Session(graph, target)
 
 
-def _open(model: bytes, target: Target, optimise: bool) -> Any:
+def _open(model: bytes | Path, target: Target, optimise: bool) -> Any:
     onnxruntime = _library()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = target.threads  # a stated number keeps threads unpinned
@@ -149,41 +101,59 @@ def _open(model: bytes, target: Target, optimise: bool) -> Any:
 
 
 def _fed(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:
-    """ONNX Runtime would end each string of a numpy string array at the first zero byte."""
-    fed = (each.astype(object) if each.dtype.kind == "U" else each for each in inputs)
-    return dict(zip(names, fed, strict=True))
+    return dict(zip(names, map(_native, inputs), strict=True))
+
+
+def _native(value: Any) -> Any:
+    """ONNX Runtime would end a numpy string at its first zero, and takes no note of byte order."""
+    if type(value) is not np.ndarray:
+        return list(map(_native, value)) if type(value) is list else value
+    if value.dtype.kind == "U":
+        return value.astype(object)
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
 
 
 class _Session(Kernel):
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self._session = _open(graph.path.read_bytes(), target, optimise=True)
+        # ONNX Runtime keeps the bytes that it is given, but only with them takes a weights folder.
+        with _reading():
+            split = onnx_file.with_weights(graph.path, target.source) is not None
+        self._session = _open(
+            graph.path.read_bytes() if split else graph.path, target, optimise=True
+        )
         self.inputs = [_spec(each) for each in self._session.get_inputs()]
         self.outputs = [_spec(each) for each in self._session.get_outputs()]
         self._names = [spec.name for spec in self.inputs]
-        self._bad_argument = _library().capi.onnxruntime_pybind11_state.InvalidArgument
+        errors = _library().capi.onnxruntime_pybind11_state
+        self._refusals = errors.InvalidArgument, errors.Fail, errors.RuntimeException, RuntimeError
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         try:
             outputs = self._session.run(None, _fed(self._names, inputs))
-        except self._bad_argument as error:
-            raise InvalidInput(str(error)) from None
+        except self._refusals as error:  # the model has loaded, and has no state to blame
+            text = " ".join(str(error).split())
+            if "Failed to allocate memory" in text or "bad_alloc" in text:
+                raise LimitExceeded(f"the worker has no memory for these inputs: {text}") from None
+            raise InvalidInput(f"the model cannot run on these inputs: {text}") from None
         return [_portable(output) for output in outputs]
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer]:
         """From a second run, with no operators fused and with every tensor as an output."""
         model = self._graph.path.read_bytes()
-        ends = [(_names(each, _INPUT), _names(each, _OUTPUT)) for each in _nodes(memoryview(model))]
+        ends = [
+            (onnx_file.names(each, onnx_file.INPUT), onnx_file.names(each, onnx_file.OUTPUT))
+            for each in onnx_file.nodes(memoryview(model))
+        ]
         shown = {spec.name for spec in self.outputs or ()}
-        hidden = [name.encode() for _, made in ends for name in made if name not in shown]
-        added = b"".join(_field(_GRAPH_OUTPUT, _field(_VALUE_NAME, name)) for name in hidden)
-        # Protobuf merges a message that comes twice.
-        second = _open(model + _field(_GRAPH, added), self._target, optimise=False)
+        hidden = [name for _, made in ends for name in made if name not in shown]
+        second = _open(onnx_file.with_outputs(model, hidden), self._target, optimise=False)
         names = [each.name for each in second.get_outputs() if _is_array(each.type)]
         results = map(_portable, second.run(names, _fed(self._names, inputs)))
         values = {
             name: (TensorSpec(name, value.dtype.name, value.shape), value)
             for name, value in zip([*self._names, *names], [*inputs, *results], strict=True)
+            if isinstance(value, np.ndarray)
         }
         for node, sides in zip(self._graph.nodes, ends, strict=True):
             taken, made = ([values[name] for name in side if name in values] for side in sides)

@@ -1,18 +1,49 @@
 """From an engine's configuration to its loaded plugin."""
 
+import os
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo
+from inferd.runtime import snapshot
 from inferd.runtime.control import Load
 from inferd.runtime.discovery import Registry
 from inferd.runtime.tables import check_table
 from inferd.sdk.plugin import Context, Model, Plugin
 
 
+@cache
+def _registry(*plugin_path: str) -> Registry:
+    """One for the worker, so that no plugin's file runs twice."""
+    return Registry(plugin_path)
+
+
+def take_model(source: str, plugin_path: Sequence[str]) -> snapshot.Snapshot:
+    """A sealed copy of a model, with whatever it keeps in other files."""
+    from inferd.sdk.kinds import Framework  # a plugin with no model does without
+
+    alone, registry = snapshot.take(source), _registry(*plugin_path)
+    suffix = Path(source).suffix.lower().removeprefix(".")
+    if not registry.offers(Framework.kind, suffix):
+        return alone
+    with os.fdopen(os.memfd_create("inferd-model"), "wb") as file:
+        try:
+            framework = registry.find(Framework, suffix)
+            if (chunks := framework.gather(snapshot.path_of(alone.fd), Path(source))) is None:
+                return alone
+            file.writelines(chunks)
+            file.flush()
+        except (LoadFailed, OSError) as error:
+            raise LoadFailed(f"cannot load {source}: {error}") from None
+        os.close(alone.fd)
+        return snapshot.take(str(snapshot.path_of(file.fileno())))
+
+
 def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
-    engine, base, cache = order.engine, Path(order.base), order.service.cache_dir
-    registry = Registry(order.service.plugin_path)
+    engine, base, cache_dir = order.engine, Path(order.base), order.service.cache_dir
+    registry = _registry(*order.service.plugin_path)
     cls = registry.plugin(Plugin, engine.plugin, engine.version)
     registry.initialise(cls)
     options = engine.options
@@ -38,7 +69,7 @@ def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
             device=engine.device,
             threads=engine.threads,
             folder=base,
-            cache_dir=Path(cache) if cache else None,
+            cache_dir=Path(cache_dir) if cache_dir else None,
             service_dir=Path(order.folder),
             open_model=open_model,
             find=registry.find,

@@ -25,7 +25,7 @@ class Signature:
                 f"the model takes {len(self._specs)} inputs, {wanted}; given were {len(values)}"
             )
         arrays = [_check(value, *spec) for value, spec in zip(values, self._specs, strict=True)]
-        self._accepted = [(array.dtype, array.shape) for array in arrays]
+        self._accepted = [type(a) is np.ndarray and (a.dtype, a.shape) for a in arrays]
         return arrays
 
 
@@ -35,7 +35,9 @@ def describe(spec: TensorSpec) -> str:
     return f"{spec.dtype} of shape {spec.shape}".replace("None", "any")
 
 
-def _check(value: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _check(value: Any, spec: TensorSpec, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "O":  # no tensor, such as an ONNX sequence, and so for the backend to check
+        return value
     if not isinstance(value, np.ndarray | np.generic):
         given = f"a {type(value).__name__}, not an array"
     else:

@@ -1,4 +1,4 @@
-"""The six kinds of plugin beside algorithms, in the order in which they load.
+"""The six kinds of plugin beside algorithms. Each is loaded when a worker first needs it.
 
     jit         compiles files to files
     device      says whether it is present, and may rewrite a model for itself
@@ -235,6 +235,13 @@ class Framework(Component):
     def read(self, path: Path) -> Graph:
         """The file may hold anything. Raise `LoadFailed` with what is wrong with it."""
         raise NotImplementedError
+
+    def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
+        """If the model at `path` has parts in files beside `source`: the whole as one file.
+
+        The service keeps that in the model's place, so that the parts cannot change under it.
+        """
+        return None
 
     def cut(self, whole: Graph, part: Graph, file: BinaryIO) -> None:
         """Write `part` as a model of its own. Without this, a model goes to one backend whole."""

@@ -1,12 +1,18 @@
+import os
+
 import numpy as np
 import onnx
 import psutil
 import pytest
 from onnx import parser
 
+from inferd.plugins import onnx_file
 from inferd.plugins.onnx import Onnx
-from inferd.sdk import Client, InvalidInput, LoadFailed, PluginError, Service, TensorSpec
+from inferd.runtime.loading import take_model
+from inferd.runtime.snapshot import path_of
+from inferd.sdk import Client, InvalidInput, LimitExceeded, LoadFailed, Service, TensorSpec
 from tests.support import worker_pid
+from tests.support.opening import opened
 
 A, B = np.array([[5, 7]], "float32"), np.array([[1, 2]], "float32")
 PAIR = """pair (float[N, 2] a, float[N, 2] b) => (float[N, 2] sum, float[N, 2] difference) {
@@ -23,15 +29,41 @@ def build(text):
     return parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
 
 
+def save_split(path, weights):
+    """y = x + 2 * weights, once from an initialiser and once from a constant in a branch."""
+    model = build("""g (float[1, 2] x) => (float[1, 2] y) {
+        yes = Constant<value = bool {1}>()
+        more = If(yes) <
+            then_branch = a () => (float[1, 2] v) { v = Constant<value = float {0}>() },
+            else_branch = b () => (float[1, 2] u) { u = Identity(x) }
+        >
+        y = Sum(x, w, more)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    constant = model.graph.node[1].attribute[0].g.node[0].attribute[0]
+    constant.t.CopyFrom(onnx.numpy_helper.from_array(weights))
+    how = {"location": "weights", "size_threshold": 0, "convert_attribute": True}
+    path.with_name("weights").unlink(missing_ok=True)
+    onnx.save(model, path, save_as_external_data=True, **how)
+    assert path.with_name("weights").read_bytes().count(weights.tobytes()) == 2
+    return path
+
+
+def taken(path):
+    fd, _ = take_model(str(path), [])
+    try:
+        return path_of(fd).read_bytes()
+    finally:
+        os.close(fd)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     onnx.save(build(PAIR), folder / "pair.onnx")
     onnx.save(build(MIXED), folder / "mixed.onnx")
     onnx.save(build("g (float[1] x) => (float[1] y) { y = Nonsense(x) }"), folder / "unknown.onnx")
-    split = build("g (float[1, 2] x) => (float[1, 2] y) { y = Add(x, w) }")
-    split.graph.initializer.append(onnx.numpy_helper.from_array(B, "w"))
-    onnx.save(split, folder / "split.onnx", save_as_external_data=True, size_threshold=0)
+    save_split(folder / "split.onnx", B)
     return folder
 
 
@@ -84,7 +116,7 @@ def test_a_wrong_input_is_refused_and_the_next_request_works(pair, inputs, messa
 
 
 def test_an_operator_that_fails_costs_one_request(pair):
-    with pytest.raises(PluginError, match="2 by 3"):
+    with pytest.raises(InvalidInput, match=r"cannot run on these inputs.*2 by 3"):
         pair.infer(A.repeat(3, axis=0), B.repeat(2, axis=0))
     np.testing.assert_array_equal(pair.infer(A, B), [A + B, A - B])
 
@@ -103,7 +135,56 @@ def test_strings_and_scalars_arrive_whole(client):
 
 def test_weights_may_lie_beside_the_model(client):
     with client.prepare("split") as session:
-        np.testing.assert_array_equal(session.infer(A), A + B)
+        np.testing.assert_array_equal(session.infer(A), A + 2 * B)
+
+
+def test_the_sealed_copy_holds_those_weights_also_from_a_download_cache(tmp_path):
+    for name in ("blobs", "links"):
+        (tmp_path / name).mkdir()
+    save_split(tmp_path / "blobs/m.onnx", B)
+    for name in ("m.onnx", "weights"):
+        (tmp_path / "links" / name).symlink_to(f"../blobs/{name}")
+    (tmp_path / "whole.onnx").write_bytes(taken(tmp_path / "links/m.onnx"))
+    np.testing.assert_array_equal(opened(tmp_path / "whole.onnx").run([A]), [A + 2 * B])
+
+
+def test_weights_that_no_one_file_can_hold_stay_where_they_are(tmp_path, monkeypatch):
+    model = save_split(tmp_path / "m.onnx", B)
+    monkeypatch.setattr(onnx_file, "MAX_SIZE", 100)
+    assert taken(model) == model.read_bytes()
+    np.testing.assert_array_equal(opened(model).run([A]), [A + 2 * B])
+
+
+def test_weights_that_are_cut_short_missing_or_elsewhere_are_named(tmp_path):
+    (tmp_path / "in").mkdir()
+    model, weights = save_split(tmp_path / "in/m.onnx", B), tmp_path / "in/weights"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    with pytest.raises(LoadFailed, match=r"m\.onnx: it needs the bytes .* of .*in/weights"):
+        opened(model)
+    weights.rename(tmp_path / "weights")
+    with pytest.raises(LoadFailed, match="in/weights, which is not a file"):
+        opened(model)
+    weights.symlink_to("../weights")
+    with pytest.raises(LoadFailed, match="outside its folder"):
+        opened(model)
+
+
+def test_an_input_may_be_a_sequence(tmp_path):
+    text = "g (seq(float[N, 2]) x) => (float[M, 2] y) { y = ConcatFromSequence<axis = 0>(x) }"
+    onnx.save(build(text), tmp_path / "m.onnx")
+    model = opened(tmp_path / "m.onnx")
+    np.testing.assert_array_equal(model.run([[A, B.astype(">f4")]])[0], [*A, *B])
+    for wrong in ("text", [1], [A.astype("int8")], [A, B.astype("int8")], {"a": 1}, A, None):
+        with pytest.raises(InvalidInput):
+            model.run([wrong])
+
+
+def test_a_result_past_all_memory_is_no_fault_of_its_shape(tmp_path):
+    onnx.save(
+        build("g (int64[1] x) => (float[N] y) { y = ConstantOfShape(x) }"), tmp_path / "m.onnx"
+    )
+    with pytest.raises(LimitExceeded, match="no memory"):
+        opened(tmp_path / "m.onnx").run([np.int64([2**56])])
 
 
 def test_the_thread_count_reaches_the_runtime(client, pair):
