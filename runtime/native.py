@@ -1,8 +1,9 @@
 """C plugins. A shared object becomes a `Plugin` class, and is from then on like any other."""
 
+import mmap
 import os
 import sys
-from ctypes import CDLL, addressof, byref, c_char_p
+from ctypes import CDLL, addressof, byref, c_char, c_char_p, c_long, c_size_t, c_void_p
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -27,6 +28,9 @@ from inferd.sdk.plugin import (
 
 SYMBOL = "PLUGIN_INTERFACE"
 
+_MAP_FIXED = 0x10
+_PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
+
 
 def load(path: str) -> ModuleType:
     """A module that stands for the shared object, whose file a reload then watches."""
@@ -36,10 +40,39 @@ def load(path: str) -> ModuleType:
     return module
 
 
-def _plugin_class(path: str, module: str) -> type[Plugin]:
+def _open(path: str) -> CDLL:
     """Every symbol that the plugin needs is bound now, and not at its first use."""
+    threads = set(Path("/proc/self/task").iterdir())
+    library = CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
+    if threads.issuperset(Path("/proc/self/task").iterdir()):  # or its writes could be lost
+        _detach(Path(path).resolve())
+    return library
+
+
+def _detach(file: Path) -> None:
+    """Put copies in the place of a file's pages, so that writing to the file changes no code.
+
+    Loading a copy of the file would be simpler, but a plugin finds its libraries by its own path.
+    """
+    remap = CDLL(None).mmap
+    remap.restype = c_void_p
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, rights, _, _, _, *name = os.fsdecode(line).split(maxsplit=5)
+        if name != [str(file)] or rights[0] != "r" or rights[3] != "p":
+            continue
+        start, end = (int(each, 16) for each in span.split("-"))
+        protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
+        with os.fdopen(os.memfd_create("inferd-plugin"), "wb") as copy:
+            copy.write((c_char * (end - start)).from_address(start))
+            copy.flush()
+            how = protection, mmap.MAP_PRIVATE | _MAP_FIXED, copy.fileno(), c_long(0)
+            if remap(c_void_p(start), c_size_t(end - start), *how) != start:
+                raise LoadFailed("cannot map a copy of its pages")
+
+
+def _plugin_class(path: str, module: str) -> type[Plugin]:
     try:
-        entry = abi.Entry((SYMBOL, CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)))
+        entry = abi.Entry((SYMBOL, _open(path)))
     except OSError as error:
         raise LoadFailed(str(error).removeprefix(f"{path}: ")) from None
     except AttributeError:

@@ -240,14 +240,15 @@ def test_a_client_hears_why_it_does_not_load(client, engine, words):
         client.prepare(engine)
 
 
-def test_other_hooks_are_optional_and_a_reload_takes_a_new_file(client, folder, tmp_path):
+def test_other_hooks_are_optional_and_only_a_reload_takes_a_new_file(client, folder, tmp_path):
     with client.prepare("bare") as session:
         assert (session.prepared, ask(session)) == (b"", b"a")
         for call in (lambda: session.set_option(1, b""), lambda: session.get_option(1)):
             with pytest.raises(InvalidInput, match="has no option 1"):
                 call()
-    build_bare(tmp_path, "bare", answer="'b'")
-    (tmp_path / "bare.so").replace(folder / "bare.so")
+        build_bare(tmp_path, "bare", answer="'b'")
+        (folder / "bare.so").write_bytes((tmp_path / "bare.so").read_bytes())  # as cp does
+        assert ask(session) == b"a"
     client.reload()
     with client.prepare("bare") as session:
         assert ask(session) == b"b"
