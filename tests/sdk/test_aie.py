@@ -398,3 +398,16 @@ def test_an_output_has_one_owner_and_can_be_filled_again(make):
     with pytest.warns(ResourceWarning, match="5 bytes was never freed"):
         del data
         gc.collect()
+
+
+def test_a_plugin_that_once_failed_to_import_is_tried_again(tmp_path):
+    samples = (CONFIG["plugin_path"][0] / "samples.py").read_text()
+    (tmp_path / "samples.py").write_text(f"import _vendor\n{samples}")
+    with Service(
+        config={"plugin_path": [tmp_path], "engines": {"a": {"plugin": "sample-async"}}}
+    ) as service:
+        sdk = Sdk(service.dir, is_async=True)
+        assert (sdk.init(), sdk.prepare()[0]) == (0, 1003)
+        assert "No module named '_vendor'" in aie.last_error()
+        (tmp_path / "_vendor.py").touch()
+        assert (sdk.prepare()[0], aie.aie_client_destroy(sdk.info)) == (0, 0)
