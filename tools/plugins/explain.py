@@ -1,5 +1,6 @@
 """`inferd plugins explain`. It asks a real worker, so it shows what is and not what should be."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def command(
     with ExitStack() as stack:
         if config or is_model(target) or Path(target).is_file():
             target, settings = _settings(target, config, changes)
+            os.environ.setdefault("INFERD_LOG", "critical")  # the notes or the error say it all
             folder = str(stack.enter_context(Service(config=settings)).dir)
         elif changes:
             raise click.UsageError("a running engine keeps its device; name a model or --config")

@@ -33,4 +33,5 @@ def test_a_model_that_does_not_load_is_an_error(model):
     model.write_text("not a model")
     ended = inferd("plugins", "explain", model)
     assert ended.returncode == 1
-    assert "it is not a TFLite model" in ended.stderr
+    (line,) = ended.stderr.splitlines()
+    assert "it is not a TFLite model" in line
