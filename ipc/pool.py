@@ -5,6 +5,7 @@ import mmap
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -152,13 +153,17 @@ class Pool:
             if arena.empty:  # and too small, or we would not be here
                 self._retire(arena)
         # Growing by a quarter keeps the segments few, however many blocks there are.
-        roomy = _round_up(max(SMALLEST_SEGMENT, self.size // 4), size)
-        try:
-            segment = self._reserve(roomy)
-        except LimitExceeded:
-            segment = self._reserve(size)
+        segment = self._reserve_up_to(max(SMALLEST_SEGMENT, self.size // 4), size)
         arena = self._arenas[segment.id] = _Arena(segment)
         return arena
+
+    def _reserve_up_to(self, wanted: int, unit: int) -> Segment:
+        """Halving keeps the segments few near the end of the budget too."""
+        while wanted > unit:
+            with suppress(LimitExceeded):
+                return self._reserve(_round_up(wanted, unit))
+            wanted //= 2
+        return self._reserve(unit)
 
     def _reserve(self, size: int) -> Segment:
         size = _round_up(size, mmap.PAGESIZE)

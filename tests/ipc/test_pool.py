@@ -150,3 +150,12 @@ def test_only_its_maker_can_change_a_segment():
     assert theirs.memory.readonly
     with pytest.raises(ProtocolError, match="4097 bytes and has 4096"):
         Segment.adopt(os.dup(segment.fd), 4097)
+
+
+def test_segments_stay_few_up_to_the_end_of_the_quota():
+    pool, blocks = new_pool(14 * 2**20), []
+    with pytest.raises(LimitExceeded):
+        while True:
+            blocks.append(pool.block(8192))
+    assert len(blocks) == 14 * 2**20 // 8192
+    assert len({block.segment for block in blocks}) < 40
