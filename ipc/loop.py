@@ -67,6 +67,7 @@ class Loop:
         self._epoll = select.epoll()
         self._watched: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
+        self._sweep_at = 0
         self._order = itertools.count()
         self._posted: deque[Callback] = deque()
         self._waker = Waker()
@@ -84,8 +85,12 @@ class Loop:
             self._epoll.unregister(fd)
 
     def call_later(self, delay: float, callback: Callback) -> Timer:
+        timers = self._timers
+        if len(timers) >= self._sweep_at:  # cancelled timers wait behind every earlier one
+            timers[:] = sorted(each for each in timers if each[2].callback is not None)
+            self._sweep_at = 2 * len(timers) + 64
         timer = Timer(callback)
-        heapq.heappush(self._timers, (monotonic() + delay, next(self._order), timer))
+        heapq.heappush(timers, (monotonic() + delay, next(self._order), timer))
         return timer
 
     def post(self, callback: Callback) -> None:
