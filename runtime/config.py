@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from inferd.ipc.errors import ConfigError
+from inferd.ipc.messages import pack
 from inferd.ipc.segment import physical_memory
 from inferd.runtime.settings import Config, EngineConfig, Size
 from inferd.runtime.tables import check_table
@@ -39,6 +40,19 @@ class Source(Struct):
 
 def load(source: Source) -> Config:
     """A configuration with absolute paths, numeric users and every default filled in."""
+    try:
+        config = _assemble(source)
+        pack(config)  # as it will be, to reach the other processes
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: {error.strerror}") from None
+    except OverflowError:
+        raise ConfigError(f"{source.file or 'configuration'}: a number exceeds 64 bits") from None
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{error.object!r} is not UTF-8") from None
+    return config
+
+
+def _assemble(source: Source) -> Config:
     try:
         config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
     except ConfigError as error:

@@ -54,6 +54,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ('[engines."a\\nb"]\nmodel = "x"', "printable"),
         ("[[engines]]\nmodel = 'x'", "engines: Expected `object`"),
         ("engines.a = 3", "engines.a: Expected `object`"),
+        ("max_clients = 99999999999999999999", "exceeds 64 bits"),
+        ("shared_memory = '99999999999 TB'", "exceeds 64 bits"),
         ("group = 'no such group'", "there is no group"),
         ("plugin_path = ['missing']", "missing is not a folder"),
         ("max_workers = 1\nengines.a = {model = 'x', preload = true, workers = 2}", "max_workers"),
@@ -91,3 +93,8 @@ def test_a_folder_with_other_files_keeps_them_and_its_permissions(tmp_path_facto
         sockets.claim(folder)
     with pytest.raises(ConfigError, match="too long"):
         sockets.claim(folder / ("x" * 99))
+
+
+def test_a_folder_that_cannot_be_examined_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="xxx: File name too long"):
+        read(tmp_path, f"plugin_path = ['{'x' * 300}']")
