@@ -17,7 +17,7 @@ def table(settings):
     for field in msgspec.structs.fields(settings):
         default = "" if field.default in (None, (), msgspec.NODEFAULT) else field.default
         shown = "" if default == "" else f"`{json.dumps(default)}`"
-        rows.append(f"| `{field.name}` | {shown} | {typing.get_args(field.type)[1].description} |")
+        rows.append(f"| `{field.name}` | {shown} | {typing.get_args(field.type)[-1].description} |")
     return "\n".join(rows) + "\n"
 
 
