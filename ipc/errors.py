@@ -137,7 +137,7 @@ class ServiceDead(InferdError):
 
 
 class StateLost(InferdError):
-    """The worker of a stateful session was replaced. This request did not run; the next will."""
+    """The session's state is gone, or its tensors differ. This call did not run; the next will."""
 
     code = RetCode.STATE_LOST
 

@@ -1,7 +1,8 @@
 """A worker's loop: take in everything that has arrived, run one call, and again.
 
 A worker that leaves finishes what it must, says Bye to each session and waits briefly for them to
-hang up, so that no finished reply dies with the process.
+hang up, so that no finished reply dies with the process. One that does not may have missed the Bye,
+so it stays on the server's books and is told of the exit as of a death.
 """
 
 import mmap
@@ -21,7 +22,7 @@ from inferd.runtime import control as c
 from inferd.runtime.budget import Account
 from inferd.runtime.dispatch import Dispatcher
 from inferd.runtime.log import log
-from inferd.runtime.page import QUEUED, Page
+from inferd.runtime.page import QUEUED, REQUESTS, Page
 from inferd.runtime.scheduler import Scheduler
 from inferd.runtime.seat import Job, Seat
 from inferd.runtime.snapshot import stamp
@@ -61,6 +62,7 @@ class Host:
         self._leaving: str | None = None
         self._finish_queue = False
         self._said_goodbye = False
+        self._unheard: set[Seat] = set()  # still there when the time for goodbyes was up
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if self.config.memory_limit else -1
         if excess := self._memory_excess():
             raise LoadFailed(f"right after loading, {excess}")
@@ -102,6 +104,11 @@ class Host:
         self._dispatcher.run(job)
         self._polling = job.seat.polls
         self._after_work()
+
+    def turn_away(self, seat: Seat) -> None:
+        """A late call's answer is the Bye. ZeroMQ drops one to a client that has yet to connect."""
+        if self._said_goodbye and not seat.lane and not seat.prepared:
+            seat.wire.send(Bye(str(self._leaving)))
 
     def on_ended(self, seat: Seat) -> None:
         if seat.fault:
@@ -168,13 +175,20 @@ class Host:
         del self.seats[seat.id]
         if dumper := self._dumpers.pop(seat, None):
             dumper.close()
-        self._control.send(c.Detached(seat.id, seat.fault))
+        if seat not in self._unheard:
+            self._control.send(c.Detached(seat.id, seat.fault))
         seat.close()
         self._last_used = monotonic()
 
     def _after_work(self) -> None:
         self._last_used = monotonic()
-        if self._statm >= 0 and self._leaving is None and (excess := self._memory_excess()):
+        # Every worker serves a request, or a session that is too big once prepared would get none.
+        if (
+            self._statm >= 0
+            and self._leaving is None
+            and self.page.words[REQUESTS]
+            and (excess := self._memory_excess())
+        ):
             self._leave(excess, idle=False)
 
     def _memory_excess(self) -> str | None:
@@ -217,7 +231,8 @@ class Host:
         return not self.seats
 
     def _end_all(self) -> None:
-        for seat in self.seats.values():
+        self._unheard = {seat for seat in self.seats.values() if not seat.ended}
+        for seat in self._unheard:
             seat.end()
 
     def _tidy(self) -> bool:

@@ -82,6 +82,7 @@ class Seat:
         self._words = host.page.words
         self._limit = host.config.max_in_flight
         self._results: dict[int, Span] = {}
+        self._abandoned: list[Span] = []
         self._handles = itertools.count(1)
         self.address = ""
         transmit: Callable[[bytes], None] = self.link.send
@@ -110,7 +111,10 @@ class Seat:
         elif isinstance(outcome, InferdError):
             wire.send(Reply(call_id, [], Failure.of(outcome)))
         else:
-            wire.send(Reply(call_id, [self._hand_out(span) for span in outcome]))
+            try:
+                wire.send(Reply(call_id, [self._hand_out(span) for span in outcome]))
+            except errors.LimitExceeded as error:
+                self.end(str(error))
         if len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
             self.end("its client does not read its replies")
 
@@ -126,6 +130,8 @@ class Seat:
         self.ended, self.fault = True, fault
         self._words[page.QUEUED] -= len(self.queue)
         self.queue.clear()
+        # The client may go on reading its results, and a plugin that holds a request may allocate.
+        self._abandoned = list(self._results.values())
         self._free(list(self._results))
         self._host.loop.unwatch(self.link.fd)
         self._host.on_ended(self)
@@ -135,6 +141,7 @@ class Seat:
         self.wire.close()
         self.link.close()
         self.pool.close()
+        self._abandoned.clear()
 
     def _own(self, span: Span) -> Span:
         block, start, length = span
@@ -194,8 +201,10 @@ class Seat:
         if type(message) is Call:
             if message.free:
                 self._free(message.free)
-            if self._host.accepting:  # if not, the Bye that follows is the answer
+            if self._host.accepting:
                 self._accept(message)
+            else:
+                self._host.turn_away(self)
         elif type(message) is Tidy:
             self._free(message.free)
             self.wire.forget(message.retire)

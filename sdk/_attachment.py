@@ -35,8 +35,11 @@ class Attachment:
         try:
             self._channel: Channel = self.link if self.lane else _dial(connection, opened)
         except InferdError:
-            self.link.close()
-            raise
+            if not _has_hung_up(link_fd):
+                self.link.close()
+                raise
+            # The worker has gone, and its socket with it. The server is about to say why.
+            self._channel, self.lane = self.link, True
         self.wire = Wire(self.link, self._channel.send, connection.ticker.poke)
         self.watched = False
         self._loop = connection.loop
@@ -110,6 +113,12 @@ class Attachment:
         if not self.lane:
             self._channel.close()
         return self.link
+
+
+def _has_hung_up(fd: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLHUP)
+    return bool(poller.poll(0))
 
 
 def _dial(connection: "Connection", opened: Opened) -> Channel:

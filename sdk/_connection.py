@@ -18,6 +18,7 @@ from msgspec.msgpack import Decoder
 
 from inferd.ipc import messages as m
 from inferd.ipc import packets
+from inferd.ipc.block import Block
 from inferd.ipc.channel import Link
 from inferd.ipc.errors import AccessDenied, Closed, DeadlineExceeded, InferdError, ServiceDead
 from inferd.ipc.folder import SERVER_SOCKET
@@ -37,6 +38,7 @@ _FIRST_RETRY, _LAST_RETRY = 0.005, 0.5
 
 _decoder = Decoder(m.FromServer)
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_forking = threading.local()
 
 Asker = RecoveringExchange | Future[dict[str, Any]]
 
@@ -63,11 +65,12 @@ class Connection:
         self._exchanges: set[RecoveringExchange] = set()
         self._questions: dict[int, tuple[m.Message, Asker]] = {}
         self._hung_up: dict[Link, list[Pending]] = {}
+        self._inherited: dict[int, list[Block]] = {}  # by a pipe whose other end a child holds
         self._peer: packets.Peer | None = None
         self._welcomed = False
         self._retry: Timer | None = None
         self._delay = _FIRST_RETRY
-        self._trouble = "no answer"
+        self._trouble = "no answer"  # why there is no server, or will be none when this one goes
         _connections.add(self)
         self.loop.post(self._connect)
         self._thread = threading.Thread(target=self._run, name="inferd-io", daemon=True)
@@ -91,6 +94,7 @@ class Connection:
 
     def forget(self, exchange: RecoveringExchange) -> None:
         self._exchanges.discard(exchange)
+        self.loop.post(lambda: self._drop_questions(exchange))
 
     def open(self, exchange: RecoveringExchange, request: m.Open) -> None:
         self.loop.post(lambda: self._ask(request.id, request, exchange))
@@ -105,7 +109,7 @@ class Connection:
         try:
             return answer.result(min(timeout, threading.TIMEOUT_MAX))
         except TimeoutError:
-            self.loop.post(lambda: self._questions.pop(question.id, None))
+            self.loop.post(lambda: self._drop_questions(answer))
             late = DeadlineExceeded(f"the server did not answer in {timeout:g} s")
             raise self.absence(timeout) or late from None
 
@@ -136,6 +140,9 @@ class Connection:
                 log.exception("error on the I/O thread")
         for link in tuple(self._hung_up):
             self._release(link)
+        with self._lock:
+            packets.close_all(self._inherited)
+            self._inherited.clear()
         if self._peer is not None:
             self._peer.close()
         if self.zmq_context is not None:
@@ -182,6 +189,9 @@ class Connection:
         elif self._welcomed:
             self._peer.send(question)
 
+    def _drop_questions(self, asker: Asker) -> None:
+        self._questions = {id: each for id, each in self._questions.items() if each[1] is not asker}
+
     def _connect(self) -> None:
         if self._retry is not None:
             self._retry.cancel()
@@ -213,6 +223,7 @@ class Connection:
         match message:
             case m.Welcome():
                 self._welcomed, self._delay = True, _FIRST_RETRY
+                self._trouble = "the server has stopped or died, and its workers with it"
                 for question, _ in self._questions.values():
                     self._peer.send(question)
             case m.Refused(id=0):
@@ -221,9 +232,11 @@ class Connection:
             case m.Refused():
                 self._refuse(message.id, message.failure.exception())
             case m.Opened():
-                exchange = self._questions.pop(message.id)[1]
-                assert isinstance(exchange, RecoveringExchange)
-                exchange.on_opened(message, fds[0])
+                _, exchange = self._questions.pop(message.id, (None, None))
+                if isinstance(exchange, RecoveringExchange):
+                    exchange.on_opened(message, fds[0])
+                else:
+                    packets.close_all(fds)
             case m.Report():
                 _, answer = self._questions.pop(message.id, (None, None))
                 if isinstance(answer, Future):
@@ -242,8 +255,7 @@ class Connection:
         self._connect_later()
         if not welcomed:
             return
-        cause = str(error) if error else "the server has stopped or died, and its workers with it"
-        self._trouble = cause
+        cause = self._trouble = str(error) if error else self._trouble
         for id, (_, asker) in tuple(self._questions.items()):
             if isinstance(asker, Future):
                 self._refuse(id, ServiceDead(cause))
@@ -263,11 +275,31 @@ class Connection:
         if isinstance(asker, Future):
             asker.set_exception(error)
         elif asker is not None:
-            asker.on_refused(error)
+            asker.on_refused(id, error)
 
     def _refuse_all(self, error: InferdError) -> None:
         for id in tuple(self._questions):
             self._refuse(id, error)
+
+    def _before_fork(self) -> list[int]:
+        """A child can read the arrays that it inherits, so they are not reused until it has gone.
+
+        It is gone when it has closed the descriptors that this returns.
+        """
+        if self._closed or not (blocks := self.memory.shared_blocks()):
+            return []
+        with self._lock:
+            if self._closed:
+                return []
+            readable, writable = os.pipe()
+            self._inherited[readable] = blocks
+            self.loop.watch(readable, lambda: self._on_child_gone(readable))
+        return [writable]
+
+    def _on_child_gone(self, pipe: int) -> None:
+        self.loop.unwatch(pipe)
+        del self._inherited[pipe]
+        os.close(pipe)
 
     def _after_fork(self) -> None:
         self.forked = True
@@ -298,9 +330,19 @@ def _denial(folder: Path) -> AccessDenied:
     )
 
 
+def _keep_inherited() -> None:
+    _forking.pipes = []
+    for connection in tuple(_connections):
+        _forking.pipes += connection._before_fork()
+
+
 def _disown_all() -> None:
     for connection in _connections:
         connection._after_fork()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(
+    before=_keep_inherited,
+    after_in_parent=lambda: packets.close_all(_forking.pipes),
+    after_in_child=_disown_all,
+)

@@ -68,23 +68,26 @@ class Exchange:
                     self._pump(attachment, link_ready, call)
                     if not call.ended and monotonic() >= call.until:
                         self._expire(call)
-        except BaseException:
-            self._withdraw(call)
-            raise
-        finally:
-            if self._reader is call:
+            if self._reader is call:  # not in a `finally`, which a signal could cut short
                 self._stop_reading()
+        except BaseException as error:
+            self._give_up(call, interrupted=not isinstance(error, InferdError))
+            raise
         return call.outcome if type(call.outcome) is DataInfo else self._wait_for(call)
 
     def submit(
         self, spans: Spans, timeout: float, operation: int, future: ResultFuture
     ) -> ResultFuture:
         call = self._pending(_PROCESS, spans, timeout, operation)
-        with self._lock:
-            call.future = future
-            self._start(call)
-            if not call.ended:
-                self._hand_over(call, future)
+        try:
+            with self._lock:
+                call.future = future
+                self._start(call)
+                if not call.ended:
+                    self._hand_over(call, future)
+        except BaseException as error:
+            self._give_up(call, interrupted=not isinstance(error, InferdError))
+            raise
         return future
 
     def tell(self, message: Message | None) -> None:
@@ -120,6 +123,10 @@ class Exchange:
         raise NotImplementedError
 
     def _on_broken(self, error: InferdError) -> None:
+        raise NotImplementedError
+
+    def _on_interrupted(self) -> None:
+        """A signal's exception may have come between a message and the record of it."""
         raise NotImplementedError
 
     def _on_option_set(self, call: Pending) -> None:
@@ -273,6 +280,17 @@ class Exchange:
         with self._lock:
             if call.id in self._calls and not call.ended:
                 self._abandon(call, Cancelled("the call was cancelled"))
+
+    def _give_up(self, call: Pending, interrupted: bool) -> None:
+        with self._lock:
+            if call.id not in self._calls and not call.ended:
+                call.take_back()
+            self._withdraw(call)
+            if interrupted:
+                self._on_interrupted()
+            if self._reader is call:
+                self._stop_reading()
+        self.connection.ticker.poke()  # so that the I/O thread takes the sockets back
 
     def _expire(self, call: Pending) -> None:
         error = DeadlineExceeded(f"engine {self.engine!r} did not answer in {call.timeout:g} s")

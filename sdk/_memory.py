@@ -39,6 +39,9 @@ class Memory:
     def buffers(self) -> list[BufferInfo]:
         return [BufferInfo(kind, len(block.memory), origin) for block, kind, origin in self._live()]
 
+    def shared_blocks(self) -> list[Block]:
+        return [block for block, kind, _ in self._live() if block.segment and kind != "named"]
+
     def count(self) -> BufferCount:
         lengths = [
             len(block.memory)

@@ -25,7 +25,7 @@ from inferd.ipc.errors import (
     StateLost,
     WorkerDied,
 )
-from inferd.ipc.messages import Lost, Op, Open, Opened
+from inferd.ipc.messages import EngineInfo, Lost, Op, Open, Opened
 from inferd.sdk._attachment import Attachment
 from inferd.sdk._callbacks import OnServiceDead
 from inferd.sdk._exchange import Exchange
@@ -54,7 +54,7 @@ class RecoveringExchange(Exchange):
         self._options: dict[int | str, Spans] = {}
         self._replay: deque[tuple[Op, int | str, Spans]] = deque()
         self._step: Pending | None = None  # the part of the replay that is in flight
-        self._opening = False
+        self._opening = 0  # the id of the `Open` whose answer is awaited
 
     def wait_ready(self, timeout: float) -> None:
         self.call(None, _NOTHING, timeout).free()
@@ -90,6 +90,8 @@ class RecoveringExchange(Exchange):
                 return
             self._closed = True
             self._fail_all(Closed(f"this session of engine {self.engine!r} was closed"))
+            if self._timer is not None:
+                self._timer.cancel()
             if self._reader is None:
                 self._waker.close()
         self.connection.forget(self)
@@ -98,11 +100,11 @@ class RecoveringExchange(Exchange):
 
     def on_opened(self, opened: Opened, link_fd: int) -> None:
         with self._lock:
-            self._opening = False
-            if self._closed:
+            if self._closed or opened.id != self._opening:
                 os.close(link_fd)
                 return
-            self.opened, self.engine = opened, opened.engine
+            self._check_tensors(opened.info)
+            self._opening, self.opened, self.engine = 0, opened, opened.engine
             poll = self._request.poll
             try:
                 self._attachment = Attachment(self.connection, opened, link_fd, self._waker, poll)
@@ -116,20 +118,21 @@ class RecoveringExchange(Exchange):
             self._watch()
             self._replay_next()
 
-    def on_refused(self, error: InferdError) -> None:
+    def on_refused(self, id: int, error: InferdError) -> None:
         with self._lock:
-            self._opening = False
-            self._fail_all(error)
+            if id == self._opening:
+                self._opening = 0
+                self._fail_all(error)
 
     def on_lost(self, lost: Lost) -> bool:
-        """Act on the end of a session, and say whether it was this one."""
+        """Act on the end of a session, and say whether it was this one and came unannounced."""
         with self._lock:
             attachment = self._attachment
             if attachment is None or attachment.id not in lost.sessions:
                 return False
             self._pump(attachment, True)
             if attachment is not self._attachment:
-                return True
+                return False
             if not lost.died:
                 self._on_broken(ProtocolError(f"the worker dropped this session: {lost.cause}"))
                 return True
@@ -145,7 +148,7 @@ class RecoveringExchange(Exchange):
         with self._lock:
             if self._attachment is not None:
                 self._pump(self._attachment, True)
-            self._opening = False
+            self._opening = 0
             in_use = self._ready is not None
             self._owe_if_unheard(str(error))
             self._fail_all(error)
@@ -158,8 +161,20 @@ class RecoveringExchange(Exchange):
 
     def _need_worker(self) -> None:
         if self._attachment is None and not self._opening and not self._closed:
-            self._opening = True
-            self.connection.open(self, replace(self._request, id=next(self.connection.ids)))
+            self._opening = next(self.connection.ids)
+            self.connection.open(self, replace(self._request, id=self._opening))
+
+    def _check_tensors(self, new: EngineInfo) -> None:
+        """A reload cannot refuse a change for the sake of a session that has no worker."""
+        old = self.opened.info if self.opened else new
+        if (old.inputs, old.outputs) == (new.inputs, new.outputs):
+            return
+        text = f"engine {self.engine!r} has other inputs or outputs now; the session lists them"
+        if not self._calls:
+            self._owed = StateLost(text)
+        for call in tuple(self._calls.values()):
+            if call.op is not None:
+                self._finish(call, StateLost(text))
 
     def _on_death(self, text: str, running: int) -> None:
         in_use = self._ready is not None
@@ -169,7 +184,7 @@ class RecoveringExchange(Exchange):
             call.losses += 1
             if call.id == running:
                 self._finish(call, WorkerDied(f"{text} while it ran this request"))
-            elif not resend or call.op is Op.RELEASE:
+            elif not resend or self._is_lone_release(call):
                 self._finish(call, WorkerDied(f"{text}; this request may have run"))
             elif call.losses > MAX_RESENDS:
                 tries = f"this request has outlived {call.losses} workers, and may have run"
@@ -182,7 +197,7 @@ class RecoveringExchange(Exchange):
         resend = not self._has_state()
         self._owe_if_unheard(text)
         for call in self._detach(confirmed=True):
-            if not resend or call.op is Op.RELEASE:
+            if not resend or self._is_lone_release(call):
                 self._finish(call, _state_lost(text))
         if self._calls:
             self._need_worker()
@@ -190,6 +205,16 @@ class RecoveringExchange(Exchange):
     def _on_broken(self, error: InferdError) -> None:
         self._owe_if_unheard(str(error))
         self._fail_all(error)
+
+    def _on_interrupted(self) -> None:
+        if self._ready is not None and not self._has_state():
+            self._detach(confirmed=False)
+            if self._calls:
+                self._need_worker()
+
+    def _is_lone_release(self, call: Pending) -> bool:
+        """Which is not worth a new worker. Behind other calls, it is what `close` waits for."""
+        return call.op is Op.RELEASE and len(self._calls) == 1
 
     def _has_state(self) -> bool:
         return (
@@ -208,18 +233,19 @@ class RecoveringExchange(Exchange):
     def _detach(self, confirmed: bool, error: InferdError | None = None) -> list[Pending]:
         """Leave the worker, and return the calls that still need an ending or another worker.
 
-        Unless it is `confirmed` that the worker reads nothing more, the calls that it has end with
-        `error` and stay lent until its end of the link closes.
+        The calls that it has end with `error`, if there is one. Unless it is `confirmed` that the
+        worker reads nothing more, those that have ended stay lent until its end of the link closes.
         """
         attachment, self._attachment, self._ready = self._attachment, None, None
         step, self._step = self._step, None
-        if step is not None:
-            self._calls.pop(step.id, None)
         lent = []
+        if step is not None and self._calls.pop(step.id, None) is step and not confirmed:
+            lent.append(step)
         for call in tuple(self._calls.values()):
-            if call.sent and not confirmed and error is not None:
-                lent.append(self._calls.pop(call.id))
+            if call.sent and error is not None:
                 call.end(_copy(error))
+            if call.ended and call.sent and not confirmed:
+                lent.append(self._calls.pop(call.id))
             elif call.ended:
                 self._calls.pop(call.id).take_back()
             call.sent = False

@@ -41,6 +41,15 @@ with Client(dir) as client:
 print(json.dumps(found))
 """
 
+WAIT = """
+os.setgid(int(sys.argv[2]))
+os.setuid(int(sys.argv[2]))
+with Client(dir, lambda event: print(event.cause)) as client:
+    client.status()
+    print("connected")
+    sys.stdin.read()
+"""
+
 
 def as_user(folder, uid, groups=()):
     with script(TRY, folder, uid, list(groups)) as child:
@@ -72,7 +81,10 @@ def test_a_group_and_an_allow_list_widen_access(tmp_path):
         assert all(f"user {STRANGER} is not in" in each for each in stranger["open"])
         assert f"user {STRANGER} is not in" in stranger["sees"]
 
-        write_config(path, config({"group": GROUP}, open={}, closed={}))
-        root.reload()
+        with script(WAIT, folder, GUEST) as waiting:
+            assert waiting.stdout.readline() == "connected\n"
+            write_config(path, config({"group": GROUP}, open={}, closed={}))
+            root.reload()
+            assert f"user {GUEST} is not in" in waiting.stdout.readline()
         assert "may not use" in as_user(folder, GUEST)["open"][0]
         assert as_user(folder, MEMBER, [GROUP])["open"] == [MEMBER, MEMBER]

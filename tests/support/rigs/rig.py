@@ -75,6 +75,8 @@ class Rig(Plugin):
 
     def prepare(self, session, data):
         misbehave(bytes(data).decode())
+        if bytes(data) == b"hoard":
+            self.kept.append(b"x" * 60_000_000)
         session.state.update(count=0, data=bytes(data), options={})
         return b"prepared " + bytes(data)
 
