@@ -41,6 +41,7 @@ class Engine:
         self.info: EngineInfo | None = None
         self.code: Stamp | None = None
         self.tally = page.Tally()
+        self._ailing = False  # whether no worker has loaded since that error
         self._paused = False
         self._backoff = Backoff()
         self._delay: Timer | None = None
@@ -56,7 +57,7 @@ class Engine:
             return "failed"
         if not self.wanted:
             return "idle"
-        return "restarting" if self.error else "loading"
+        return "restarting" if self._ailing else "loading"
 
     @property
     def sessions(self) -> int:
@@ -102,21 +103,31 @@ class Engine:
     def pause(self, reason: str) -> None:
         """Drain every worker, and let sessions wait until `resume`."""
         self._paused = True
-        self.stop(reason)
+        for worker in tuple(self.workers):
+            worker.drain(reason)
 
     def resume(self) -> None:
         self._paused = False
-        self.start()
+        self._reconcile()
+
+    def is_needed(self, old: "Engine | None") -> bool:
+        """Whether this candidate is to have workers once it has taken over from `old`."""
+        return self.config.preload or (old is not None and old.state != "idle")
+
+    def note_error(self, text: str) -> None:
+        self.error, self._ailing = text, True
 
     def succeed(self, old: "Engine | None") -> None:
-        """End the trial. Workers stay only if the old engine's were wanted."""
+        """End the trial."""
         self.on_trial = False
         if old is not None:
             old.tally.pages |= self.tally.pages
             self.tally = old.tally
         if self.model is not None:
             self.server.keep(self.name, self.model)
-        if not (self.config.preload or (old and (old.wanted or old._paused or old.error))):
+        if self.is_needed(old):
+            self.start()
+        else:
             self.stop("it is not in use")
 
     def offer(self, model: Snapshot) -> bool:
@@ -130,7 +141,7 @@ class Engine:
         return True
 
     def on_ready(self, worker: WorkerHandle, loaded: Loaded) -> None:
-        self.info, self.code = loaded.info, loaded.code
+        self.info, self.code, self._ailing = loaded.info, loaded.code, False
         log.info("worker %d of %s is ready", worker.pid, self)
         self._backoff.on_loaded()
         self.server.on_engine_changed()
@@ -140,7 +151,7 @@ class Engine:
             self.wanted = False
         else:
             self.tally.restarts += 1
-            self.error = f"a worker was replaced: {notice.reason}"
+            self.note_error(f"a worker was replaced: {notice.reason}")
 
     def on_exit(self, worker: WorkerHandle, cause: str, in_request: bool) -> None:
         self.workers.remove(worker)
@@ -160,11 +171,11 @@ class Engine:
     def _after_death(self, worker: WorkerHandle, cause: str, was_used: bool) -> float | None:
         now = monotonic()
         if worker.ready_since:
-            self.error = f"the worker {cause}"
+            self.note_error(f"the worker {cause}")
             log.error("worker %d of %s %s", worker.pid, self, cause)
             self.wanted = not self.retired
             return self._backoff.on_death(now - worker.ready_since, was_used)
-        self.error = worker.load_error or f"the worker {cause} while it loaded"
+        self.note_error(worker.load_error or f"the worker {cause} while it loaded")
         log.error("%s cannot load: %s", self, self.error)
         kind: LoadFailure = "timeout" if worker.hang else "error" if worker.load_error else "crash"
         delay = self._backoff.on_load_failure(kind, now, can_park=self.state != "ready")

@@ -272,5 +272,5 @@ class WorkerHandle:
     def _check_gone(self) -> None:
         if self.state == "killed":
             self.state = "stuck"
-            self.engine.error = f"worker {self.pid} was killed and is stuck in the kernel"
+            self.engine.note_error(f"worker {self.pid} was killed and is stuck in the kernel")
             log.error("%s: %s; its replacement waits for it", self.engine, self.engine.error)

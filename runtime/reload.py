@@ -1,8 +1,9 @@
 """Applying a changed configuration, model or plugin under traffic.
 
-Each changed engine gets a candidate, a second `Engine` that loads beside the first. Only when all
-have loaded do they take over, and the old ones drain. Exclusive engines come last, because trying
-one means stopping its old worker; if anything then fails, that starts again from its old model.
+Each changed engine gets a candidate, a second `Engine` that loads beside the first. They load one
+at a time, and one that nobody needs yet gives its memory back before the next. Only when all have
+loaded do they take over, and the old ones drain. Exclusive engines come last, because trying one
+means stopping its old worker; if anything then fails, that starts again from its old model.
 """
 
 import threading
@@ -132,33 +133,40 @@ class Reload:
 
     def _try(self, names: list[str], new: Config) -> Steps:
         old = self._server.engines
-        owners = [n for n in names if n in old and old[n].config.exclusive and old[n].wanted]
         in_use = {name for name in names if name in old and old[name].sessions}
-        yield from self._load([name for name in names if name not in owners], new, in_use)
+        owners = [
+            old[name]
+            for name in names
+            if name in old and (old[name].config.exclusive or new.engines[name].exclusive)
+        ]
+        for name in names:
+            if old.get(name) not in owners:
+                yield from self._load(name, new, name in in_use)
         if self._check_only:
-            self._untried = owners
-            return
-        self._paused = [old[name] for name in owners]
+            self._untried = [engine.name for engine in owners if engine.wanted]
+        # An idle one too, or a client could start it while its candidate has the device.
+        self._paused = [engine for engine in owners if engine.name not in self._untried]
         for engine in self._paused:
             engine.pause("a reload")
         yield lambda: not any(engine.workers for engine in self._paused)
-        yield from self._load(owners, new, in_use)
+        for engine in self._paused:
+            yield from self._load(engine.name, new, engine.name in in_use)
 
-    def _load(self, names: list[str], new: Config, in_use: set[str]) -> Steps:
-        batch = [Engine(self._server, name, new, on_trial=True) for name in names]
-        for candidate in batch:
-            self._candidates[candidate.name] = candidate
-            candidate.start()
-        yield lambda: all(candidate.settled for candidate in batch)
-        for candidate in batch:
-            old = self._server.engines.get(candidate.name)
-            if candidate.state != "ready":
-                worked = old and old.state != "failed" and (old.info or old.model)
-                if old is None or worked or not _same_settings(old, new):
-                    raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
-                self._failed[candidate.name] = str(candidate.error)
-            elif old and (old.sessions or old.name in in_use):
-                _check_tensors(old, candidate)
+    def _load(self, name: str, new: Config, in_use: bool) -> Steps:
+        old = self._server.engines.get(name)
+        candidate = self._candidates[name] = Engine(self._server, name, new, on_trial=True)
+        candidate.start()
+        yield lambda: candidate.settled
+        if candidate.state != "ready":
+            worked = old and old.state != "failed" and (old.info or old.model)
+            if old is None or worked or not _same_settings(old, new):
+                raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
+            self._failed[name] = str(candidate.error)
+        elif old and (old.sessions or in_use):
+            _check_tensors(old, candidate)
+        if self._check_only or not candidate.is_needed(old):
+            candidate.stop("it was only tried")
+            yield lambda: not candidate.workers
 
 
 def _same_settings(old: Engine, new: Config) -> bool:

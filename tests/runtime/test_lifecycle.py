@@ -180,3 +180,42 @@ def test_an_exclusive_engine_stops_first_and_requests_wait(tmp_path):
             client.reload()
             wait_until(lambda: seen[-1] == "new")
         assert set(seen) == {"old", "new"}
+
+
+def test_a_reload_tries_unused_engines_one_at_a_time(tmp_path, gate):
+    """Both need the one device, and the second may not start on it in the meantime."""
+    path, on_load = tmp_path / "inferd.toml", tmp_path / "on-load"
+
+    def configure(**options):
+        second = {"exclusive": True, "options": {"device": "npu", **options}}
+        write_config(
+            path, config(first={"options": {"device": "npu", "label": str(options)}}, second=second)
+        )
+
+    configure(label="old")
+    with Service(config=path) as service, Client(service.dir) as client:
+        on_load.write_text(gate.path)
+        configure(label="new", on_load=on_load)
+        with ThreadPoolExecutor(2) as pool:
+            reloading = pool.submit(client.reload)
+            gate.wait_reached()
+            preparing = pool.submit(client.prepare, "second")
+            wait_until(lambda: engine_status(client, "second")["sessions"])
+            started = engine_status(client, "second")["workers"]
+            gate.open()
+        assert not started
+        assert reloading.result()["replaced"] == ["first", "second"]
+        assert preparing.result().infer("label") == "new"
+
+
+def test_a_session_with_no_worker_learns_that_its_tensors_have_changed(tmp_path):
+    model = add_constant(tmp_path / "add.tflite", 1)
+    with Service([model]) as service, Client(service.dir) as client:
+        session = client.prepare("add", channel="lane")
+        for width in (4, 5):  # after the first, the idle session has no worker
+            add_constant(model, 2, width=width)
+            client.reload()
+        wider = np.zeros((1, 5), "float32")
+        with pytest.raises(StateLost, match="other inputs or outputs"):
+            session.infer(wider)
+        assert (session.inputs[0].shape[1], session.infer(wider).shape) == (5, (1, 5))
