@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial, reduce
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -37,6 +37,8 @@ from inferd.sdk.plugin import (
 
 MAX_CHUNK = 10  # seconds, so that one request holds up other sessions only briefly
 MLPERF_TINY = "down go left no off on right stop up yes silence unknown"
+
+_NO_VALUES = encode()
 
 
 class Trigger(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -70,14 +72,13 @@ class Stream:
         self._settings = settings
         self._labels = labels
         self._window = SlidingWindow(mfcc)
-        nothing: NDArray[np.float32] = np.zeros(len(labels), np.float32)
-        self._recent = deque([nothing] * settings.smoothing, settings.smoothing)
+        self._recent = deque([[0.0] * len(labels)] * settings.smoothing, settings.smoothing)
         self._waiting = b""  # less than a hop
         self._position = 0  # in samples, as is the next
         self._deaf_until = 0
 
     def hear(
-        self, pcm: bytes, score: Callable[[NDArray[np.float64]], NDArray[np.float32]]
+        self, pcm: bytes, score: Callable[[NDArray[np.float32]], list[float]]
     ) -> list[Detection]:
         hop, pcm = self._settings.hop_samples, self._waiting + pcm
         whole = len(pcm) // (2 * hop) * hop
@@ -95,9 +96,9 @@ class Stream:
         if self._position < self._deaf_until:
             return None
         # A word that is half inside the window can look like another, but seldom twice running.
-        sums = reduce(np.add, self._recent)
-        best = int(sums.argmax())
-        score = float(sums[best]) / settings.smoothing
+        sums = list(map(sum, zip(*self._recent, strict=True)))
+        best = sums.index(max(sums))
+        score = sums[best] / settings.smoothing
         if score < settings.threshold or self._labels[best] in settings.background:
             return None
         self._deaf_until = self._position + round(settings.debounce * rate)
@@ -170,14 +171,16 @@ class KeywordSpotting(Plugin):
         detections = stream.hear(pcm, partial(self._score, request))
         if not request.operation & END:
             state["stream"] = stream
-        return Response(request.encode(*(value for each in detections for value in each)))
+        values = [value for each in detections for value in each]
+        return Response(request.encode(*values) if values else _NO_VALUES)
 
-    def _score(self, request: Request, coefficients: NDArray[np.float64]) -> NDArray[np.float32]:
-        values = coefficients.astype(np.float32).reshape(self._shape)
-        scores = self._classifier.scores(values, request)
-        if scores.min() < -0.01 or scores.max() > 1.01:
+    def _score(self, request: Request, coefficients: NDArray[np.float32]) -> list[float]:
+        """A list, because on so few numbers Python is quicker than numpy."""
+        values = coefficients.reshape(self._shape)
+        scores: list[float] = self._classifier.scores(values, request).tolist()
+        if min(scores) < -0.01 or max(scores) > 1.01:
             raise PluginError(
-                f"the model gave scores from {scores.min():.3g} to {scores.max():.3g}, which are "
+                f"the model gave scores from {min(scores):.3g} to {max(scores):.3g}, which are "
                 "not probabilities; set the option `softmax = true`"
             )
         return scores

@@ -55,23 +55,25 @@ class Mfcc:
         edges, width = np.linspace(
             _mel(features.lowest), _mel(features.highest), bands + 2, retstep=True
         )
-        self._filters = np.maximum(0, 1 - np.abs(bins - edges[1:-1]) / width)
+        heard = bins[bins[:, 0] <= edges[-1]]  # no filter reaches the rest
+        self._filters = np.maximum(0, 1 - np.abs(heard - edges[1:-1]) / width).astype(np.float32)
         angles = np.outer(np.arange(bands) + 0.5, np.arange(features.coefficients)) * np.pi / bands
-        self._dct = np.cos(angles) * np.sqrt(2 / bands)
+        self._dct = (np.cos(angles) * np.sqrt(2 / bands)).astype(np.float32)
 
-    def energies(self, samples: NDArray[np.int16]) -> NDArray[np.float64]:
+    def energies(self, samples: NDArray[np.int16]) -> NDArray[np.float32]:
         """One row of mel bands for each whole frame."""
         length, step = self.features.frame_length, self.features.frame_step
         shape = (1 + (len(samples) - length) // step, length)
         frames = np.ndarray(shape, np.int16, samples, strides=(2 * step, 2))
         spectra = np.fft.rfft(frames * self._hann, self._fft_length)
-        return np.asarray(np.abs(spectra) @ self._filters)
+        magnitudes = np.abs(spectra[:, : len(self._filters)].astype(np.complex64))
+        return np.asarray(magnitudes.dot(self._filters))
 
-    def cepstrum(self, energies: NDArray[np.float64], peak: int) -> NDArray[np.float64]:
+    def cepstrum(self, energies: NDArray[np.float32], peak: int) -> NDArray[np.float32]:
         """`peak` is the window's largest sample, by sign and not by magnitude, as in training."""
-        if self.features.gain == "peak" and peak > 0:
-            energies = energies * (FULL_SCALE / peak)
-        return np.asarray(np.log(energies + 1e-6) @ self._dct)
+        scaled = energies * (FULL_SCALE / peak if self.features.gain == "peak" and peak > 0 else 1)
+        scaled += 1e-6
+        return np.asarray(np.log(scaled, out=scaled).dot(self._dct))
 
 
 class SlidingWindow:
@@ -80,9 +82,9 @@ class SlidingWindow:
     def __init__(self, mfcc: Mfcc) -> None:
         self._mfcc = mfcc
         self._samples = np.zeros(mfcc.features.window, np.int16)
-        self._energies = np.zeros((mfcc.features.frames, mfcc.features.mel_bands))
+        self._energies = np.zeros((mfcc.features.frames, mfcc.features.mel_bands), np.float32)
 
-    def advance(self, samples: NDArray[np.int16]) -> NDArray[np.float64]:
+    def advance(self, samples: NDArray[np.int16]) -> NDArray[np.float32]:
         """Take in at most a window's length, and return the coefficients, a row for each frame."""
         step, window = self._mfcc.features.frame_step, self._samples
         _shift_in(window, samples)

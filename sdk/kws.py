@@ -72,7 +72,13 @@ class KeywordSpotter:
         with ExitStack() as stack:
             client = client or stack.enter_context(Client())
             self._session = session = stack.enter_context(
-                client.prepare(engine, trigger, channel=channel, on_service_dead=on_service_dead)
+                client.prepare(
+                    engine,
+                    trigger,
+                    channel=channel,
+                    poll=False,  # the next hop is far off
+                    on_service_dead=on_service_dead,
+                )
             )
             if session.info.plugin != PLUGIN:
                 raise InvalidInput(f"engine {engine!r} runs {session.info.plugin}, not {PLUGIN}")

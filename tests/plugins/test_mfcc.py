@@ -24,7 +24,9 @@ def test_frames_that_are_kept_equal_fresh_ones(hop):
     audio = np.random.default_rng(0).integers(-9000, 9000, (32_000 // hop, hop), "int16")
     window = SlidingWindow(mfcc)
     slid = [window.advance(each) for each in audio][-1]
-    np.testing.assert_allclose(slid, SlidingWindow(mfcc).advance(audio.ravel()[-16_000:]))
+    np.testing.assert_allclose(
+        slid, SlidingWindow(mfcc).advance(audio.ravel()[-16_000:]), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(("gain", "difference"), [("peak", 0), ("none", np.log(4) * np.sqrt(80))])

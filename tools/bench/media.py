@@ -57,8 +57,11 @@ def _frame(model: Path, settings: Settings) -> Figure:
 
 
 def _audio(model: Path, settings: Settings) -> Iterator[Figure]:
-    """With the caller and the service on the same core, so that all of the work counts."""
-    hops = np.random.default_rng(0).integers(-3000, 3000, (100, HOP), np.int16)
+    """With the caller and the service on the same core, so that all of the work counts.
+
+    A stream lasts a minute. Its end runs the model over one more second, as time but not as audio.
+    """
+    hops = np.random.default_rng(0).integers(-3000, 3000, (600, HOP), np.int16)
     ways: dict[str, tuple[Sequence[NDArray[np.int16]], Literal["zmq", "lane"]]] = {
         "a recording": ([hops.ravel()], "zmq"),
         "a call for each hop, zmq": (list(hops), "zmq"),
@@ -68,7 +71,7 @@ def _audio(model: Path, settings: Settings) -> Iterator[Figure]:
         for way, (chunks, channel) in ways.items():
             speeds = []
             with kws.KeywordSpotter("media", _ignore, client=client, channel=channel) as spotter:
-                for _ in range(settings.count(30)):
+                for _ in range(settings.count(7)):
                     start = perf_counter()
                     for chunk in chunks:
                         spotter.feed(chunk)
