@@ -22,7 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 from inferd import sdk
 from inferd.runtime.log import log, start_logging
 from inferd.tools.gateway import guard, metrics, tensors
-from inferd.tools.gateway.engines import Engines, Status
+from inferd.tools.gateway.engines import Engines, Status, served
 from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
 
 KEEP_ALIVE = 120  # seconds; a load balancer must be the one that closes an idle connection
@@ -188,13 +188,13 @@ class Gateway:
         status = await self._status()
         if isinstance(status, str):
             return _health({"live": False}, "ready", status)
-        states = {name: engine["state"] for name, engine in status["engines"].items()}
-        down = [f"engine {name!r} is {it}" for name, it in states.items() if it not in _USABLE]
+        states = served(status).items()
+        down = [f"engine {name!r} is {it}" for name, it in states if it not in _USABLE]
         return _health({"live": True}, "ready", "; ".join(down))
 
     async def _index(self, request: Request) -> Response:
         words = dict.fromkeys(_USABLE, "READY") | {"loading": "LOADING"}
-        states = (await self._engines.states()).items()
+        states = served(await self._engines.status()).items()
         return _json([{"name": name, "state": words.get(it, "UNAVAILABLE")} for name, it in states])
 
     async def _server_metadata(self, request: Request) -> Response:

@@ -23,10 +23,15 @@ Status = dict[str, Any]
 T = TypeVar("T")
 
 
+def served(status: Status) -> dict[str, str]:
+    """The state of each engine that HTTP may reach: not the service's own, such as the compiler."""
+    return {name: it["state"] for name, it in status["engines"].items() if name not in BUILT_IN}
+
+
 class _Shared:
-    def __init__(self, sessions: list[Session]) -> None:
-        self.in_flight = dict.fromkeys(sessions, 0)
-        self.last_used = monotonic()
+    def __init__(self, session: Session) -> None:
+        self.in_flight = {session: 0}
+        self.last_used = self.last_spread = monotonic()
 
     @property
     def stateless(self) -> bool:
@@ -52,13 +57,8 @@ class Engines:
             self._status = self._blocking(partial(self._client.status, CONNECT_TIME))
         return await asyncio.shield(self._status)
 
-    async def states(self) -> dict[str, str]:
-        """Of the engines that HTTP may reach. The service's own, such as the compiler, are not."""
-        engines = (await self.status())["engines"]
-        return {name: each["state"] for name, each in engines.items() if name not in BUILT_IN}
-
     async def state(self, name: str) -> str:
-        states = await self.states()
+        states = served(await self.status())
         if name not in states:
             raise EngineNotFound(f"there is no engine {name!r}")
         return states[name]
@@ -87,18 +87,27 @@ class Engines:
         if name not in self._opening:
             await self.state(name)  # so that made-up names leave nothing behind
         async with self._opening.setdefault(name, asyncio.Lock()):
-            if name in self._shared and self._shared[name].stateless:
+            shared = self._shared.get(name)
+            if shared is not None and shared.stateless:
+                if all(shared.in_flight.values()) and monotonic() - shared.last_spread > IDLE_TIME:
+                    await self._spread(name, deadline)  # a reload may have added workers
                 return None
-            sessions = [await self._prepare(name, deadline)]
-            self.versions[name] = sessions[0].info.version
-            if not sessions[0].info.stateless or name in self._shared:
-                return sessions[0]
-            with suppress(InferdError, KeyError):  # then fewer sessions serve
-                for _ in (await self.status())["engines"][name]["workers"][1:]:
-                    sessions.append(await self._prepare(name, deadline))
-            self._shared[name] = _Shared(sessions)
+            session = await self._prepare(name, deadline)
+            self.versions[name] = session.info.version
+            if not session.info.stateless or name in self._shared:
+                return session
+            self._shared[name] = _Shared(session)
             self._close_when_idle(name)
+            await self._spread(name, deadline)
             return None
+
+    async def _spread(self, name: str, deadline: float) -> None:
+        """Have as many sessions as the engine has workers."""
+        shared = self._shared[name]
+        with suppress(InferdError, KeyError):  # then fewer sessions serve
+            for _ in (await self.status())["engines"][name]["workers"][len(shared.in_flight) :]:
+                shared.in_flight[await self._prepare(name, deadline)] = 0
+        shared.last_spread = monotonic()
 
     async def _prepare(self, name: str, deadline: float) -> Session:
         timeout = max(deadline - monotonic(), 0)
@@ -108,7 +117,8 @@ class Engines:
 
     def _close_when_idle(self, name: str) -> None:
         shared = self._shared[name]
-        if any(shared.in_flight.values()) or monotonic() - shared.last_used < IDLE_TIME:
+        busy = any(shared.in_flight.values()) or self._opening[name].locked()
+        if busy or monotonic() - shared.last_used < IDLE_TIME:
             asyncio.get_running_loop().call_later(IDLE_TIME / 2, self._close_when_idle, name)
             return
         for session in self._shared.pop(name).in_flight:

@@ -5,6 +5,7 @@ The standard library handles the JSON: like Triton's client, it reads and writes
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -71,7 +72,7 @@ class Inference:
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
     ) -> None:
-        header, binary = _split(body, json_length)
+        header, binary = _raw(body, inputs) if json_length == "0" else _split(body, json_length)
         parameters = header.parameters or Parameters()
         self.timeout = parameters.timeout / 1e6 or None
         self.arrays = _arrays(header.inputs, binary, inputs)
@@ -118,6 +119,20 @@ def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview
         raise InvalidInput(f"JSON holds at most {tensors.MAX_VALUES} values; send binary data")
     with _about("the body is not an inference request"):
         return msgspec.convert(json.loads(body[:end]), Header), memoryview(body)[end:]
+
+
+def _raw(body: bytearray, specs: Sequence[TensorSpec]) -> tuple[Header, memoryview]:
+    """A body with no JSON is the one input, and its length gives the one free dimension."""
+    spec, dtype = specs[0], np.dtype(specs[0].dtype)
+    if len(specs) > 1 or spec.shape is None or spec.shape.count(None) > 1 or dtype.kind in "SUO":
+        raise InvalidInput(
+            f"with {JSON_LENGTH}: 0, a model needs one input, of numbers, "
+            "with at most one free dimension"
+        )
+    step = math.prod(filter(None, spec.shape)) * dtype.itemsize
+    shape = tuple(len(body) // step if size is None else size for size in spec.shape)
+    given = Input(spec.name, shape, tensors.datatype(dtype), Parameters(binary_data_size=len(body)))
+    return Header([given], parameters=Parameters(binary_data_output=True)), memoryview(body)
 
 
 def _arrays(

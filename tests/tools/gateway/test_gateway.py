@@ -21,7 +21,7 @@ from onnx import TensorProto, helper, save
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from inferd.sdk import Client, Service
+from inferd.sdk import Client, LoadFailed, Service
 from tests.support import inferd, wait_until, worker_pid
 from tests.support.tflite import add_constant
 
@@ -330,8 +330,9 @@ def test_health_follows_the_service_and_a_token_guards_it(tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
     (tmp_path / "bad.tflite").write_bytes(b"not a model")
     bearer = {"Authorization": "Bearer s3cret", "Host": "models.example.test"}
+    bad = {"model": tmp_path / "bad.tflite"}
     with (
-        Service(config=config(bad={"model": tmp_path / "bad.tflite"})) as service,
+        Service(config=config(bad=bad, **{"npu-codegen": {"options": {"bad": 1}}})) as service,
         start(service.dir, f"--token-file={tmp_path / 'token'}") as gateway,
     ):
         for wrong in ({}, {"Authorization": "Bearer s3cre"}, {"Authorization": "Basic s3crét"}):
@@ -339,6 +340,8 @@ def test_health_follows_the_service_and_a_token_guards_it(tmp_path):
         assert gateway.ask("/v2", headers={**bearer, "Origin": "null"})[0] == 403
         status, reply = gateway.ask("/v2/models/bad/ready", headers=bearer)
         assert (status, reply["ready"]) == (503, False) and "cannot load" in reply["error"]
+        with Client(service.dir) as client, pytest.raises(LoadFailed):
+            client.prepare("npu-codegen")  # which is not served, and so does not count
         down = {"live": True, "ready": False, "error": "engine 'bad' is failed"}
         assert gateway.ask("/v2/health/ready", headers=bearer) == (503, down)
         assert gateway.ask("/v2/models/bad/infer", request(), bearer)[0] == 503

@@ -11,6 +11,7 @@ from inferd.tools.gateway.protocol import Inference
 from inferd.tools.gateway.tensors import MAX_VALUES, datatype
 
 OUTPUTS = [TensorSpec("a", "int16", None), TensorSpec("b", "bytes", None)]
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
 
 
 def parse(dtype="int8", binary=None, request=None, **fields):
@@ -111,10 +112,7 @@ def test_outputs_come_in_the_order_and_form_asked_for():
 @given(
     st.sampled_from(["bool", "uint8", "int64", "float16", "str", "bytes"]),
     st.lists(st.integers(0, 2), max_size=3),
-    st.lists(
-        st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists),
-        max_size=4,
-    ),
+    st.lists(SCALARS | st.lists(SCALARS | st.lists(SCALARS, max_size=2), max_size=2), max_size=4),
 )
 def test_any_data_gives_an_array_of_its_shape_or_a_refusal(dtype, shape, data):
     try:
@@ -123,3 +121,15 @@ def test_any_data_gives_an_array_of_its_shape_or_a_refusal(dtype, shape, data):
         assert str(error).startswith("input 'x': ")
     else:
         assert (list(array.shape), datatype(array.dtype)) == (shape, datatype(dtype))
+
+
+def test_a_body_with_no_json_is_the_one_input():
+    x, body = TensorSpec("x", "int16", (None, 2)), bytearray(struct.pack("<4h", 1, 2, 3, 4))
+    inference = Inference(body, "0", [x], OUTPUTS[:1])
+    assert inference.arrays[0].tolist() == [[1, 2], [3, 4]]
+    assert inference.respond("m", 1, inference.arrays)[1:] == [body]
+    with pytest.raises(InvalidInput, match=r"shape \[1, 2\] takes 4 bytes, not 7"):
+        Inference(body[:-1], "0", [x], OUTPUTS)
+    for inputs in ([x, x], [TensorSpec("x", "int16", (None, None))], OUTPUTS[1:]):
+        with pytest.raises(InvalidInput, match="at most one free dimension"):
+            Inference(body, "0", inputs, OUTPUTS)
