@@ -141,11 +141,14 @@ def normalize(
     """dst = (src - mean) / std. Each is one number, or one for each index of the last axis."""
     out, values = _pair(dst, FLOATS, src, NUMBERS, count)
     try:
-        shift, divisor = np.broadcast_arrays(
-            *(np.asarray(each, f"f{max(src.itemsize, 4)}").ravel() for each in (mean, std))
+        both = np.broadcast_arrays(
+            *(np.asarray(each, f"f{max(src.itemsize, 4)}") for each in (mean, std))
         )
     except (TypeError, ValueError):
         raise InvalidInput("mean and std are numbers, or equally long lists of them") from None
+    if math.prod(both[0].shape[:-1]) != 1:
+        raise InvalidInput(f"mean and std go along the last axis, so cannot be {both[0].shape}")
+    shift, divisor = (each.ravel() for each in both)
     if not (np.isfinite(shift).all() and np.isfinite(divisor).all() and divisor.all()):
         raise InvalidInput("mean and std must be finite, and std cannot be 0")
     if (channels := len(shift)) != 1:

@@ -189,6 +189,7 @@ FROZEN = np.frombuffer(bytes(2048), "float32")
         (lambda: ops.softmax(X.reshape(2, -1), Y), "has the shape"),
         (lambda: ops.normalize(X, Y, 0, 0), "std cannot be 0"),
         (lambda: ops.normalize(X, Y, [1, 2], 1), "2 values of mean and std do not fit"),
+        (lambda: ops.normalize(X, Y, Y[:, None], 1), r"last axis, so cannot be \(512, 1\)"),
         (lambda: ops.quantize(X.astype("int8"), Y, 0), "scale must be"),
         (lambda: ops.quantize(X.astype("int8"), Y, 1, 128), "128 does not fit in int8"),
         (lambda: ops.topk(X, np.zeros(512, "int8"), Y), "cannot count to 511"),
