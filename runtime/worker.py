@@ -53,12 +53,12 @@ def _survey(order: c.Load) -> c.Surveyed:
 
 def _load(control: socket.socket, order: c.Load, model_fd: int | None) -> "Host":
     from inferd.runtime.host import Host
-    from inferd.runtime.loading import load_plugin
+    from inferd.runtime.loading import load_plugin, take_model
 
     sys.dont_write_bytecode = True  # the service does not write to plugin_path
     sha256 = None
     if model_fd is None and order.engine.model is not None:
-        model_fd, sha256 = snapshot.take(order.engine.model)
+        model_fd, sha256 = take_model(order.engine.model, order.service.plugin_path)
     plugin, info = load_plugin(order, None if model_fd is None else snapshot.path_of(model_fd))
     if model_fd is not None and sha256 is not None:
         packets.send(control, pack(c.Accepted(order.name, sha256)), [model_fd])
