@@ -175,8 +175,10 @@ class Engine:
             log.error("worker %d of %s %s", worker.pid, self, cause)
             self.wanted = not self.retired
             return self._backoff.on_death(now - worker.ready_since, was_used)
-        self.note_error(worker.load_error or f"the worker {cause} while it loaded")
-        log.error("%s cannot load: %s", self, self.error)
+        text = worker.load_error or f"the worker {cause} while it loaded"
+        repeated = self._ailing and text == self.error
+        self.note_error(text)
+        log.error("%s cannot load: %s", self, "for the same reason" if repeated else text)
         kind: LoadFailure = "timeout" if worker.hang else "error" if worker.load_error else "crash"
         delay = self._backoff.on_load_failure(kind, now, can_park=self.state != "ready")
         if delay is None:
