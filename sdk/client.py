@@ -17,7 +17,7 @@ from inferd.ipc.block import Block
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.folder import candidates
-from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload
+from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload, pack
 from inferd.ipc.segment import physical_memory
 from inferd.sdk._callbacks import OnServiceDead
 from inferd.sdk._connection import Connection
@@ -161,11 +161,15 @@ class Client(Allocator):
 def _checked(request: Open) -> Open:
     """Refuse here what the server would take for a malformed message."""
     try:
-        return msgspec.convert(msgspec.to_builtins(request, enc_hook=repr), Open)
+        checked = msgspec.convert(msgspec.to_builtins(request, enc_hook=repr), Open)
+        pack(checked)
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise InvalidInput(f"bad engine for prepare: {error}") from None
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$[")
         name = Open.__struct_fields__[int(where.partition("]")[0]) - 1]
         raise InvalidInput(f"bad {name} for prepare: {problem}") from None
+    return checked
 
 
 def _on_forgotten(connection: Connection) -> None:

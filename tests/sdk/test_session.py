@@ -291,3 +291,9 @@ def test_the_public_names_are_all_there():
     errors = [each for each in sdk.InferdError.__subclasses__() if ".ipc." in each.__module__]
     assert {each.__name__ for each in errors} <= set(sdk.__all__)
     assert all(hasattr(sdk, name) for name in sdk.__all__)
+
+
+@pytest.mark.parametrize("engine", [(2**70, 0), "\udc80"], ids=["number", "name"])
+def test_an_engine_that_no_message_can_name_is_refused(client, engine):
+    with pytest.raises(InvalidInput, match="bad engine"):
+        client.prepare(engine, timeout=5)
