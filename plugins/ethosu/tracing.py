@@ -18,6 +18,7 @@ from inferd.plugins.ethosu.arithmetic import Array
 from inferd.plugins.ethosu.compiled import shape_of
 from inferd.plugins.ethosu.emulator import Emulator
 from inferd.plugins.ethosu.operations import Computation, Dma, Elementwise, FeatureMap, Operation
+from inferd.plugins.ethosu.pitfalls import JOINS
 from inferd.sdk.kinds import Graph, Layer, Node, Tensor, TensorSpec
 from inferd.sdk.npu import Compilation
 
@@ -67,7 +68,7 @@ class Origin:
             if key not in nodes or last not in nodes:
                 continue
             if key not in steps:
-                steps[key] = _step(nodes[key], nodes[last], perf[last]["name"], plans[last])
+                steps[key] = _step(nodes[key], nodes[last], perf[last]["name"], plans[key])
             steps[key].offsets.append(int(row["offset"]))
         return [list(steps.values()) for steps in streams.values()]
 
@@ -83,7 +84,9 @@ class Origin:
 
     def written(self, step: _Step) -> Tensor | None:
         """The source model's tensor that a step writes, if it is not one of Vela's own."""
-        for output in step.node.outputs:
+        own = step.node.outputs
+        joins = [n for n in self.graph.nodes if n.operator in JOINS and set(own) & set(n.inputs)]
+        for output in [*own, *(node.outputs[0] for node in joins)]:
             names = [each.spec.name for each in self.reshaped[output]]
             if step.name in names and math.prod(step.shape) == math.prod(shape_of(output)):
                 return output
@@ -105,8 +108,8 @@ def _step(first: Node, node: Node, name: str, plan: Mapping[str, str]) -> _Step:
 class _Assembly:
     """A tensor of the source model, while its pieces arrive."""
 
-    def __init__(self, tensor: Tensor, steps: Sequence[_Step]) -> None:
-        self.tensor, self.node = tensor, steps[-1].node
+    def __init__(self, tensor: Tensor, node: Node, steps: Sequence[_Step]) -> None:
+        self.tensor, self.node = tensor, node
         self.last = max(offset for step in steps for offset in step.offsets)
         self._steps = steps
         self._pieces: dict[int, tuple[Operation, Array]] = {}
@@ -126,18 +129,20 @@ class _Assembly:
             return emulator.memory.view(region, address, dtype.name, shape, strides).copy()
         # Memory may hold only the latest rows. Pieces come by row, then column, then channel.
         whole = np.zeros(self._steps[-1].shape, dtype)
+        covered = np.zeros(whole.shape, bool)
         for step in self._steps:
-            box, (y, x, c) = whole.reshape(step.shape)[step.box][0], (0, 0, 0)
+            box, (y, x, c) = whole[step.box], (0, 0, 0)
+            covered[step.box] = True
             for _, piece in (pieces[offset] for offset in step.offsets):
                 height, width, depth = piece.shape
-                place = box[y : y + height, x : x + width, c : c + depth]
-                if place.shape != piece.shape or piece.dtype != dtype:
+                place = box[:, y : y + height, x : x + width, c : c + depth]
+                if place.shape != (1, *piece.shape) or piece.dtype != dtype:
                     return None
                 place[...] = piece
-                c = (c + depth) % box.shape[2]
-                x = x if c else (x + width) % box.shape[1]
+                c = (c + depth) % box.shape[3]
+                x = x if c else (x + width) % box.shape[2]
                 y = y if c or x else y + height
-        return whole.reshape(shape)
+        return whole.reshape(shape) if covered.all() else None
 
 
 def layers(
@@ -175,14 +180,15 @@ def _assemblies(origin: Origin, steps: Sequence[_Step]) -> dict[int, _Assembly]:
     writers: dict[Tensor, list[_Step]] = defaultdict(list)
     for step in steps:
         tensor = origin.written(step)
-        if not tensor or step.first is not step.node:
+        if tensor not in step.first.outputs:
             for output in step.first.outputs:  # whatever had its name was not the result yet
                 writers.pop(output, None)
         if tensor:
             # Vela's own tensors may have the name too. Then they differ in shape, or are redone.
             earlier = [s for s in writers[tensor] if s.shape == step.shape and s.box != step.box]
             writers[tensor] = [*earlier, step]
-    assemblies = [_Assembly(tensor, found) for tensor, found in writers.items()]
+    makers = {tensor: node for node in origin.graph.nodes for tensor in node.outputs}
+    assemblies = [_Assembly(tensor, makers[tensor], found) for tensor, found in writers.items()]
     return {
         offset: assembly
         for assembly in assemblies

@@ -132,7 +132,7 @@ def pad(net, x):
 def strided_slice(net, x):
     begin = [net.between(0, (size - 1) // 2) for size in x.shape]
     end = [net.between(size // 2 + 1, size) for size in x.shape]
-    step = [1, net.pick(1, 1, 2), net.pick(1, 1, 3), 1]
+    step = net.pick([1] * 4, [1] * 4, [1, net.pick(1, 2), 3, 1])
     shape = x.sample[tuple(map(slice, begin, end, step))].shape
     inputs = [x, *map(net.numbers, (begin, end, step))]
     return net.other("STRIDED_SLICE", inputs, shape, like(x), "StridedSlice")

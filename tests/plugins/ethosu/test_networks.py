@@ -73,8 +73,24 @@ def sliced(net, x):
     return net.pick(operators.transposed_convolution, operators.matrix_product)(net, x)
 
 
+def padded(net, x):
+    x = operators.matrix_product(net, x)
+    sizes = [[0, 0], [2, 1], [1, 0], [0, 1]]
+    return net.other("PAD", [x, net.numbers(sizes)], np.pad(x.sample, sizes).shape, like(x))
+
+
+def exploding(net, x):
+    return net.other("EXP", [net.input(x.shape, (0.2, -128))], x.shape, like(x))
+
+
+def stepped(net, x):
+    ends = map(net.numbers, ([0, 1, 0, 0], x.shape, [1, 2, 1, 1]))
+    x = net.other("STRIDED_SLICE", [x, *ends], (1, 3, 5, 3), like(x), "StridedSlice")
+    return networks.convolution(net, x)
+
+
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("use", [summed, mirrored, transposed, sliced])
+@pytest.mark.parametrize("use", [summed, mirrored, transposed, sliced, padded, exploding, stepped])
 def test_what_vela_compiles_wrongly_stays_on_the_cpu(load, use, seed):
     net = Network(seed, "uint8" if use is transposed else "int8")
     x = net.input((1, 6, 5, 3))
@@ -99,6 +115,17 @@ def test_layers_are_joined_from_stripes_and_slices(on_npu, data, accelerator):
             assert side
             for (_, values), (_, right) in zip(side, other, strict=False):
                 np.testing.assert_array_equal(values, right, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_layer_that_several_operators_write_is_shown_whole(load, seed):
+    net = Network(seed)
+    x = networks.convolution(net, net.input((1, 6, 6, 16)))
+    sizes = [[0, 0], [1, 2], [2, 1], [0, 0]]
+    x = net.other("PAD", [x, net.numbers(sizes)], np.pad(x.sample, sizes).shape, like(x))
+    joined = operators.concatenate(net, x)
+    networks.pooling(net, joined)
+    assert joined.name in net.check(load(net, seed))
 
 
 def test_a_model_that_came_compiled_shows_its_operations_and_outputs(on_npu, small, compiled):
