@@ -82,12 +82,12 @@ class KeywordSpotter:
             )
             if session.info.plugin != PLUGIN:
                 raise InvalidInput(f"engine {engine!r} runs {session.info.plugin}, not {PLUGIN}")
-            rate, hop, *labels = decode(session.prepared)
+            rate, hop, *_ = decode(session.prepared)
             self._converter = Converter(
                 rate if sample_rate is None else sample_rate, channels, rate
             )
             self._resources: ExitStack | None = stack.pop_all()
-        self.labels: list[str] = labels
+        self._prepared = session.prepared  # the latest that fits this stream
         self._rate: int = rate
         self._hop: int = 2 * hop  # in bytes, as are the positions below
         self._on_detection = on_detection
@@ -99,6 +99,10 @@ class KeywordSpotter:
         self._in_flight: Future[DataInfo] | None = None
         self._failure: Exception | None = None
         self._calling: int | None = None  # the thread that is in a callback
+
+    @property
+    def labels(self) -> list[str]:
+        return list(decode(self._session.prepared)[2:])
 
     def feed(self, audio: Data) -> None:
         """Take any amount of audio. This only waits while the engine is behind.
@@ -194,6 +198,12 @@ class KeywordSpotter:
                 return
             with future.result() as result:
                 values = decode(result)
+            if (prepared := self._session.prepared) != self._prepared:
+                if (rate := decode(prepared)[0]) != self._rate:
+                    change = f"the engine was reloaded for {rate} Hz, and not {self._rate} Hz"
+                    self._report(InvalidInput(f"{change}; make a new KeywordSpotter"))
+                    return
+                self._prepared = prepared
             start = (self._origin or 0) / (2 * self._rate)
             for label, score, time in zip(values[::3], values[1::3], values[2::3], strict=True):
                 self._call(self._on_detection, Detection(label, score, round(start + time, 6)))

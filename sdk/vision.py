@@ -72,12 +72,19 @@ class ImageClassifier:
             )
             if session.info.plugin != PLUGIN:
                 raise InvalidInput(f"engine {engine!r} runs {session.info.plugin}, not {PLUGIN}")
-            width, height, black, white = decode(session.prepared)
             self._resources = stack.pop_all()
-        #: The width and height that the model takes.
-        self.size: tuple[int, int] = (width, height)
-        #: What black and white become, before the engine's `mean` and `std`.
-        self.range: tuple[float, float] = (black, white)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height that the model takes."""
+        width, height, _, _ = decode(self._session.prepared)
+        return width, height
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """What black and white become, before the engine's `mean` and `std`."""
+        _, _, black, white = decode(self._session.prepared)
+        return black, white
 
     def classify(
         self,
@@ -93,7 +100,7 @@ class ImageClassifier:
         form = {name: _plain(each) for name, each in vars(frame).items() if name != "data"}
         form["top_k"] = _plain(top_k)
         values = self._session.infer(_buffer(frame.data), form, timeout=timeout)
-        return [Prediction(*values[start : start + 3]) for start in range(0, len(values), 3)]
+        return list(map(Prediction, values[::3], values[1::3], values[2::3]))
 
     def close(self) -> None:
         self._resources.close()

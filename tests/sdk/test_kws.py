@@ -20,7 +20,7 @@ from inferd.sdk import (
     decode,
 )
 from inferd.sdk.kws import END, KeywordSpotter
-from tests.support import worker_pid
+from tests.support import inferd, worker_pid
 from tests.support.media import TONE_OPTIONS, tone_model, tones
 
 SONG = ["low", "high", "low"]
@@ -187,6 +187,26 @@ def test_a_chunk_that_dies_with_its_worker_is_reported_once(client):
         with pytest.raises(WorkerDied):
             spotter.feed(audio[16_000:])
     assert [each[::2] for each in heard] == [each[::2] for each in wanted[1:]]
+
+
+def test_a_reload_to_another_rate_does_not_leave_a_stream_silently_deaf(tmp_path):
+    def configure(options):
+        engine = f'plugin = "keyword-spotting"\nmodel = "{model}"\noptions = {{ {options} }}'
+        (tmp_path / "inferd.toml").write_text(f"[engines.tones]\n{engine}")
+
+    model, errors = tone_model(tmp_path / "tones.tflite"), []
+    configure('labels = ["low", "high", "silence"]')
+    with (
+        Service(config=tmp_path / "inferd.toml") as service,
+        Client(service.dir) as client,
+        KeywordSpotter("tones", print, client=client, on_error=errors.append) as spotter,
+    ):
+        configure('labels = ["a", "b", "silence"], features.sample_rate = 8000')
+        assert inferd("reload", f"--dir={service.dir}").returncode == 0
+        spotter.feed(tones("low"))
+        spotter.finish()
+        assert "reloaded for 8000 Hz, and not 16000 Hz" in str(errors[-1])
+        assert spotter.labels == ["a", "b", "silence"]
 
 
 def test_the_error_of_a_callback_reaches_the_caller(client):
