@@ -135,7 +135,9 @@ static void on_lost(aie_client *client, const struct message *lost)
     bool announce = lost->died;
     for (size_t i = 0; i < lost->count; i++) {
         aie_session *session = find_session(client, lost->ids[i], false);
-        if (!session)
+        if (session)
+            aie__read_out(session);
+        if (!session || !session->link) /* as after a Bye, which makes this no news */
             continue;
         if (announce) {
             char cause[MAX_ERROR];

@@ -123,10 +123,13 @@ void aie__pool_trim(aie_client *client, double now)
 static int grow(struct segment **dst, aie_client *client, size_t size)
 {
     aie__pool_trim(client, INFINITY); /* idle segments are too small, or we would not be here */
-    /* Growing by a quarter keeps the segments few, however many blocks there are. */
+    /* Growing by a quarter keeps the segments few, and halving does so near the quota. */
     size_t quarter = client->memory.pool_size / 4;
-    size_t roomy = round_up(quarter > SMALLEST_SEGMENT ? quarter : SMALLEST_SEGMENT, size);
-    return reserve(dst, client, roomy) ? reserve(dst, client, size) : AIE_SUCCESS;
+    size_t roomy = quarter > SMALLEST_SEGMENT ? quarter : SMALLEST_SEGMENT;
+    for (; roomy > size; roomy /= 2)
+        if (!reserve(dst, client, round_up(roomy, size)))
+            return AIE_SUCCESS;
+    return reserve(dst, client, size);
 }
 
 static bool take(struct range *dst, struct segment *segment, size_t size)

@@ -19,6 +19,14 @@ static bool has_state(const aie_session *session)
     return session->state == READY && !aie_session_info(session)->stateless;
 }
 
+/* The next call fails with the latest error. */
+static void owe(aie_session *session, int code)
+{
+    free(session->owed_text);
+    session->owed_code = code;
+    session->owed_text = strdup(aie_last_error());
+}
+
 /* State is being lost. If no caller is waiting to hear of it, the next one will. */
 static void owe_if_unheard(aie_session *session, const char *text)
 {
@@ -27,10 +35,7 @@ static void owe_if_unheard(aie_session *session, const char *text)
     for (struct call *call = session->calls; call; call = call->next)
         if (call->ending)
             return;
-    free(session->owed_text);
-    session->owed_code = AIE_STATE_LOST;
-    if (asprintf(&session->owed_text, AFRESH, text) < 0)
-        session->owed_text = NULL;
+    owe(session, aie__fail(AIE_STATE_LOST, AFRESH, text));
 }
 
 /* Leaves the worker. What stays are the calls that still need an ending or another worker.
@@ -91,10 +96,43 @@ static int send_step(aie_session *session, enum op op, aie_option option,
     return aie__link_send(session->link, step);
 }
 
+static bool same_tensors(const aie_tensor_spec *a, const aie_tensor_spec *b, size_t count)
+{
+    for (; count--; a++, b++)
+        if (strcmp(a->name, b->name) || a->dtype != b->dtype || a->rank != b->rank ||
+            a->scale != b->scale || a->zero_point != b->zero_point ||
+            (a->rank > 0 && memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape)))
+            return false;
+    return true;
+}
+
+/* A reload cannot refuse a change for the sake of a session that has no worker. */
+static void check_tensors(aie_session *session, const aie_engine_info *old)
+{
+    const aie_engine_info *new = aie_session_info(session);
+    if (!old || old == new ||
+        (old->input_count == new->input_count &&
+         old->output_count ==
+             new->output_count &&same_tensors(old->inputs, new->inputs, new->input_count) &&
+         same_tensors(old->outputs, new->outputs, new->output_count)))
+        return;
+    aie__fail(0, "engine '%s' has other inputs or outputs now; aie_session_info lists them",
+              session->name);
+    if (!session->calls)
+        owe(session, AIE_STATE_LOST);
+    for (struct call *call = session->calls, *next; call; call = next) {
+        next = call->next;
+        if (call->op != OP_READY)
+            aie__finish(session, call, AIE_STATE_LOST, NULL);
+    }
+}
+
 static int attach(aie_session *session, const struct message *opened, int fd)
 {
     TRY(fd < 0 ? aie__no_descriptor() : aie__link_open(session, fd));
+    const aie_engine_info *old = aie_session_info(session);
     TRY(aie__describe(session, opened->info));
+    check_tensors(session, old);
     if (!session->config.engine)
         snprintf(session->name, sizeof session->name, "%s", opened->engine);
     session->state = REPLAYING;
@@ -145,6 +183,12 @@ void aie__on_replayed(aie_session *session, int code, struct block *result)
         become_ready(session);
 }
 
+/* Which is not worth a new worker. Behind other calls, it is what the caller waits for. */
+static bool is_lone_release(const aie_session *session, const struct call *call)
+{
+    return call->op == OP_RELEASE && session->calls == call && !call->next;
+}
+
 static void on_death(aie_session *session, const char *text, uint64_t running)
 {
     bool in_use = session->state == READY, resend = !has_state(session);
@@ -154,7 +198,7 @@ static void on_death(aie_session *session, const char *text, uint64_t running)
         next = call->next;
         if (call->id == running)
             aie__fail(0, "%s while it ran this request", text);
-        else if (!resend || call->op == OP_RELEASE)
+        else if (!resend || is_lone_release(session, call))
             aie__fail(0, "%s; this request may have run", text);
         else if (++call->losses > MAX_RESENDS)
             aie__fail(0, "%s; this request has outlived %d workers, and may have run", text,
@@ -169,9 +213,6 @@ static void on_death(aie_session *session, const char *text, uint64_t running)
 
 void aie__on_lost(aie_session *session, const struct message *lost)
 {
-    aie__read_out(session);
-    if (!session->link)
-        return;
     if (!lost->died) {
         aie__fail(0, "the worker dropped this session: %s", lost->text);
         aie__on_broken(session, AIE_PROTOCOL_ERROR);
@@ -197,7 +238,7 @@ void aie__on_bye(aie_session *session, const char *reason)
     detach(session, AIE_SUCCESS);
     for (struct call *call = session->calls, *next; call; call = next) {
         next = call->next;
-        if (!resend || call->op == OP_RELEASE)
+        if (!resend || is_lone_release(session, call))
             aie__finish(session, call, aie__fail(AIE_STATE_LOST, AFRESH, text), NULL);
     }
     if (session->calls)
@@ -206,8 +247,10 @@ void aie__on_bye(aie_session *session, const char *reason)
 
 void aie__on_broken(aie_session *session, int code)
 {
-    owe_if_unheard(session, aie_last_error());
-    aie__fail_all(session, code);
+    char text[MAX_ERROR];
+    strcpy(text, aie_last_error());
+    owe_if_unheard(session, text);
+    aie__fail_all(session, aie__fail(code, "%s", text));
 }
 
 void aie__on_server_dead(aie_session *session, const char *cause)

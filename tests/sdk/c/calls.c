@@ -93,6 +93,16 @@ CASE(buffers_have_one_owner)
     end();
 }
 
+CASE(small_blocks_take_few_segments_up_to_the_quota)
+{
+    begin_with((aie_client_config){.quota = 8 << 20});
+    int count = 0;
+    for (aie_data block; !aie_alloc(&block, client, 4096);)
+        count++;
+    CHECK(count == 2048 && count_mappings() < 40);
+    end();
+}
+
 CASE(the_pool_keeps_blocks_apart_and_within_its_quota)
 {
     begin_with((aie_client_config){.quota = 4 << 20});

@@ -75,6 +75,28 @@ CASE(an_idle_unload_goes_unnoticed)
     end();
 }
 
+CASE(a_session_hears_that_its_tensors_changed_while_it_had_no_worker)
+{
+    aie_session *session = begin("fickle");
+    for (pid_t worker = worker_of(session); !kill(worker, 0); usleep(5000))
+        OK(aie_client_dispatch(client));
+    ask_python("widen");
+    FAILS(AIE_STATE_LOST, "other inputs", aie_client_process_sync(NULL, session, NULL, ECHO, 0));
+    CHECK(aie_session_info(session)->input_count == 1000 && answers(session, ECHO, "now"));
+    end();
+}
+
+CASE(a_release_waits_for_requests_that_are_sent_again)
+{
+    aie_session *session = begin("stateless");
+    struct ending crash = {0}, queued = {0};
+    OK(aie_client_process(NULL, session, NULL, CRASH, 0, &crash));
+    OK(aie_client_process(NULL, session, TEXT("kept"), ECHO, 0, &queued));
+    OK(aie_client_release_sync(session, NULL, 0));
+    CHECK(crash.code == AIE_WORKER_DIED && !queued.code && is(queued.output, "kept"));
+    end();
+}
+
 CASE(a_stateful_session_hears_of_a_planned_replacement)
 {
     aie_session *session = begin("reloaded");

@@ -29,10 +29,15 @@ stateless = {plugin = "stateless", max_in_flight = 200}
 stateful = {plugin = "stateful"}
 wide = {plugin = "wide"}
 drowsy = {plugin = "stateless", idle_unload = 0.3}
+fickle = {idle_unload = 0.3, plugin = "stateless"}
 zmq-only = {plugin = "stateless", channels = ["zmq"]}
 add = {model = "add.tflite"}
 reloaded = {plugin = "stateful", hang_timeout = 10}
 """
+EDITS = {
+    "reload": ("hang_timeout = 10", "hang_timeout = 11"),
+    "widen": ('0.3, plugin = "stateless"', '0.3, plugin = "wide"'),
+}
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +65,8 @@ def do(client, config, what, *numbers):
     if what == "buffers":
         wanted = dict(zip(("live", "bytes"), map(int, numbers), strict=True))
         wait_until(lambda: wanted.items() <= client.status()["buffers"].items())
-    elif what == "reload":
-        config.write_text(CONFIG.replace("hang_timeout = 10", "hang_timeout = 11"))
+    elif what in EDITS:
+        config.write_text(config.read_text().replace(*EDITS[what]))
         client.reload()
     else:
         assert what == "kill-server"
