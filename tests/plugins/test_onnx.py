@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ from inferd.plugins.onnx import Onnx
 from inferd.runtime.loading import take_model
 from inferd.runtime.snapshot import path_of
 from inferd.sdk import Client, InvalidInput, LimitExceeded, LoadFailed, Service, TensorSpec
-from tests.support import worker_pid
+from tests.support import wait_until, worker_pid
 from tests.support.opening import opened
 
 A, B = np.array([[5, 7]], "float32"), np.array([[1, 2]], "float32")
@@ -63,7 +64,6 @@ def folder(tmp_path_factory):
     onnx.save(build(PAIR), folder / "pair.onnx")
     onnx.save(build(MIXED), folder / "mixed.onnx")
     onnx.save(build("g (float[1] x) => (float[1] y) { y = Nonsense(x) }"), folder / "unknown.onnx")
-    save_split(folder / "split.onnx", B)
     return folder
 
 
@@ -133,9 +133,17 @@ def test_strings_and_scalars_arrive_whole(client):
             session.infer(np.array(words), np.int64(3))
 
 
-def test_weights_may_lie_beside_the_model(client):
-    with client.prepare("split") as session:
+def test_weights_beside_the_model_change_only_with_a_reload(tmp_path):
+    model = save_split(tmp_path / "m.onnx", B)
+    graph = model.read_bytes()
+    with Service([model]) as service, Client(service.dir) as client, client.prepare("m") as session:
         np.testing.assert_array_equal(session.infer(A), A + 2 * B)
+        assert save_split(model, -B).read_bytes() == graph
+        os.kill(pid := worker_pid(client, "m"), signal.SIGKILL)
+        wait_until(lambda: not psutil.pid_exists(pid))
+        np.testing.assert_array_equal(session.infer(A), A + 2 * B)
+        assert client.reload()["replaced"] == ["m"]
+        np.testing.assert_array_equal(session.infer(A), A - 2 * B)
 
 
 def test_the_sealed_copy_holds_those_weights_also_from_a_download_cache(tmp_path):
