@@ -2,9 +2,13 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from functools import cached_property
+from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec import Struct
 
 from inferd.ipc.errors import InferdError, LoadFailed
 from inferd.runtime import sources
@@ -147,6 +151,14 @@ def objection(cls: type[Component]) -> str | None:
         synchronous = cls.sync_process is not Plugin.sync_process
         if synchronous == (cls.async_process is not Plugin.async_process):
             return "must define one of sync_process and async_process"
+        if not isinstance(declaration.algorithm_type, int | None):
+            return "must have an integer for its algorithm_type"
+        options = cls.Options
+        if options and not is_dataclass(options) and Struct not in getattr(options, "__mro__", ()):
+            return "must have a dataclass or a msgspec Struct for its Options"
+        for hook in vars(Plugin):
+            if iscoroutinefunction(getattr(cls, hook, None)):
+                return f"must define {hook} with a plain `def`, since nothing awaits a hook"
     method = _REQUIRED.get(cls.kind)
     if method and sum(method in vars(each) for each in cls.__mro__) < 2:  # the kind has it once
         return f"must define {method}"

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+import msgspec
+
 from inferd.ipc.errors import LoadFailed
-from inferd.ipc.messages import EngineInfo
+from inferd.ipc.messages import EngineInfo, TensorSpec
 from inferd.runtime import snapshot
 from inferd.runtime.control import Load
 from inferd.runtime.discovery import Registry
@@ -75,12 +77,24 @@ def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
             find=registry.find,
         )
     )
+    if not isinstance(plugin.concurrency, int):
+        raise LoadFailed(f"the plugin's concurrency must be an integer, not {plugin.concurrency!r}")
     return plugin, EngineInfo(
         plugin=cls.declaration.name,
         version=cls.declaration.version,
         stateless=bool(plugin.stateless) and not any(each.stateful for each in models),
         asynchronous=cls.async_process is not Plugin.async_process,
-        inputs=tuple(plugin.inputs),
-        outputs=tuple(plugin.outputs),
+        inputs=_checked(plugin.inputs),
+        outputs=_checked(plugin.outputs),
         backend=models[0].backend if models else "",
     )
+
+
+def _checked(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    """Numbers from numpy will do."""
+    try:
+        plain = msgspec.to_builtins(tuple(specs), enc_hook=lambda number: number.item())
+        return msgspec.convert(plain, tuple[TensorSpec, ...])
+    except (AttributeError, TypeError, ValueError):
+        like = "TensorSpec('x', 'float32', (None, 4))"
+        raise LoadFailed(f"the plugin's tensors must be like [{like}], not {specs!r}") from None

@@ -258,6 +258,8 @@ def plugin_interface_impl(
     """Declare a class as a plugin. `api` is the plugin API version that it was written for."""
 
     def declare(cls: P) -> P:
+        if not issubclass(cls, Plugin):
+            raise TypeError("plugin_interface_impl is for a subclass of Plugin")
         cls.declaration = Declaration(name, version, api, algorithm_type)
         return cls
 

@@ -3,7 +3,10 @@ import sys
 import pytest
 
 from inferd.runtime import sources
+from inferd.runtime.config import Source, load
+from inferd.runtime.control import Load
 from inferd.runtime.discovery import Registry
+from inferd.runtime.loading import load_plugin
 from inferd.sdk import Client, InferdError, LoadFailed, Service
 from inferd.sdk.kinds import Device, register_jit
 from inferd.sdk.plugin import Plugin
@@ -73,6 +76,10 @@ def test_any_other_api_version_is_rejected(find, api):
         ("def (\n" + algorithm("a"), "does not import: SyntaxError"),
         ("class A: pass", r"a\.py declares no plugin"),
         (algorithm("a", body="pass"), "must define one of sync_process and async_process"),
+        (algorithm("a", body="async def async_process(*_): pass"), "async_process with a plain"),
+        (algorithm("a", body="class Options: a = 1\nsync_process = 1"), "dataclass"),
+        (algorithm("a").replace("api=", "algorithm_type='7', api="), "for its algorithm_type"),
+        (algorithm("a").replace("(Plugin)", ""), "for a subclass of Plugin"),
         (algorithm("a", "1"), "an integer for its version"),
     ],
 )
@@ -109,3 +116,20 @@ def test_a_plugin_that_crashes_or_hangs_on_import_harms_no_other(tmp_path):
         assert session.infer() == "sound"
         assert client.status()["engines"]["sound"]["restarts"] == 0
     assert not (tmp_path / "__pycache__").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("concurrency = None", "concurrency must be an integer"),
+        ("inputs = [('x', float, (1,))]", "tensors must be like"),
+        ("outputs = [('x', 'int8', 4)]", "tensors must be like"),
+    ],
+)
+def test_an_attribute_of_the_wrong_type_fails_the_load(tmp_path, monkeypatch, line, message):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "a.py").write_text(algorithm("a", body=f"sync_process = None; {line}"))
+    table = {"plugin_path": [str(tmp_path)], "engines": {"a": {"plugin": "a"}}}
+    config = load(Source.of(None, table, []))
+    with pytest.raises(LoadFailed, match=message):
+        load_plugin(Load("a", config.engines["a"], config, ".", "."), None)
