@@ -14,7 +14,7 @@ demo: .venv-demo/installed
 
 test: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
-	.venv/bin/pytest -n 3 $(ARGS)
+	.venv/bin/pytest -n 3 --dist loadfile $(ARGS)
 
 # mypy does not read package_dir, so it gets the installed layout as links.
 lint: .venv/installed

@@ -21,6 +21,7 @@ SECTIONS = (
     "footprint",
     "recovery",
     "scheduling",
+    "reloads",
     "codegen",
     "emulator",
     "ops",

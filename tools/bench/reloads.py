@@ -1,0 +1,59 @@
+"""A model that is replaced again and again while a client on each channel calls it."""
+
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from inferd.sdk import Client, InferdError, Service, Session
+from inferd.tools.bench.measure import Figure, Settings, skip
+
+
+def measure(settings: Settings) -> Iterator[Figure]:
+    if settings.model is None:
+        skip("the reload figures", "give --model or --data")
+        return
+    content, count = settings.model.read_bytes(), settings.count(100)
+    stop, sizes = threading.Event(), []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+        (model := Path(folder, "model.tflite")).write_bytes(content)
+        with Service([model]) as service, Client(service.dir) as client:
+            sessions = (client.prepare("model"), client.prepare("model", channel="lane"))
+            callers = [threads.submit(_call, session, stop) for session in sessions]
+            try:
+                for index in range(count):
+                    model.write_bytes(content + index.to_bytes(4))  # another hash, the same model
+                    if client.reload()["replaced"]:
+                        sizes.append(_memory(psutil.Process(service.pid)))
+            finally:
+                stop.set()
+            endings = sum((caller.result() for caller in callers), Counter[bool]())
+    name = f"failed or wrong, of {endings.total():,} requests through {len(sizes)} reloads"
+    yield Figure(name, endings[False], "", at_most=0)
+    tenth = count // 10 or 1
+    first, last = min(sizes[:tenth]), min(sizes[-tenth:])
+    yield Figure("PSS in the last tenth of them", last, "MB", None, "the first", first, 1.05)
+
+
+def _call(session: Session, stop: threading.Event) -> Counter[bool]:
+    inputs = [np.ones([n or 1 for n in spec.shape or ()], spec.dtype) for spec in session.inputs]
+
+    def answer() -> list[bytes]:
+        return [array.tobytes() for array in session.infer_named(*inputs).values()]
+
+    expected, endings = answer(), Counter[bool]()
+    while not stop.is_set():
+        try:
+            endings[answer() == expected] += 1
+        except InferdError:
+            endings[False] += 1
+    return endings
+
+
+def _memory(supervisor: psutil.Process) -> float:
+    return sum(each.memory_full_info().pss for each in (supervisor, *supervisor.children())) / 1e6
