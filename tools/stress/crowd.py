@@ -71,7 +71,8 @@ class Crowd:
             "-c",
             "from inferd.tools.stress.workload import main; main()",
         ]
-        env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        # Left to adapt, glibc keeps freed payloads in its heap, which for a while looks like a leak.
+        env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
         pipe = subprocess.PIPE
         process = psutil.Popen(command, stdin=pipe, stdout=pipe, process_group=0, env=env)
         member = Member(process, time.monotonic())
