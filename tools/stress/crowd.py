@@ -71,7 +71,7 @@ class Crowd:
             "-c",
             "from inferd.tools.stress.workload import main; main()",
         ]
-        # Left to adapt, glibc keeps freed payloads in its heap, which for a while looks like a leak.
+        # Left to adapt, glibc keeps freed payloads in its heap, which at first looks like a leak.
         env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
         pipe = subprocess.PIPE
         process = psutil.Popen(command, stdin=pipe, stdout=pipe, process_group=0, env=env)
