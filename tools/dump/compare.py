@@ -53,6 +53,7 @@ class Row:
     difference: Difference
     not_finite: str  # the runs in which it has NaN or Inf: "A", "B", "A and B" or ""
     other_inputs: list[str]  # if it diverges: those that differ too, and not by rounding
+    unmatched: list[StoredLayer]  # what it reads from, that only one run has
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class Comparison:
     only_b: list[StoredLayer]
     not_finite: dict[str, StoredLayer]  # each run's first layer with NaN or Inf, matched or not
 
-    def first(self, verdict: Verdict) -> Row | None:
-        return next((row for row in self.rows if row.verdict is verdict), None)
+    def first(self, *verdicts: Verdict) -> Row | None:
+        return next((row for row in self.rows if row.verdict in verdicts), None)
 
     @property
     def diverges(self) -> bool:
@@ -78,6 +79,7 @@ class _Upstream:
 
     diverged: set[str] = field(default_factory=set)
     rounded: dict[str, float] = field(default_factory=dict)  # the largest error that rounding left
+    unmatched: dict[str, StoredLayer] = field(default_factory=dict)  # the layer that wrote it
 
 
 def compare(a: Run, b: Run, tolerances: Tolerances) -> Comparison:
@@ -87,11 +89,13 @@ def compare(a: Run, b: Run, tolerances: Tolerances) -> Comparison:
         cause = "no output has the same name in both" if outputs_a and outputs_b else "dump outputs"
         raise InvalidInput(f"{a.folder} and {b.folder} have nothing to compare: {cause}")
     faulty = {t for _, t in (*outputs_a.values(), *outputs_b.values()) if _is_not_finite(t)}
+    across = any(map(rounding.is_npu, a.layers)) != any(map(rounding.is_npu, b.layers))
     rows, upstream = [], _Upstream()
     for key, (layer, tensor) in max(outputs_b, outputs_a, key=_whole_layers).items():
         name, reads = tensor.record.name, layer.record.reads
         diverged = not upstream.diverged.isdisjoint(reads)
         rounded = max((upstream.rounded.get(each, 0) for each in reads), default=0)
+        unmatched = [upstream.unmatched[each] for each in reads if each in upstream.unmatched]
         if key in outputs_a and key in outputs_b:
             (in_a, x), (in_b, y) = outputs_a[key], outputs_b[key]
             difference = _difference(x, y, tolerances)
@@ -111,8 +115,13 @@ def compare(a: Run, b: Run, tolerances: Tolerances) -> Comparison:
                     difference,
                     " and ".join(side for side, t in (("A", x), ("B", y)) if t in faulty),
                     [each for each in others if not upstream.rounded.get(each)],
+                    unmatched,
                 )
             )
+        elif not layer.record.part_of:
+            upstream.unmatched[name] = layer
+            if across and layer.record.operator == rounding.OPERATOR:  # fused, so it rounds unseen
+                rounded = rounding.reach(rounding.OPERATOR, rounded, tensor.record.scale)
         if not layer.record.part_of:
             upstream.rounded[name] = rounded
             (upstream.diverged.add if diverged else upstream.diverged.discard)(name)

@@ -41,10 +41,12 @@ def findings(comparison: Comparison) -> Iterator[str]:
         yield f"In layer {row.index}, {printable(difference.note) or counted}."
         for name in row.other_inputs:
             yield f"Its input {printable(name)} differs too."
+        for layer in row.unmatched:
+            yield f"The cause may be in {_name(layer)}, which feeds it and is in only one run."
         kernels = {*comparison.a.kernels, *comparison.b.kernels}
         if "litert-xnnpack" in kernels and len(kernels) > 1:
             yield "XNNPACK rounds in a way of its own. Compare dumps of the reference kernels."
-    if row := comparison.first(Verdict.ROUNDING):
+    if row := comparison.first(Verdict.ROUNDING, Verdict.AFTER_ROUNDING):
         yield (
             f"Known rounding difference, first in {_title(row.index, row.operator, row.name)}: "
             "the NPU rounds twice in fully connected layers, which moves a value by one step."

@@ -12,7 +12,8 @@ from inferd.sdk.dump._format import StoredLayer
 OPERATOR = "FULLY_CONNECTED"
 
 # By how much an operator can magnify an error. The first are slopes; the last is an estimate.
-_GAINS = {"SOFTMAX": 0.5, "LOGISTIC": 0.25, "TANH": 1, "ADD": 2, "SUB": 2, "DEQUANTIZE": 1}
+_GAINS = {"SOFTMAX": 0.5, "LOGISTIC": 0.25, "GELU": 1.13, "HARD_SWISH": 1.5, "ADD": 2, "SUB": 2}
+_GAINS |= dict.fromkeys(("TANH", "RELU", "RELU6", "ELU", "ABS", "QUANTIZE", "DEQUANTIZE"), 1)
 _OTHER_GAIN = 8
 
 _SLACK = 1e-3  # of a step, for multipliers that were derived in float32

@@ -136,6 +136,21 @@ def test_only_the_npus_own_rounding_is_excused(compare, a, b, expected):
     assert verdicts(compare(dense(*a), dense([2, 0], 0, **b))) == expected
 
 
+@pytest.mark.parametrize(
+    ("kernels", "value", "expected"),
+    [(NPU, 4, "follows rounding"), (NPU, 9, "diverges"), ("litert-reference", 4, "diverges")],
+)
+def test_a_fused_layer_may_round_unseen(compare, tmp_path, kernels, value, expected):
+    def sigmoid(value, **labels):
+        return layer(tensor("y", [value], "int8", 1 / 256), operator="LOGISTIC", **labels)
+
+    dense = layer(tensor("sums", [0], "int8", 1 / 16), operator="FULLY_CONNECTED")
+    rows = compare([sigmoid(value, kernels=kernels)], [dense, sigmoid(0, reads=["sums"])])
+    assert verdicts(rows) == [expected, "only in B"]
+    hint = "may be in #0 FULLY_CONNECTED sums" if expected == "diverges" else "Known rounding"
+    assert hint in run("compare", tmp_path / "a", tmp_path / "b").stdout
+
+
 def test_operations_are_compared_on_request(compare, tmp_path):
     a, b = ([layer(tensor("ofm", [v]), part_of="y"), layer(tensor("y", [0]))] for v in (0, 1))
     assert verdicts(compare(a, b)) == ["same"]
@@ -146,9 +161,10 @@ def test_the_table_names_the_first_nan_and_what_is_not_matched(tmp_path):
     layers = [layer(tensor("fine", [1.0])), layer(tensor("own", [np.inf]))]
     a = write_dump(tmp_path / "a", *layers, layer(tensor("y", [np.nan]), reads=["own"]))
     b = write_dump(tmp_path / "b", layers[0], layer(tensor("y", [1.0])))
-    assert run("compare", a, b).stdout.splitlines()[-4:] == [
+    assert run("compare", a, b).stdout.splitlines()[-5:] == [
         "First layer that diverges: #2 ADD y",
         "In layer 2, NaN or Inf differ in 1 places.",
+        "The cause may be in #1 ADD own, which feeds it and is in only one run.",
         "First layer with NaN or Inf in A: #1 ADD own",
         "Not matched, only in A: #1 ADD own",
     ]
