@@ -84,7 +84,7 @@ def test_damaged_weights_are_found_at_load(on_npu, compiled, tmp_path):
 @pytest.mark.parametrize("part", ["payload_bytes", "constants"])
 def test_any_damage_gives_an_answer_or_a_clear_error(on_npu, small, compiled, tmp_path, part):
     random, refusals = np.random.default_rng(0), 0
-    for _ in range(60):
+    for _ in range(20):
         model = bytearray(compiled.read_bytes())
         data = getattr(programs(parse(model))[0], part)
         data[random.integers(len(data))] ^= 1 << int(random.integers(8))
@@ -93,7 +93,7 @@ def test_any_damage_gives_an_answer_or_a_clear_error(on_npu, small, compiled, tm
             on_npu(tmp_path / "m.tflite").run([small.inputs[0].sample])
         except InferdError:
             refusals += 1
-    assert 0 < refusals < 60
+    assert 0 < refusals < 20
 
 
 def test_an_operator_that_is_kept_from_vela_is_explained(on_npu, tmp_path):

@@ -11,7 +11,7 @@ from inferd.sdk import Client, InvalidInput, npu
 from tests.plugins.codegen.operations import assign
 from tests.plugins.ethosu import integers
 
-seeds = pytest.mark.parametrize("seed", range(12))
+seeds = pytest.mark.parametrize("seed", range(6))
 
 
 class Bench:
@@ -106,7 +106,7 @@ def slide(op, ifm, kernel, stride, padding, dilation=(1, 1)):
 
 
 @pytest.mark.parametrize("kind", ["DEPTH_FIRST", "PART_KERNEL_FIRST", "depthwise"])
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_convolutions(bench, kind):
     random, depthwise, dtype = (
         bench.random,

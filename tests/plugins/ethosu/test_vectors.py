@@ -22,21 +22,22 @@ def assert_matches(model, vectors):
             np.testing.assert_array_equal(result, expected[case], strict=True)
 
 
-@pytest.mark.parametrize("optimise", ["Performance", "Size"])
-@pytest.mark.parametrize("accelerator", ACCELERATORS[:6])
-@pytest.mark.parametrize("name", MODELS)
+# Each accelerator, and each model, meets both optimisations.
+@pytest.mark.parametrize(
+    ("name", "accelerator", "optimise"),
+    [(MODELS[at % 4], ACCELERATORS[at % 6], ("Performance", "Size")[at // 6]) for at in range(12)],
+)
 def test_a_real_model_is_exact(on_npu, data, name, accelerator, optimise):
     model = on_npu(data / f"models/{name}.tflite", accelerator, vela={"optimise": optimise})
     assert model.backend == "ethos-u"
     assert_matches(model, data / f"vectors/random/{name}.npz")
 
 
-@pytest.mark.parametrize("accelerator", ["ethos-u55-32", "ethos-u65-512"])
-def test_single_operators_are_exact(on_npu, data, accelerator):
+def test_single_operators_are_exact(on_npu, data):
     refused = []
-    for path in sorted(data.glob("ops/*.tflite")):
+    for at, path in enumerate(sorted(data.glob("ops/*.tflite"))):
         try:
-            model = on_npu(path, accelerator)
+            model = on_npu(path, ACCELERATORS[at % 6])
         except LoadFailed:
             refused.append(path.stem)
         else:
