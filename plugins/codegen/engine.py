@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -40,7 +41,7 @@ class NpuCodegen(Plugin):
 
     def load(self, context: Context) -> None:
         self._vela = context.find(Jit, "vela")
-        self._versions = dict(self._vela.init())
+        self._versions = {**self._vela.init(), "inferd": version("inferd")}  # for its pitfalls
         folder = context.cache_dir
         self._cache = folder and Cache(folder / "npu-codegen", context.options.cache_size)
         self._calls: dict[int, Callable[..., object]] = {

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from inferd.plugins.codegen.forked import memory_file, run_forked
+from inferd.plugins.codegen.pitfalls import miscompiled
 from inferd.plugins.tflite.reader import parse
 from inferd.sdk import InvalidInput, LoadFailed
 from inferd.sdk.kinds import Files, Graph, Jit, register_jit
@@ -54,9 +55,13 @@ class Vela(Jit):
         source = read_model(model)
         if any(node.operator == "ethos-u" for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
+        avoided = miscompiled(source)
+        ignored = (*checked.ignore_ops, *avoided)
+        checked = msgspec.structs.replace(checked, ignore_ops=ignored)
         result, log = run_forked(lambda: _run(model, accelerator, checked), deadline, caller)
         compiled, figures, tables = result
-        on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, checked)
+        kept = dict.fromkeys(ignored, "ignore_ops names it") | avoided
+        on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, kept)
         if not figures["npu_operations"]:
             raise InvalidInput(f"nothing in this model can run on {accelerator}: {_list(on_cpu)}")
         if on_cpu and checked.strict:
@@ -167,9 +172,13 @@ def _ini(**sections: Mapping[str, object]) -> str:
 
 
 def _cpu_operators(
-    source: Graph, tables: Mapping[str, Table], log: str, settings: VelaSettings
+    source: Graph, tables: Mapping[str, Table], log: str, kept: Mapping[str, str]
 ) -> list[CpuOperator]:
-    """The database says which operators stay on the CPU, and only the log says why."""
+    """The database says which operators stay on the CPU, and only the log says why.
+
+    `kept` has the kinds that Vela was told to leave there, each with the reason.
+    """
+    told = {_bare(kind): [why] for kind, why in kept.items()}
     reasons: dict[tuple[str, str], list[str]] = {}
     for operator, name, why in _REFUSAL.findall(log):
         reasons.setdefault((_bare(operator), name), []).extend(why.strip().splitlines())
@@ -184,8 +193,7 @@ def _cpu_operators(
         node = nodes.get((index, name))  # there is none for an operator inside a loop or a branch
         operator = node.operator if node else origin["operator"]
         kind = _bare("CUSTOM" if node and node.custom else operator)
-        ignored = kind in map(_bare, settings.ignore_ops)
-        lines = reasons.get((kind, name), ["ignore_ops names it" if ignored else "no reason given"])
+        lines = told.get(kind) or reasons.get((kind, name), ["no reason given"])
         found.append(CpuOperator(index, operator, name, "; ".join(dict.fromkeys(lines))))
     return sorted(found, key=lambda each: each.index)
 

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from inferd.plugins.ethosu import driver
 from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Program, programs
 from inferd.plugins.ethosu.emulator import Emulator
-from inferd.plugins.ethosu.pitfalls import miscompiled
 from inferd.plugins.ethosu.tracing import Origin
 from inferd.sdk import Client, InvalidInput
 from inferd.sdk.kinds import Device, Graph, LoadFailed, Node, Target, register_device
@@ -68,13 +67,8 @@ class Npu(Device):
                 "it is not compiled yet, so the engine needs an `accelerator`, "
                 'such as "ethos-u65-256"'
             )
-        avoided = miscompiled(graph)
-        settings = self._vela | {"ignore_ops": [*self._vela.get("ignore_ops", ()), *avoided]}
-        try:
-            with Client(target.service_dir) as client, Codegen(client) as codegen:
-                compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, settings)
-        except InvalidInput as error:
-            raise LoadFailed(". ".join([str(error), *avoided.values()])) from None
+        with loading(), Client(target.service_dir) as client, Codegen(client) as codegen:
+            compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, self._vela)
         self.origin = Origin(graph, compilation)
         return compilation.model
 

@@ -18,7 +18,6 @@ from inferd.plugins.ethosu.arithmetic import Array
 from inferd.plugins.ethosu.compiled import shape_of
 from inferd.plugins.ethosu.emulator import Emulator
 from inferd.plugins.ethosu.operations import Computation, Dma, Elementwise, FeatureMap, Operation
-from inferd.plugins.ethosu.pitfalls import JOINS
 from inferd.sdk.kinds import Graph, Layer, Node, Tensor, TensorSpec
 from inferd.sdk.npu import Compilation
 
@@ -26,6 +25,7 @@ Values = Sequence[tuple[TensorSpec, Array]]
 
 _KERNELS = "ethos-u-emulator"
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")  # Vela needs no operation for these
+_JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")  # whatever makes a part writes it in place
 
 
 @dataclass(eq=False)
@@ -85,7 +85,7 @@ class Origin:
     def written(self, step: _Step) -> Tensor | None:
         """The source model's tensor that a step writes, if it is not one of Vela's own."""
         own = step.node.outputs
-        joins = [n for n in self.graph.nodes if n.operator in JOINS and set(own) & set(n.inputs)]
+        joins = [n for n in self.graph.nodes if n.operator in _JOINS and set(own) & set(n.inputs)]
         for output in [*own, *(node.outputs[0] for node in joins)]:
             names = [each.spec.name for each in self.reshaped[output]]
             if step.name in names and math.prod(step.shape) == math.prod(shape_of(output)):

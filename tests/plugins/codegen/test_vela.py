@@ -12,6 +12,7 @@ from inferd.plugins.ethosu.stream import decode
 from inferd.sdk import InvalidInput, LoadFailed
 from inferd.sdk.npu import ACCELERATORS
 from tests.plugins.codegen.models import chain
+from tests.plugins.ethosu.networks import Network, like, pooling
 from tests.support import worker_pid
 from tests.support.tflite import add_constant
 
@@ -84,6 +85,18 @@ def test_operators_on_the_cpu_come_with_reasons(codegen, tmp_path):
     assert "nsupported" in mine.reason
     with pytest.raises(InvalidInput, match=r"`strict` is set.* SIN 't1'"):
         codegen.compile(model, U55, {"strict": True})
+
+
+def test_what_vela_would_compile_wrongly_stays_on_the_cpu(codegen, tmp_path):
+    net = Network(0)
+    x = net.input((1, 6, 5, 3))
+    net.other("REDUCE_MAX", [x, net.numbers([3])], (1, 6, 5), like(x), "Reducer")
+    pooling(net, x)
+    (kept,) = codegen.compile(
+        net.save(tmp_path / "m.tflite").read_bytes(), U55
+    ).report.cpu_operators
+    assert kept.operator == "REDUCE_MAX"
+    assert "Vela compiles a reduction whose other axes move wrongly" in kept.reason
 
 
 def test_a_model_with_nothing_for_the_npu_says_why(codegen, model, tmp_path):

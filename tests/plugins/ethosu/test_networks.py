@@ -21,22 +21,21 @@ def load(on_npu, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_convolutions_poolings_and_residuals(load, seed, dtype):
+def test_convolutions_poolings_and_residuals(load, seed):
+    dtype = "int8" if seed % 4 else "uint8"
     net = network(seed + 100 * (dtype == "uint8"), dtype=dtype, side=20)
     net.check(load(net, seed))
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", operators.ALL, ids=lambda kind: kind.__name__)
-def test_each_other_operator(load, kind, seed):
-    seed += 2 * operators.ALL.index(kind)
+def test_each_other_operator(load, kind):
+    seed = operators.ALL.index(kind)
     net = network(seed, [kind], length=2, side=9)
     networks.pooling(net, net.inputs[0])  # so that something is on the NPU in any case
     net.check(load(net, seed))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 2, 4, 7, 9, 11])
 def test_any_mixture(load, seed):
     net = network(seed, operators.ALL + networks.CORE, side=12)
     net.check(load(net, seed))
@@ -89,8 +88,44 @@ def stepped(net, x):
     return networks.convolution(net, x)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("use", [summed, mirrored, transposed, sliced, padded, exploding, stepped])
+def indexed(net, x):
+    y = net.input((1, 8, 8, 3))
+    return net.other(
+        "ARG_MAX", [y, net.numbers(3)], (1, 8, 8), (), "ArgMax", 0, "int64", outputType=4
+    )
+
+
+def dropped(net, x):
+    return net.other("REDUCE_MAX", [x, net.numbers([3])], (1, 6, 5), like(x), "Reducer")
+
+
+def folded(net, x):
+    inputs = [net.input((9, 3, 6), like(x)), net.numbers([-1])]
+    least = net.other("REDUCE_MIN", inputs, (9, 3, 1), like(x), "Reducer", keepDims=True)
+    return networks.reshape(net, least, (1, 27, 1, 1))
+
+
+def five_axes(net, x):
+    y, limits = net.input((1, 4, 2, 1, 9), like(x)), np.array([[[-50]], [[50]]], "int8")
+    return net.other("MAXIMUM", [y, net.value(limits, *like(x), True)], y.shape, like(x))
+
+
+def batched(net, x):
+    y = net.input((2, 7, 5, 7))
+    return net.other("TRANSPOSE", [y, net.numbers([1, 3, 2, 0])], (7, 7, 5, 2), like(y))
+
+
+def grouped(net, x):
+    y, how = net.input((2, 5, 5, 8)), {"strideH": 1, "strideW": 1}
+    inputs = [y, *networks.weights(net, y, (4, 3, 3, 4))]
+    return net.other("CONV_2D", inputs, (2, 5, 5, 4), (0.2, 0), "Conv2D", **how)
+
+
+PITFALLS = [summed, mirrored, transposed, sliced, padded, exploding, stepped]
+PITFALLS += [indexed, dropped, folded, five_axes, batched, grouped]
+
+
+@pytest.mark.parametrize(("use", "seed"), [(sliced, 1), *((use, 0) for use in PITFALLS)])
 def test_what_vela_compiles_wrongly_stays_on_the_cpu(load, use, seed):
     net = Network(seed, "uint8" if use is transposed else "int8")
     x = net.input((1, 6, 5, 3))

@@ -1,0 +1,118 @@
+"""Uses of operators for which Vela 5.2 reports success, and may write commands that are wrong.
+
+The faults show in the commands themselves, so an NPU would have them as the emulator does. Vela can
+be told to leave operators on the CPU, though only by kind.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
+
+# Vela folds a slice into the operator that reads it, and a join or a reshape into those that write
+# its parts. Some operators then lose the offset or the size of their window.
+_SLICES = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")
+_JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "SUM")
+_BAD_WRITERS = ("BATCH_MATMUL", *_REDUCTIONS)
+_BAD_READERS = (*_BAD_WRITERS, "TRANSPOSE_CONV", "SQUARED_DIFFERENCE")
+
+# Vela takes these apart when they have more than four axes.
+_BAD_IN_5D = (
+    *("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU"),
+    *("MEAN", "ARG_MAX", "TRANSPOSE", *_REDUCTIONS, *_JOINS),
+)
+
+
+def miscompiled(graph: Graph) -> dict[str, str]:
+    """The kinds of operator that have to stay on the CPU in this model, each with the reason."""
+    nodes = [n for n in graph.nodes if n.outputs and n.inputs and n.inputs[0] and not n.custom]
+    found = [*_in_pairs(nodes), *((node, use) for node in nodes if (use := _alone(node)))]
+    return {n.operator: f"Vela compiles {use} wrongly, as in {n.name!r}" for n, use in found}
+
+
+def _in_pairs(nodes: list[Node]) -> Iterator[tuple[Node, str]]:
+    readers: dict[Tensor | None, str] = {}
+    writers: dict[Tensor | None, Node] = {}
+    for node in nodes:
+        if node.operator in _BAD_READERS or _multiplies_depth(node):
+            readers |= dict.fromkeys(node.inputs, node.operator)
+        if node.operator in _BAD_WRITERS or _multiplies_depth(node):
+            writers[node.outputs[0]] = node
+        elif node.operator in _RESHAPES and node.inputs[0] in writers:
+            writers[node.outputs[0]] = writers[node.inputs[0]]
+    for tensor, node in writers.items():
+        if node.operator in _REDUCTIONS and _nhwc(_shape(tensor)) != _nhwc(_reduced(node)):
+            yield node, "a reduction whose other axes move"
+    for node in nodes:
+        if node.operator in _SLICES:
+            yield from ((node, f"{readers[t]} on a slice") for t in node.outputs if t in readers)
+        if node.operator in _JOINS:
+            for writer in filter(None, map(writers.get, node.inputs)):
+                yield node, f"{node.operator} after {writer.operator}"
+
+
+def _alone(node: Node) -> str | None:
+    first, last, output = node.inputs[0], node.inputs[-1], node.outputs[0]
+    assert first is not None
+    unsigned, batched = first.spec.dtype == "uint8", _nhwc(_shape(first))[0] > 1
+    match node.operator:
+        case kind if kind in _BAD_IN_5D and max(len(_shape(first)), len(_shape(output))) > 4:
+            return "more than four axes"
+        case "ARG_MAX" if output.spec.dtype == "int64":
+            return "64-bit indices"
+        case "ARG_MAX" | "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" | "TRANSPOSE" if batched:
+            return "a batch"
+        case "CONV_2D" if batched and _shape(first)[-1:] != _shape([*node.inputs, None][1])[-1:]:
+            return "a batch in groups"
+        case "MIRROR_PAD":
+            return "the corners and channels of a mirrored border"
+        case "EXP" if _overflows(first.spec, output.spec):
+            return "an exponential that passes 2**31 steps of its output"
+        case "SUM" if len(_integers(last)) > 1:
+            return "a sum over several axes"
+        case "STRIDED_SLICE" if set(_integers(last)) - {1}:
+            return "a slice with steps"
+        case "TRANSPOSE" if unsigned:
+            return "the transposition of uint8"
+        case _ if unsigned and _multiplies_depth(node):
+            return "a depth multiplier on uint8"
+    return None
+
+
+def _overflows(x: TensorSpec, y: TensorSpec) -> bool:
+    if x.dtype != "int8" or not x.scale or not y.scale:
+        return False
+    return (127 - x.zero_point) * x.scale > math.log(2**31 * abs(y.scale))
+
+
+def _multiplies_depth(node: Node) -> bool:
+    """Vela does this by transposing, unless there is only one channel."""
+    depths = {_nhwc(_shape(each))[-1] for each in (node.inputs[0], node.outputs[0])}
+    return node.operator == "DEPTHWISE_CONV_2D" and len(depths - {1}) > 1
+
+
+def _reduced(node: Node) -> list[int]:
+    """The shape of a reduction's result, if it kept its axes."""
+    shape, axes = _shape(node.inputs[0]), set(_integers(node.inputs[-1]))
+    return [1 if {at, at - len(shape)} & axes else size for at, size in enumerate(shape)]
+
+
+def _shape(tensor: Tensor | None) -> list[int]:
+    """Vela compiles a free dimension as 1."""
+    return [size or 1 for size in tensor.spec.shape or ()] if tensor else []
+
+
+def _nhwc(shape: list[int]) -> list[int]:
+    return [1] * (4 - len(shape)) + shape
+
+
+def _integers(tensor: Tensor | None) -> list[int]:
+    """The values of a constant, such as axes. A damaged one may have bytes to spare."""
+    if tensor is None or tensor.data is None:
+        return []
+    kind = np.dtype("<i8" if tensor.spec.dtype == "int64" else "<i4")
+    return list(np.frombuffer(tensor.data, kind, len(tensor.data) // kind.itemsize).tolist())
