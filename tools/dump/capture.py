@@ -1,15 +1,18 @@
 """`inferd dump run`."""
 
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from inferd.runtime.log import printable
-from inferd.sdk import DataInfo, InferdError, InvalidInput, Service, Session, dump
-from inferd.tools import options
-from inferd.tools.inputs import read_request
+from inferd.sdk import DataInfo, InferdError, InvalidInput, Session, dump
+from inferd.tools import media, options
+from inferd.tools.inputs import plugin_for, read_request
 from inferd.tools.target import connect, is_model
 
 _REFERENCE = {"heuristic::litert-reference::*": 10_000}
@@ -47,36 +50,36 @@ def command(
         raise click.UsageError("with --config, name one of its engines and not a model file")
     if not is_model(target) and (device or accelerator or xnnpack):
         raise click.UsageError("--device, --accelerator and --xnnpack are for a model file")
-    with ExitStack() as stack:
-        if is_model(target):
-            engine = {
-                "model": target,
-                "device": device or "cpu",
-                "heuristics": {} if xnnpack else _REFERENCE,
-                "hang_timeout": timeout,
-                **({"accelerator": accelerator} if accelerator else {}),
-            }
-            target = Path(target).stem
-            folder = str(stack.enter_context(Service(config={"engines": {target: engine}})).dir)
-        client, name = stack.enter_context(connect(target, config, folder))
-        session = stack.enter_context(client.prepare(name, timeout=timeout))
-        request = read_request(session, inputs)
-        if isinstance(request, DataInfo):
-            stack.enter_context(request)
-        written = _dump(session, request, output, layers, timeout)
+    settings = {
+        "plugin": next(filter(None, map(plugin_for, map(Path, inputs))), None),
+        "device": device,
+        "accelerator": accelerator,
+        "heuristics": None if xnnpack else _REFERENCE,
+        "hang_timeout": timeout,
+    }
+    given = {key: value for key, value in settings.items() if value is not None}
+    with connect(target, config, folder, given) as (client, name):
+        client.timeout = timeout
+        with client.prepare(name) as session:
+            written = _dump(partial(_infer, session, inputs), output, layers)
     if not written:
         which = f"has no layer named {' or '.join(layers)}" if layers else "publishes no layers"
         raise InvalidInput(f"the engine {name!r} {which}")
-    click.echo(printable(f"{len(written)} files in {written.pop().parent}"))
+    for parent, count in sorted(Counter(path.parent for path in written).items()):
+        click.echo(printable(f"{count} files in {parent}"))
 
 
-def _dump(
-    session: Session,
-    request: DataInfo | bytes,
-    output: Path,
-    layers: tuple[str, ...],
-    timeout: float,
-) -> set[Path]:
+def _infer(session: Session, inputs: tuple[str, ...]) -> None:
+    if (plugin := session.info.plugin) in media.PLUGINS:
+        for result in media.run(session.client, session.engine, plugin, inputs, "zmq", top_k=1):
+            click.echo(media.as_text(result))
+        return
+    request = read_request(session, inputs)
+    with request if isinstance(request, DataInfo) else nullcontext():
+        session.process(request).free()
+
+
+def _dump(run: Callable[[], None], output: Path, layers: tuple[str, ...]) -> set[Path]:
     """Returns the files that are new."""
     try:
         output.mkdir(parents=True, exist_ok=True)
@@ -89,7 +92,7 @@ def _dump(
     _check(dump.aclmdl_init_dump())
     try:
         _check(dump.aclmdl_set_dump({"dump": table}))
-        session.process(request, timeout).free()
+        run()
     finally:
         code = dump.aclmdl_finalize_dump()
     _check(code)

@@ -58,6 +58,13 @@ def test_exactly_the_altered_layer_is_named(data, tmp_path, name, index, shape, 
     assert {each.part_of for each in operations} == {e.name for e in layers if not e.part_of}
 
 
+def test_run_takes_an_image(data, tmp_path):
+    files = data / "models/pretrainedResnet_quant.tflite", data / "inputs/ic/cat_32.png"
+    done = inferd("dump", "run", *files, "-o", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert open_run(tmp_path, False).layers[-1].outputs[0].array().argmax() == 3  # a cat
+
+
 def test_run_captures_with_the_reference_kernels(tmp_path):
     np.save(given := tmp_path / "x.npy", np.ones((2, 4), "float32"))
     for name, constant in (("a", 1), ("b", 2)):
