@@ -151,6 +151,17 @@ def test_a_fused_layer_may_round_unseen(compare, tmp_path, kernels, value, expec
     assert hint in run("compare", tmp_path / "a", tmp_path / "b").stdout
 
 
+@pytest.mark.parametrize(("value", "expected"), [(12, "follows rounding"), (15, "diverges")])
+def test_a_fault_does_not_hide_behind_rounding_with_scales_by_channel(compare, value, expected):
+    def model(first, second, kernels):
+        x, w = tensor("x", [[first]], "int8", 1.0), tensor("w", [[-1], [1], [3]], "int8")
+        labels = {"operator": "FULLY_CONNECTED", "kernels": kernels}
+        return [layer(x, **labels), layer(tensor("y", [second], "int8", 1.0), x, w, **labels)]
+
+    rows = compare(model(11, [-11, value, 33], NPU), model(10, [-10, 10, 30], "litert-reference"))
+    assert verdicts(rows) == ["rounding", expected]
+
+
 def test_operations_are_compared_on_request(compare, tmp_path):
     a, b = ([layer(tensor("ofm", [v]), part_of="y"), layer(tensor("y", [0]))] for v in (0, 1))
     assert verdicts(compare(a, b)) == ["same"]
