@@ -17,13 +17,17 @@ _SLICES = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")
 _JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "SUM")
-_BAD_WRITERS = ("BATCH_MATMUL", *_REDUCTIONS)
-_BAD_READERS = (*_BAD_WRITERS, "TRANSPOSE_CONV", "SQUARED_DIFFERENCE")
+_BAD_WRITERS = ("BATCH_MATMUL", "RESIZE_BILINEAR", *_REDUCTIONS)
+_BAD_READERS = ("BATCH_MATMUL", "TRANSPOSE_CONV", "SQUARED_DIFFERENCE", *_REDUCTIONS)
 
-# Vela takes these apart when they have more than four axes.
+# The NPU knows height, width and depth. Vela takes whatever has more axes apart.
+_BAD_IN_BATCHES = (
+    *("ARG_MAX", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE"),
+    *(*_SLICES, *_JOINS),
+)
 _BAD_IN_5D = (
-    *("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU"),
-    *("MEAN", "ARG_MAX", "TRANSPOSE", *_REDUCTIONS, *_JOINS),
+    *("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU", "MEAN"),
+    *(*_REDUCTIONS, *_BAD_IN_BATCHES),
 )
 
 
@@ -64,7 +68,7 @@ def _alone(node: Node) -> str | None:
             return "more than four axes"
         case "ARG_MAX" if output.spec.dtype == "int64":
             return "64-bit indices"
-        case "ARG_MAX" | "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" | "TRANSPOSE" if batched:
+        case kind if kind in _BAD_IN_BATCHES and batched:
             return "a batch"
         case "CONV_2D" if batched and _shape(first)[-1:] != _shape([*node.inputs, None][1])[-1:]:
             return "a batch in groups"

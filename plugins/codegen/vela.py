@@ -58,7 +58,14 @@ class Vela(Jit):
         avoided = miscompiled(source)
         ignored = (*checked.ignore_ops, *avoided)
         checked = msgspec.structs.replace(checked, ignore_ops=ignored)
-        result, log = run_forked(lambda: _run(model, accelerator, checked), deadline, caller)
+        try:
+            result, log = run_forked(lambda: _run(model, accelerator, checked), deadline, caller)
+        except InvalidInput as error:
+            if "could not run on NPU" in str(error):  # it had accepted the operator at first
+                raise InvalidInput(
+                    f"{error}. Leave that kind on the CPU with `ignore_ops`"
+                ) from None
+            raise
         compiled, figures, tables = result
         kept = dict.fromkeys(ignored, "ignore_ops names it") | avoided
         on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, kept)

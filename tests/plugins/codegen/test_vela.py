@@ -99,6 +99,25 @@ def test_what_vela_would_compile_wrongly_stays_on_the_cpu(codegen, tmp_path):
     assert "Vela compiles a reduction whose other axes move wrongly" in kept.reason
 
 
+def test_an_operator_that_vela_gives_up_on_names_the_way_out(codegen, tmp_path):
+    net = Network(0)
+    x, name = net.input((1, 6, 4, 16)), "RESIZE_NEAREST_NEIGHBOR"
+    inputs, shape = [x, net.numbers([11, 7])], (1, 11, 7, 16)
+    y = net.other(name, inputs, shape, like(x), "ResizeNearestNeighbor", alignCorners=True)
+    net.other(
+        "CONCATENATION",
+        [net.input(shape, like(x)), y],
+        (1, 22, 7, 16),
+        like(x),
+        "Concatenation",
+        axis=1,
+    )
+    model = net.save(tmp_path / "m.tflite").read_bytes()
+    with pytest.raises(InvalidInput, match=r"could not run on NPU.*`ignore_ops`"):
+        codegen.compile(model, U55)
+    assert codegen.compile(model, U55, {"ignore_ops": [name]}).report.npu_operations
+
+
 def test_a_model_with_nothing_for_the_npu_says_why(codegen, model, tmp_path):
     with pytest.raises(InvalidInput, match=r"nothing in this model can run .*ADD 'y'.*Float32"):
         codegen.compile(add_constant(tmp_path / "float.tflite").read_bytes(), U55)

@@ -121,8 +121,24 @@ def grouped(net, x):
     return net.other("CONV_2D", inputs, (2, 5, 5, 4), (0.2, 0), "Conv2D", **how)
 
 
+def sliced_batch(net, x):
+    y, shape = net.input((5, 6, 4, 4)), (3, 3, 1, 1)
+    y = net.other("SLICE", [y, net.numbers([1, 2, 1, 1]), net.numbers(shape)], shape, like(y))
+    inputs, how = [y, *networks.weights(net, y, (1, 3, 1, 1))], {"strideH": 1, "strideW": 1}
+    return net.other("CONV_2D", inputs, shape, (0.2, 0), "Conv2D", dilationHFactor=4, **how)
+
+
+def upsampled(net, x):
+    inputs, shape = [x, net.numbers([12, 10])], (1, 12, 10, 3)
+    y = net.other(
+        "RESIZE_BILINEAR", inputs, shape, like(x), "ResizeBilinear", halfPixelCenters=True
+    )
+    parts = [net.input(shape, like(x)), y]
+    return net.other("CONCATENATION", parts, (1, 12, 10, 6), like(x), "Concatenation", axis=3)
+
+
 PITFALLS = [summed, mirrored, transposed, sliced, padded, exploding, stepped]
-PITFALLS += [indexed, dropped, folded, five_axes, batched, grouped]
+PITFALLS += [indexed, dropped, folded, five_axes, batched, grouped, sliced_batch, upsampled]
 
 
 @pytest.mark.parametrize(("use", "seed"), [(sliced, 1), *((use, 0) for use in PITFALLS)])
