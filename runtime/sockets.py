@@ -21,8 +21,9 @@ def worker_socket(folder: Path) -> Path:
 
 
 def remove_worker_sockets(folder: Path, pid: int) -> None:
-    for path in folder.glob(f"w{pid}-*.sock"):
-        path.unlink(missing_ok=True)
+    for path in folder.glob("w*.sock"):  # a pattern for each pid would fill the cache of `re`
+        if path.name.startswith(f"w{pid}-"):
+            path.unlink(missing_ok=True)
 
 
 def claim(folder: Path) -> int:
