@@ -95,7 +95,11 @@ class Seat:
         """Take a plugin's result over, copying what is not in the pool. Safe in any thread."""
         if type(result) is bytes and len(result) <= MAX_INLINE:
             return result
-        spans = spans_of(result)
+        try:
+            spans = spans_of(result)
+        except errors.InvalidInput as error:  # which the client would take for its own mistake
+            text = f"the plugin's result cannot be sent: {error}; request.encode takes other values"
+            raise errors.PluginError(text) from None
         inline = len(spans) == 1 and spans[0][2] <= MAX_INLINE
         staged = _copy_of(spans[0]) if inline else tuple(map(self._own, spans))
         if type(result) is DataInfo:

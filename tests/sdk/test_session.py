@@ -297,3 +297,8 @@ def test_the_public_names_are_all_there():
 def test_an_engine_that_no_message_can_name_is_refused(client, engine):
     with pytest.raises(InvalidInput, match="bad engine"):
         client.prepare(engine, timeout=5)
+
+
+def test_a_result_that_is_not_bytes_is_the_plugins_error(client):
+    with client.prepare("rig") as session, pytest.raises(PluginError, match=r"request\.encode"):
+        session.infer("unencoded", "text")

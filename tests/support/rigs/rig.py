@@ -103,6 +103,9 @@ class Rig(Plugin):
     def do_echo(self, request, *values):
         return Response(request.encode(*values))
 
+    def do_unencoded(self, request, value):
+        return Response(value)
+
     def do_pid(self, request):
         return os.getpid()
 
