@@ -30,7 +30,12 @@ class EthosU(Layers):
 class _Kernel(Kernel):
     def __init__(self, node: Node, graph: Graph, device: Npu) -> None:
         self._node, self._device, self._program = node, device, Program.of(node)
-        self._stream = [each for each in graph.nodes if each.operator == OPERATOR].index(node)
+        parts = [each for each in graph.nodes if each.operator == OPERATOR]
+        self._stream = parts.index(node)
+        # Several parts may each write a piece of a join. A dump has it when the last is done.
+        later = {tensor for part in parts[self._stream + 1 :] for tensor in part.outputs}
+        placed = zip(node.outputs, self._program.outputs, strict=True)
+        self._finished = [place for tensor, place in placed if tensor not in later]
         self._job = device.job(node, self._program)
         # Variables are kept here between runs, because sessions share the arena.
         self._variables = {
@@ -66,7 +71,7 @@ class _Kernel(Kernel):
         if not isinstance(job, EmulatedJob):
             return None
         given = [(tensor.spec, _view(tensor, job.earlier).copy()) for tensor in program.inputs]
-        results = [(tensor.spec, _view(tensor, job.arena).copy()) for tensor in program.outputs]
+        results = [(tensor.spec, _view(tensor, job.arena).copy()) for tensor in self._finished]
         return tracing.layers(job.replay, self._node, given, results, origin, self._stream)
 
 
