@@ -5,10 +5,14 @@ be told to leave operators on the CPU, though only by kind.
 """
 
 import math
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
+from inferd.plugins.tflite.flat import Table
+from inferd.plugins.tflite.reader import NODES, SUBGRAPHS
 from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
 
 # Vela folds a slice into the operator that reads it, and a join or a reshape into those that write
@@ -30,11 +34,14 @@ _BAD_IN_5D = (
     *(*_REDUCTIONS, *_BAD_IN_BATCHES),
 )
 
+_OPTIONS, _STRIDES = 4, (1, 2)  # slots of an operator, and of a convolution's options
 
-def miscompiled(graph: Graph) -> dict[str, str]:
+
+def miscompiled(graph: Graph, model: bytes) -> dict[str, str]:
     """The kinds of operator that have to stay on the CPU in this model, each with the reason."""
     nodes = [n for n in graph.nodes if n.outputs and n.inputs and n.inputs[0] and not n.custom]
-    found = [*_in_pairs(nodes), *((node, use) for node in nodes if (use := _alone(node)))]
+    found = [*_in_pairs(nodes), *_padded_strides(nodes, model)]
+    found += [(node, use) for node in nodes if (use := _alone(node))]
     return {n.operator: f"Vela compiles {use} wrongly, as in {n.name!r}" for n, use in found}
 
 
@@ -57,6 +64,18 @@ def _in_pairs(nodes: list[Node]) -> Iterator[tuple[Node, str]]:
         if node.operator in _JOINS:
             for writer in filter(None, map(writers.get, node.inputs)):
                 yield node, f"{node.operator} after {writer.operator}"
+
+
+def _padded_strides(nodes: list[Node], model: bytes) -> Iterator[tuple[Node, str]]:
+    """The NPU's strides end at 3. Vela rewrites longer ones after it has folded the padding in."""
+    pads: dict[Tensor | None, Node] = {n.outputs[0]: n for n in nodes if n.operator == "PAD"}
+    stored = Table.root(memoryview(model)).tables(SUBGRAPHS)[0].tables(NODES)
+    for node in nodes:
+        if node.operator == "CONV_2D" and node.inputs[0] in pads:
+            with suppress(struct.error, ValueError):  # damage is Vela's to report
+                options = stored[node.index].table(_OPTIONS)
+                if options and max(options.number(slot, "i") for slot in _STRIDES) > 3:
+                    yield pads[node.inputs[0]], "padding before a stride above 3"
 
 
 def _alone(node: Node) -> str | None:

@@ -55,7 +55,7 @@ class Vela(Jit):
         source = read_model(model)
         if any(node.operator == "ethos-u" for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
-        avoided = miscompiled(source)
+        avoided = miscompiled(source, model)
         ignored = (*checked.ignore_ops, *avoided)
         checked = msgspec.structs.replace(checked, ignore_ops=ignored)
         try:

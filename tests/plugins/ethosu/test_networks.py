@@ -137,8 +137,25 @@ def upsampled(net, x):
     return net.other("CONCATENATION", parts, (1, 12, 10, 6), like(x), "Concatenation", axis=3)
 
 
+def striding(net, x):
+    y, sizes = net.input((1, 16, 16, 3)), net.numbers([[0, 0], [0, 2], [0, 2], [0, 0]])
+    y = net.other("PAD", [y, sizes], (1, 18, 18, 3), like(y))
+    inputs, how = [y, *networks.weights(net, y, (7, 1, 2, 3))], {"strideH": 4, "strideW": 4}
+    return net.other("CONV_2D", inputs, (1, 5, 5, 7), (0.2, 0), "Conv2D", padding=1, **how)
+
+
 PITFALLS = [summed, mirrored, transposed, sliced, padded, exploding, stepped]
-PITFALLS += [indexed, dropped, folded, five_axes, batched, grouped, sliced_batch, upsampled]
+PITFALLS += [
+    indexed,
+    dropped,
+    folded,
+    five_axes,
+    batched,
+    grouped,
+    sliced_batch,
+    upsampled,
+    striding,
+]
 
 
 @pytest.mark.parametrize(("use", "seed"), [(sliced, 1), *((use, 0) for use in PITFALLS)])
@@ -177,6 +194,17 @@ def test_a_layer_that_several_operators_write_is_shown_whole(load, seed):
     joined = operators.concatenate(net, x)
     networks.pooling(net, joined)
     assert joined.name in net.check(load(net, seed))
+
+
+def test_a_layer_that_two_npu_parts_write_is_shown_once(load):
+    net = Network(0)
+    x = net.input((1, 4, 4, 3))
+    late = operators.reverse(net, net.other("ABS", [x], x.shape, like(x)))
+    parts = [late, net.input(x.shape, like(x))]
+    joined = net.other("CONCATENATION", parts, (1, 8, 4, 3), like(x), "Concatenation", axis=1)
+    load(net).run([each.sample for each in net.inputs], request := Watched())
+    (layer,) = [each for each in request.layers if each.name == joined.name]
+    np.testing.assert_array_equal(layer.outputs[0][1], joined.sample)
 
 
 def test_a_model_that_came_compiled_shows_its_operations_and_outputs(on_npu, small, compiled):
