@@ -22,7 +22,7 @@ from inferd.sdk import (
     Superseded,
 )
 from tests.support import wait_until
-from tests.support.rig import answer, config, engine_status, submit
+from tests.support.rig import answer, config, engine_status, submit, wait_delivered
 
 
 @pytest.fixture(scope="module")
@@ -155,8 +155,7 @@ def test_a_cancelled_call_never_starts(session, gate):
     held, cancelled = gate.hold(session), submit(session, "count")
     assert cancelled.cancel()
     assert concurrent.futures.wait([cancelled], timeout=0).done
-    with session.client.prepare("probe") as other:  # by now the cancel has reached the worker
-        other.process(b"").free()
+    wait_delivered(session.client, "rig")
     gate.open()
     answer(held)
     assert session.infer("count") == 1
@@ -183,7 +182,7 @@ def test_bursts_beyond_the_socket_buffers_all_arrive(client, channel):
 def test_latest_only_keeps_the_newest_frame(client, channel, gate):
     with client.prepare("rig", channel=channel, latest_only=True) as camera:
         held, frames = gate.hold(camera), [submit(camera, "echo", index) for index in range(5)]
-        client.status()
+        wait_delivered(client, "rig")
         gate.open()
         answer(held)
         assert answer(frames[-1]) == 4

@@ -7,7 +7,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from inferd.sdk import Client, decode
-from tests.support import wait_until
+from tests.support import wait_until, worker_pid
 
 PLUGINS = str(Path(__file__).with_name("rigs"))
 
@@ -30,6 +30,17 @@ def answer(future):
 
 def engine_status(client, name):
     return client.status()["engines"][name]
+
+
+def wait_delivered(client, engine):
+    """Until libzmq's I/O threads, ours and then the worker's, have passed on what was sent."""
+
+    def asleep(pid):
+        stats = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+        return all(") S " in stat for stat in stats if "(ZMQbg/IO" in stat)
+
+    worker = worker_pid(client, engine)
+    wait_until(lambda: asleep("self") and asleep(worker))
 
 
 class Gate:
