@@ -67,7 +67,8 @@ class Body:
         if record.checksum not in (None, checksum):
             raise DumpError(
                 f"{record.name!r} was changed after it was published. Publish a copy, or raise the "
-                f"engine's `dump_memory` to twice the size of a request's dump, {self.notice.size}"
+                f"engine's `dump_memory` to twice the size of a request's dump, {self.notice.size},"
+                " for each request that runs at once"
             )
 
     def skip_rest(self) -> None:

@@ -32,7 +32,7 @@ def service(tmp_path_factory):
     engines = {
         "one": {"plugin": "publisher"},
         "tight": {"plugin": "publisher", "dump_memory": "1 MiB", "max_in_flight": 8},
-        "threaded": {"plugin": "threaded", "dump_memory": "1 MiB"},
+        "threaded": {"plugin": "threaded", "dump_memory": "2 MiB"},  # for three requests at once
         "batcher": {"plugin": "batcher", "dump_memory": "1 MiB"},
         "add": {"model": add_constant(tmp_path_factory.mktemp("models") / "add.tflite")},
     }
