@@ -45,6 +45,18 @@ def miscompiled(graph: Graph, model: bytes) -> dict[str, str]:
     return {n.operator: f"Vela compiles {use} wrongly, as in {n.name!r}" for n, use in found}
 
 
+def misfed(source: Graph, compiled: Graph) -> Node | None:
+    """An operator on the CPU that reads another shape than it did, since Vela dropped a reshape."""
+
+    def reads(node: Node) -> tuple[object, ...]:
+        shapes = (tuple(_shape(each)) for each in node.inputs if each and not each.data)
+        return node.operator, node.name, *shapes
+
+    known, names = set(map(reads, source.nodes)), {(n.operator, n.name) for n in source.nodes}
+    kept = (n for n in compiled.nodes if (n.operator, n.name) in names)
+    return next((n for n in kept if n.operator != "RESHAPE" and reads(n) not in known), None)
+
+
 def _in_pairs(nodes: list[Node]) -> Iterator[tuple[Node, str]]:
     readers: dict[Tensor | None, str] = {}
     writers: dict[Tensor | None, Node] = {}
@@ -81,6 +93,8 @@ def _padded_strides(nodes: list[Node], model: bytes) -> Iterator[tuple[Node, str
 def _alone(node: Node) -> str | None:
     first, last, output = node.inputs[0], node.inputs[-1], node.outputs[0]
     assert first is not None
+    if node.operator == "SPLIT" and last:  # whose axis comes first
+        first = last
     unsigned, batched = first.spec.dtype == "uint8", _nhwc(_shape(first))[0] > 1
     match node.operator:
         case kind if kind in _BAD_IN_5D and max(len(_shape(first)), len(_shape(output))) > 4:

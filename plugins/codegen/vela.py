@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from inferd.plugins.codegen.forked import memory_file, run_forked
-from inferd.plugins.codegen.pitfalls import miscompiled
+from inferd.plugins.codegen.pitfalls import miscompiled, misfed
 from inferd.plugins.tflite.reader import parse
 from inferd.sdk import InvalidInput, LoadFailed
 from inferd.sdk.kinds import Files, Graph, Jit, register_jit
@@ -73,9 +73,7 @@ class Vela(Jit):
             raise InvalidInput(f"nothing in this model can run on {accelerator}: {_list(on_cpu)}")
         if on_cpu and checked.strict:
             raise InvalidInput(f"`strict` is set, and these stay on the CPU: {_list(on_cpu)}")
-        before, after = _signature(source), _signature(read_model(compiled))
-        if before != after:
-            raise InvalidInput(f"Vela changed the inputs and outputs from {before} to {after}")
+        _check_shapes(source, read_model(compiled))
         warnings, used = _warnings(log), figures["memory"].get("Sram", 0)
         if checked.arena_cache_size is not None and used > checked.arena_cache_size:
             warnings.append(f"It takes {used} bytes of SRAM, more than arena_cache_size.")
@@ -98,6 +96,17 @@ def read_model(model: bytes) -> Graph:
         return parse(model)
     except LoadFailed as error:
         raise InvalidInput(f"cannot read the model: {error}") from None
+
+
+def _check_shapes(source: Graph, compiled: Graph) -> None:
+    before, after = _signature(source), _signature(compiled)
+    if before != after:
+        raise InvalidInput(f"Vela changed the inputs and outputs from {before} to {after}")
+    if node := misfed(source, compiled):
+        raise InvalidInput(
+            f"Vela changed the shape that {node.operator} {node.name!r} reads on the CPU. Name the "
+            "kind of operator that reshapes the same tensor in `ignore_ops`"
+        )
 
 
 def _signature(graph: Graph) -> list[list[tuple[object, ...]]]:

@@ -118,6 +118,18 @@ def test_an_operator_that_vela_gives_up_on_names_the_way_out(codegen, tmp_path):
     assert codegen.compile(model, U55, {"ignore_ops": [name]}).report.npu_operations
 
 
+def test_a_cpu_operator_never_gets_another_shape(codegen, tmp_path):
+    net = Network(0)
+    x = net.input((1, 1, 1, 4))
+    net.other("ARG_MAX", [x, net.numbers(2)], (1, 1, 4), (), "ArgMax", 0, "int64", outputType=4)
+    net.other("TRANSPOSE", [x, net.numbers([3, 1, 0, 2])], (4, 1, 1, 1), like(x))
+    net.other("ABS", [y := net.input((1, 4))], y.shape, like(y))
+    model = net.save(tmp_path / "m.tflite").read_bytes()
+    with pytest.raises(InvalidInput, match="changed the shape that ARG_MAX"):
+        codegen.compile(model, U55)
+    assert codegen.compile(model, U55, {"ignore_ops": ["TRANSPOSE"]}).model
+
+
 def test_a_model_with_nothing_for_the_npu_says_why(codegen, model, tmp_path):
     with pytest.raises(InvalidInput, match=r"nothing in this model can run .*ADD 'y'.*Float32"):
         codegen.compile(add_constant(tmp_path / "float.tflite").read_bytes(), U55)

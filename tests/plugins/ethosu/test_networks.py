@@ -144,18 +144,14 @@ def striding(net, x):
     return net.other("CONV_2D", inputs, (1, 5, 5, 7), (0.2, 0), "Conv2D", padding=1, **how)
 
 
+def split_batch(net, x):
+    y, shapes = net.input((6, 1, 16, 2)), [(6, 1, 16, 1)] * 2
+    return net.other("SPLIT", [net.numbers(3), y], shapes, like(y), "Split", numSplits=2)
+
+
 PITFALLS = [summed, mirrored, transposed, sliced, padded, exploding, stepped]
-PITFALLS += [
-    indexed,
-    dropped,
-    folded,
-    five_axes,
-    batched,
-    grouped,
-    sliced_batch,
-    upsampled,
-    striding,
-]
+PITFALLS += [indexed, dropped, folded, five_axes, batched, grouped, sliced_batch, split_batch]
+PITFALLS += [upsampled, striding]
 
 
 @pytest.mark.parametrize(("use", "seed"), [(sliced, 1), *((use, 0) for use in PITFALLS)])
