@@ -55,6 +55,8 @@ def receive(sock: socket.socket) -> tuple[bytes, Sequence[int]]:
     except ConnectionResetError:
         # Reported once, ahead of the packets that the peer sent before it died.
         return receive(sock)
+    if not (rights or flags & _CUT):
+        return data, ()
     fds: Sequence[int] = array("i", rights[0][2]) if rights else ()
     if data and not flags & _CUT:
         return data, fds

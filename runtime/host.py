@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from inferd.runtime.routing import Routing
 
 TICK = 0.05
+BRIEF = 100e-6
 GOODBYE_TIME = 1.0
 MAX_ROUNDS = 128  # of reading between two calls, so that a flood cannot stop the work
 
@@ -58,6 +59,7 @@ class Host:
         self._dumpers: dict[Seat, Dumper] = {}
         self._spinner = Spinner()
         self._polling = False  # whether the latest call came from a session that polls
+        self._brief = False  # whether the latest call was too short for others to pile up
         self._last_used = monotonic()
         self._leaving: str | None = None
         self._finish_queue = False
@@ -104,6 +106,7 @@ class Host:
         self._dispatcher.run(job)
         self._polling = job.seat.polls
         self._after_work()
+        self._brief = self._last_used - job.arrived < BRIEF
 
     def turn_away(self, seat: Seat) -> None:
         """A late call's answer is the Bye. ZeroMQ drops one to a client that has yet to connect."""
@@ -144,8 +147,9 @@ class Host:
         for _ in range(MAX_ROUNDS):
             if routing is not None and routing.router.unchecked:
                 routing.read()
-            if not loop.poll():
+            if (self._brief and not self.scheduler.waiting) or not loop.poll():
                 break
+        self._brief = False
         loop.run_timers()
 
     def _run_one(self) -> None:

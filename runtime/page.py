@@ -3,7 +3,7 @@
 The server reads them without disturbing the worker, and still can when the worker hangs or is dead.
 """
 
-import math
+from bisect import bisect
 from collections.abc import Sequence
 from typing import Self
 
@@ -23,7 +23,7 @@ OLDEST_CALL = 10
 LATENCY = 16  # a histogram, from a request's arrival to its answer
 
 BUCKETS = 240
-_PER_DOUBLING = 8
+_LIMITS = [(2 ** ((bucket + 1) / 8) - 1) / 1e6 for bucket in range(BUCKETS)]  # in seconds
 _SIZE = 4096
 _LAST_ERROR = slice((LATENCY + BUCKETS) * 8, _SIZE)
 
@@ -46,8 +46,7 @@ class Page:
     def count_request(self, seconds: float) -> None:
         words = self.words
         words[REQUESTS] += 1
-        bucket = int(_PER_DOUBLING * math.log2(1 + seconds * 1e6))
-        words[LATENCY + (bucket if bucket < BUCKETS else BUCKETS - 1)] += 1
+        words[LATENCY + bisect(_LIMITS, seconds, 0, BUCKETS - 1)] += 1
 
     def count_error(self, message: str) -> None:
         self.words[ERRORS] += 1
@@ -77,8 +76,7 @@ class Tally:
 
 def buckets(histogram: Sequence[int]) -> list[tuple[float, int]]:
     """For each bucket in use, the longest latency that it counts, in seconds, and its count."""
-    used = ((bucket, count) for bucket, count in enumerate(histogram) if count)
-    return [((math.pow(2, (bucket + 1) / _PER_DOUBLING) - 1) / 1e6, n) for bucket, n in used]
+    return [(limit, count) for limit, count in zip(_LIMITS, histogram, strict=False) if count]
 
 
 def percentile(buckets: Sequence[tuple[float, int]], share: float) -> float | None:

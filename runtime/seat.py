@@ -119,7 +119,7 @@ class Seat:
                 wire.send(Reply(call_id, [self._hand_out(span) for span in outcome]))
             except errors.LimitExceeded as error:
                 self.end(str(error))
-        if len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
+        if wire.outbox and len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
             self.end("its client does not read its replies")
 
     def drop(self, job: Job, error: InferdError) -> None:
