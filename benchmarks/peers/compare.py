@@ -65,6 +65,8 @@ class Contender:
         finally:
             server.terminate()
             server.wait()
+            for left in Path("/dev/shm").glob(f"{self._log.parent.name}*"):  # by iceoryx2
+                left.unlink()
 
     def _alone(self, clients: list[Process]) -> Iterator[tuple[str, float]]:
         ways = {"copied in": True} | ({} if self._product == "mosec" else {"in place": False})

@@ -4,7 +4,6 @@ import ctypes
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from time import sleep
 from typing import Any
 
@@ -36,7 +35,7 @@ def serve(place: Place) -> None:
     blocking = place.variant == "blocking"
     (place.folder / "ready").touch()
     byte_at = ctypes.c_uint8.from_address
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it removes its files
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, iox2.ListenerWaitError):
         while True:
             while (request := server.receive()) is not None:
@@ -46,8 +45,6 @@ def serve(place: Place) -> None:
                 request.delete()
             if blocking:
                 listener.blocking_wait()
-    for left in Path("/dev/shm").glob(f"{place.folder.name}*"):
-        left.unlink()
 
 
 @contextmanager
