@@ -1,7 +1,9 @@
 """A worker's side of the service's account of shared memory."""
 
+import os
 import socket
 import threading
+from contextlib import suppress
 
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
@@ -19,10 +21,16 @@ class Account:
         self._lock = threading.Lock()
 
     def change(self, session: int, size: int) -> None:
-        with self._lock:
+        verdict = b""
+        with self._lock, suppress(ConnectionError):
             self._sock.send(pack(Reserve(session, size)), socket.MSG_NOSIGNAL)
-            refusal = unpack(_decoder, self._sock.recv(MAX_MESSAGE)).refusal if size > 0 else None
-        if refusal is not None:
+            if size <= 0:
+                return
+            verdict = self._sock.recv(MAX_MESSAGE)
+        if not verdict:
+            # The server is dead. An exception could reach the client first, as the plugin's fault.
+            os._exit(1)
+        if (refusal := unpack(_decoder, verdict).refusal) is not None:
             raise LimitExceeded(refusal)
 
 

@@ -253,3 +253,17 @@ def test_a_clients_text_cannot_forge_a_log_line(capfd):
 def test_a_service_that_cannot_start_says_why(tmp_path):
     with pytest.raises(ConfigError, match="no such model file"):
         Service([tmp_path / "missing.tflite"])
+
+
+def test_a_worker_that_needs_memory_from_a_dead_server_does_not_blame_its_plugin(gate, capfd):
+    with Service(config=ENGINES) as service, Client(service.dir) as client:
+        held = gate.hold(client.prepare("rig"), then=bytes(100_000))
+        worker, supervisor = psutil.Process(worker_pid(client, "rig")), psutil.Process(service.pid)
+        server = psutil.Process(client.status()["server"]["pid"])
+        supervisor.suspend()  # or it would kill the worker first
+        server.kill()
+        wait_until(lambda: is_gone(server))
+        gate.open()
+        wait_until(lambda: is_gone(worker))
+        assert isinstance(held.exception(), ServiceDead)
+    assert "the plugin raised" not in capfd.readouterr().err
