@@ -107,6 +107,8 @@ class Stream:
 
 @plugin_interface_impl(name="keyword-spotting", version=1, api="1.0", algorithm_type=2)
 class KeywordSpotting(Plugin):
+    """Finds words in a stream of audio."""
+
     Options = Settings
 
     # Other chunks wait in the worker's queue, where their sessions' priorities count.

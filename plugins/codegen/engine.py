@@ -27,7 +27,9 @@ from inferd.sdk.plugin import (
 
 @plugin_interface_impl(name="npu-codegen", version=1, api="1.0")
 class NpuCodegen(Plugin):
-    """Each call is a function, whose annotations are the schema of its arguments.
+    """Compiles for Ethos-U.
+
+    Each call is a function, whose annotations are the schema of its arguments.
 
     A keyword-only `bulk` gets the model or the array that travels beside them, and `caller` the
     client's pid, which is 0 if it is in a namespace that we cannot see.
