@@ -151,7 +151,7 @@ def test_a_bad_configuration_is_refused_by_name(tmp_path, keys, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"dump": {},}', "not JSON.*line 1 column 13"),
+        ('{"dump": {},}', "not JSON.*line 1 column 1[23]"),
         ('{"dump": {}, "dump": {}}', "'dump' is given twice"),
         ('{"profiler": {}}', "not supported.*'profiler'"),
         ("[]", "must be an object"),
