@@ -25,6 +25,11 @@ Name = Annotated[str, Meta(max_length=256)]
 ChannelName = Literal["zmq", "lane"]
 
 
+def sendable(value: object) -> str:
+    """Its text, with lone surrogates escaped: MessagePack takes only valid UTF-8."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
 class Message(Struct, array_like=True, gc=False):
     """The base of all messages."""
 
@@ -40,7 +45,7 @@ class Failure(Message):
     @classmethod
     def of(cls, error: InferdError) -> Self:
         known = (base.__name__ for base in type(error).__mro__ if base in BY_NAME.values())
-        text = str(error).encode(errors="backslashreplace").decode()
+        text = sendable(error)
         return cls(next(known, "InferdError"), int(error.code), text[:MAX_TEXT], error.origin)
 
     def exception(self) -> InferdError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
-from inferd.ipc.messages import Op
+from inferd.ipc.messages import Op, sendable
 from inferd.runtime.log import log
 from inferd.runtime.page import CALL, OLDEST_CALL, OLDEST_SESSION, PROGRESS, SESSION, SESSION_SERVED
 from inferd.runtime.seat import Job, Outcome, Seat
@@ -152,13 +152,9 @@ def _failure(error: BaseException) -> InferdError:
     if isinstance(error, InferdError):
         # Any other kind is about something that the plugin called, and not about this session.
         kind = next((k for k in (InvalidInput, LimitExceeded) if isinstance(error, k)), PluginError)
-        failure: InferdError = kind(_text(error), error.code)
+        failure: InferdError = kind(sendable(error), error.code)
     else:
         log.error("the plugin raised", exc_info=error)
-        failure = PluginError(f"{name}: {_text(error)}")
+        failure = PluginError(f"{name}: {sendable(error)}")
     failure.origin = name
     return failure
-
-
-def _text(error: BaseException) -> str:
-    return str(error).encode(errors="backslashreplace").decode()

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from inferd.ipc.block import Block
 from inferd.ipc.errors import LimitExceeded
-from inferd.ipc.messages import Dump, TensorSpec, pack
+from inferd.ipc.messages import Dump, TensorSpec, pack, sendable
 from inferd.runtime.log import log
 from inferd.runtime.seat import Seat
 from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord, slices, statistics
@@ -94,7 +94,7 @@ class DumpedRequest(Request):
             self.dumping = False
 
     def _keep(self, layer: Layer) -> None:
-        name, order = _text(layer.name), self.order
+        name, order = sendable(layer.name), self.order
         inputs = [
             self._hold(spec.name or f"{name}:input{at}", spec, np.asarray(value))
             for at, (spec, value) in enumerate(layer.inputs if order.inputs else ())
@@ -108,10 +108,10 @@ class DumpedRequest(Request):
         self.records.append(
             LayerRecord(
                 name,
-                _text(layer.operator),
-                _text(layer.kernels),
-                _text(layer.part_of),
-                reads=[_text(spec.name) for spec, _ in layer.inputs if spec.name],
+                sendable(layer.operator),
+                sendable(layer.kernels),
+                sendable(layer.part_of),
+                reads=[sendable(spec.name) for spec, _ in layer.inputs if spec.name],
                 inputs=[record for record, _ in inputs],
                 outputs=[record for record, _ in outputs],
                 index=self._seen - 1,
@@ -137,11 +137,7 @@ class DumpedRequest(Request):
                 checksum = zlib.crc32(part.view(np.uint8).data, checksum)
         scaling = float(spec.scale) if spec.scale else None, int(spec.zero_point)
         dtype = array.dtype.newbyteorder("<").str
-        return TensorRecord(_text(name), dtype, array.shape, *scaling, summary, checksum), array
-
-
-def _text(name: object) -> str:
-    return str(name).encode(errors="backslashreplace").decode()
+        return TensorRecord(sendable(name), dtype, array.shape, *scaling, summary, checksum), array
 
 
 class _Body:
@@ -218,7 +214,7 @@ class Dumper:
         request.seal()
         listing = pack(request.records)
         body, request.arrays = _Body(listing, request.arrays, request.copied), []
-        problem = _text(request.problem)[:MAX_PROBLEM]
+        problem = sendable(request.problem)[:MAX_PROBLEM]
         notice = Notice(request.order.id, request.step, len(listing), body.left, problem)
         self._seat.reply(0, pack(notice))
         self._backlog.append(body)
