@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from inferd.sdk import Client
 from tests.support.leaks import Resources
 from tests.support.rig import Gate
 
@@ -39,6 +40,13 @@ def nothing_leaks(request):
     yield
     if request.session.testsfailed == failed:  # a failure's traceback holds on to everything
         before.assert_restored()
+
+
+@pytest.fixture
+def client(service):
+    """Of the `service` that the test's module defines."""
+    with Client(service.dir) as client:
+        yield client
 
 
 @pytest.fixture(params=["zmq", "lane"])

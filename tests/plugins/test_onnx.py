@@ -75,12 +75,6 @@ def service(folder):
 
 
 @pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
-
-
-@pytest.fixture
 def pair(client):
     with client.prepare("pair") as session:
         yield session

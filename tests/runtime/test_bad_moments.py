@@ -23,12 +23,6 @@ def service():
         yield service
 
 
-@pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
-
-
 def test_a_result_outlives_a_session_that_closed_while_the_plugin_held_a_request(client, gate):
     session = client.prepare("threaded", channel="lane")
     kept = session.infer("echo", np.ones(BIG, "uint8"))

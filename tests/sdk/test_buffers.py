@@ -36,12 +36,6 @@ def service():
 
 
 @pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
-
-
-@pytest.fixture
 def session(client, channel):
     with client.prepare("rig", channel=channel) as session:
         yield session

@@ -47,12 +47,6 @@ def service(tmp_path_factory):
         yield service
 
 
-@pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
-
-
 def spot(client, *chunks, engine="tones", **how):
     heard = []
     with KeywordSpotter(engine, heard.append, client=client, **how) as spotter:

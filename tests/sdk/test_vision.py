@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from inferd.sdk import Client, Closed, InvalidInput, LimitExceeded, Service
+from inferd.sdk import Closed, InvalidInput, LimitExceeded, Service
 from inferd.sdk.vision import Frame, ImageClassifier
 from tests.support import worker_pid
 from tests.support.media import COLOURS, colour_model, mirror_model, nv12, seen
@@ -33,12 +33,6 @@ def service(tmp_path_factory):
     }
     with Service(config={"engines": engines}) as service:
         yield service
-
-
-@pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import numpy as np
 import psutil
 import pytest
 
-from inferd.sdk import Client, InvalidInput, LoadFailed, Service, TensorSpec
+from inferd.sdk import InvalidInput, LoadFailed, Service, TensorSpec
 from tests.support import worker_pid
 from tests.support.opening import opened
 from tests.support.tflite import Graph, add_constant, schema
@@ -39,12 +39,6 @@ def service(tmp_path_factory):
     }
     with Service(config={"engines": engines}) as service:
         yield service
-
-
-@pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import pytest
 from msgspec import msgpack
 
 from inferd.sdk import (
-    Client,
     InvalidInput,
     LimitExceeded,
     LoadFailed,
@@ -93,12 +92,6 @@ def folder(tmp_path_factory):
 def service(folder):
     with Service(config=folder / "inferd.toml") as service:
         yield service
-
-
-@pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
 
 
 @pytest.fixture(params=["now", "later"])

@@ -41,12 +41,6 @@ def service(tmp_path_factory):
         yield service
 
 
-@pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
-
-
 @pytest.fixture(autouse=True)
 def dumping_ends():
     yield

@@ -114,12 +114,6 @@ def gateway(service):
 
 
 @pytest.fixture
-def client(service):
-    with Client(service.dir) as client:
-        yield client
-
-
-@pytest.fixture
 def tritons(gateway):
     with triton.InferenceServerClient(f"127.0.0.1:{gateway.port}") as client:
         yield client
