@@ -16,13 +16,15 @@ test: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/pytest -n 3 --dist loadfile $(ARGS)
 
-# mypy does not read package_dir, so it gets the installed layout as links.
+# mypy and import-linter do not read package_dir, so they get the installed layout as links.
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	mkdir -p build/typed/inferd
 	for name in $(SOURCE); do ln -sfn ../../../$$name build/typed/inferd/$$name; done
+	touch build/typed/inferd/__init__.py
 	cd build/typed && ../../.venv/bin/mypy --strict --config-file ../../pyproject.toml -p inferd
+	cd build/typed && ../../.venv/bin/lint-imports --no-cache --config ../../pyproject.toml
 
 bench: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)

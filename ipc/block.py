@@ -2,49 +2,59 @@
 
 Whatever may still read a block holds a reference to it: its DataInfo, a request in flight, an
 encoded value that refers to it, any array or memoryview. So there is one rule for reuse. A block
-goes back when the last reference does.
+goes back when the last reference does, unless a forked child may hold a reference too.
 """
 
-import threading
-from collections.abc import Callable
-from ctypes import addressof, c_char
+import math
+import os
+import weakref
+from array import array
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from inferd.ipc.loop import time_left
 from inferd.ipc.segment import Segment
 
 ALIGNMENT = 64
 
-_first_byte = c_char.from_buffer
+_ZERO = array("B", [0])
+
+
+def aligned(length: int) -> memoryview:
+    """Private, writable memory."""
+    raw = _ZERO * (length + ALIGNMENT)
+    start = -raw.buffer_info()[0] % ALIGNMENT
+    return memoryview(raw)[start : start + length]
 
 
 class Block(Struct, eq=False, weakref=True):
-    """A range of a segment, or with no segment a piece of private memory."""
+    """A range of a segment. With no segment, it is memory that must be copied to be sent."""
 
     memory: memoryview  # does not keep the block alive: hand out `view` or `array` instead
     segment: Segment | None = None
     offset: int = 0
+    decoded: Any = None  # the codec's note of the arrays that it last found here
 
     @staticmethod
     def private(length: int) -> "Block":
-        """Aligned, writable memory that is not shared."""
-        raw = bytearray(length + ALIGNMENT)
-        start = -addressof(_first_byte(raw)) % ALIGNMENT
-        return Block(memoryview(raw)[start : start + length])
+        return Block(aligned(length))
 
     def view(self) -> memoryview:
-        return self.memory
+        return self.memory if self.segment is None else self.array().data
 
     def array(self) -> NDArray[np.uint8]:
         if self.segment is not None:
             return np.asarray(self)  # which makes this block the array's base
         if isinstance(self.memory.obj, bytes):  # it came inside a message, at any address
-            aligned = self.private(len(self.memory)).memory
-            aligned[:] = self.memory
-            self.memory = aligned.toreadonly()
+            copy = aligned(len(self.memory))
+            copy[:] = self.memory
+            self.memory = copy.toreadonly()
         return np.frombuffer(self.memory, np.uint8)
 
     @property
@@ -61,36 +71,62 @@ class Block(Struct, eq=False, weakref=True):
         return {"version": 3, "typestr": "|u1", "shape": (len(self.memory),), "data": data}
 
 
-class Lease(Block, kw_only=True):
-    """A block that someone wants back. `on_return` is called from a finalizer."""
+class Lease(weakref.ref[Block]):
+    """Watches a block that someone wants back.
 
-    on_return: Callable[[], None]
+    Give it a callback that is written in C. Python code in a finalizer can be cut short by a
+    signal, and the signal's exception is then lost too.
+    """
 
-    def view(self) -> memoryview:
-        return self.array().data
+    __slots__ = ("forks", "place")
+    __hash__ = object.__hash__  # that of a plain weak reference needs the block alive
 
-    def __del__(self) -> None:
-        self.on_return()
+    place: Any  # what its owner takes back
+    forks: int  # `Forks.finished` when the block was handed out
+
+    @property
+    def reusable(self) -> bool:
+        """Nothing tells a parent when its child lets go: a daemon closes every descriptor."""
+        return self.forks == Forks.started
+
+
+class Forks:
+    started = finished = 0
+
+
+os.register_at_fork(
+    before=lambda: setattr(Forks, "started", Forks.started + 1),
+    after_in_parent=lambda: setattr(Forks, "finished", Forks.finished + 1),
+    after_in_child=lambda: setattr(Forks, "finished", Forks.started),
+)
+
+
+def never_reuse(block: Block) -> None:
+    for lease in weakref.getweakrefs(block):
+        if isinstance(lease, Lease):
+            lease.forks = -1
 
 
 Span = tuple[Block, int, int]  # start and length within the block
 Spans = tuple[Span, ...]  # a buffer, then the buffers that its encoded values refer to
 
 
+def bytes_of(span: Span) -> bytes:
+    block, start, length = span
+    return bytes(block.memory[start : start + length])
+
+
 def span_of(array: NDArray[Any]) -> Span | None:
     """Where in shared memory an array lies, if it lies there in one piece."""
     base: object = array.base
-    if base is None:
-        return None
-    while isinstance(base, np.ndarray | memoryview):
+    while isinstance(base, (np.ndarray, memoryview)):
         base = base.base if isinstance(base, np.ndarray) else base.obj
     if not isinstance(base, Block) or not array.flags.c_contiguous or not array.size:
         return None
     return base, array.__array_interface__["data"][0] - base.address, array.nbytes
 
 
-_returned = threading.Condition()
-_waiting: list[Spans] = []
+_waiters: set[SimpleQueue[None]] = set()
 _loans: dict[object, Spans] = {}  # by call. Lending is frequent, and asking is rare.
 
 lend = _loans.__setitem__
@@ -98,9 +134,8 @@ lend = _loans.__setitem__
 
 def end_loan(call: object) -> None:
     _loans.pop(call, None)
-    if _waiting:
-        with _returned:
-            _returned.notify_all()
+    for waiter in tuple(_waiters):
+        waiter.put(None)
 
 
 def is_lent(spans: Spans) -> bool:
@@ -114,9 +149,12 @@ def is_lent(spans: Spans) -> bool:
 
 
 def wait_returned(spans: Spans, timeout: float | None) -> bool:
-    with _returned:
-        _waiting.append(spans)
-        try:
-            return _returned.wait_for(lambda: not is_lent(spans), timeout)
-        finally:
-            _waiting.remove(spans)
+    until, waiter = monotonic() + (math.inf if timeout is None else timeout), SimpleQueue[None]()
+    try:
+        _waiters.add(waiter)
+        while (lent := is_lent(spans)) and monotonic() < until:
+            with suppress(Empty):
+                waiter.get(timeout=time_left(until))
+        return not lent
+    finally:
+        _waiters.discard(waiter)

@@ -1,7 +1,9 @@
 """The link, and the interface of the channels that carry a session's messages."""
 
+import select
 import socket
 from collections.abc import Callable, Sequence
+from itertools import repeat, starmap
 from typing import Any, Protocol
 
 from msgspec.msgpack import Decoder
@@ -9,25 +11,32 @@ from msgspec.msgpack import Decoder
 from inferd.ipc import packets
 from inferd.ipc.errors import ProtocolError
 from inferd.ipc.messages import Share, pack, unpack
+from inferd.ipc.packets import CUT, RECVMSG, SEND_FLAGS
 from inferd.ipc.segment import Segment
 
 _share = Decoder(Share)
 
 
 class Channel(Protocol):
-    """One end of a session's channel. Neither call blocks."""
+    """A client's end of a session's channel."""
 
-    @property
-    def fd(self) -> int:
-        """Becomes readable when `receive` has returned None and now has more."""
+    #: Becomes readable when `receive` has returned no bytes and now has more.
+    fd: int
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: bytes) -> object:
         """Raises BlockingIOError if there is no room, and ConnectionError if the peer is gone."""
 
-    def receive(self) -> Any:
-        """The next message, or None."""
+    def receive(self) -> bytes:
+        """The next message, or no bytes."""
 
-    def close(self) -> None: ...
+    def poller(self, fd: int) -> Callable[[int], list[Any]]:
+        """Waits some milliseconds for a message or for `fd`, and lists those that are ready."""
+
+    def peek(self) -> bytes | memoryview:
+        """The next packet, or no bytes. Whatever interrupts this, `receive` still finds it."""
+
+    def drop(self) -> None:
+        """Forget the packet that `peek` has shown."""
 
 
 class Link:
@@ -36,36 +45,53 @@ class Link:
     `adopt` turns a descriptor and a size into a segment, or raises.
     """
 
-    def __init__(
-        self, fd: int, decoder: "Decoder[Any]", adopt: Callable[[int, int], Segment]
-    ) -> None:
+    def __init__(self, fd: int, adopt: Callable[[int, int], Segment]) -> None:
         self.fd = fd
         self.sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
         self.segments: dict[int, Segment] = {}  # the other side's, by its ids
         self.hung_up = False
-        self._decoder = decoder
         self._adopt = adopt
+        self._peeked: list[Any] = []
+        # Receives and stores with no bytecode in between, and so with no signal handler.
+        self._fetch = map(self._peeked.append, starmap(self.sock.recvmsg, repeat(RECVMSG))).__next__
+        self.drop = self._peeked.clear
 
     def send(self, data: bytes) -> None:
-        self.sock.send(data, packets.SEND_FLAGS)
+        self.sock.send(data, SEND_FLAGS)
 
     def share(self, segment: Segment) -> None:
         packets.send(self.sock, pack(Share(segment.id, segment.size)), [segment.fd])
 
-    def receive(self) -> Any:
+    def receive(self) -> bytes:
         """The next message, after taking in the segments that come before it."""
         while True:
             try:
-                data, fds = packets.receive(self.sock)
+                packet = self._peeked.pop() if self._peeked else self.sock.recvmsg(*RECVMSG)
             except BlockingIOError:
-                return None
-            if fds:
-                self._take_segment(data, fds)
-            elif data:
-                return unpack(self._decoder, data)
-            else:
+                return b""
+            except ConnectionResetError:  # reported ahead of what the peer sent before it died
+                continue
+            if packet[0] and not (packet[1] or packet[2] & CUT):
+                return packet[0]
+            data, fds = packets.checked(*packet)
+            if not data:
                 self.hung_up = True
-                return None
+                return b""
+            self._take_segment(data, fds)
+
+    def poller(self, fd: int) -> Callable[[int], list[Any]]:
+        poller = select.poll()
+        poller.register(self.fd, select.POLLIN)
+        poller.register(fd, select.POLLIN)
+        return poller.poll
+
+    def peek(self) -> bytes:
+        try:
+            self._fetch()
+        except OSError:
+            return b""
+        data, rights, flags, _ = self._peeked[0]
+        return b"" if rights or flags & CUT else data
 
     def close(self) -> None:
         self.sock.close()

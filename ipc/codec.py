@@ -7,22 +7,24 @@ as an extension that gives its type and size. Its bytes are the next blob, which
 multiple of 64; or, if it is in shared memory already, the next buffer that travels with this one.
 No offset is written down, so none can be wrong and no two values can overlap.
 
-A model's calls are a few arrays with the same header each time, so their layout is remembered.
+A stream sends a few arrays with the same header each time, so their `Layout` is worked out once.
 """
 
 import math
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from typing import Annotated, Any, NamedTuple
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 from msgspec.msgpack import Decoder, Ext
 from numpy.typing import NDArray
 
-from inferd.ipc.block import ALIGNMENT, Block, Span, Spans, span_of
+from inferd.ipc.block import ALIGNMENT, Block, Span, Spans, aligned, span_of
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LimitExceeded
 from inferd.ipc.messages import MAX_INLINE, MAX_PARTS, Count, pack
@@ -42,6 +44,10 @@ _KEYS = (str, int, float, bytes, bool, type(None))
 
 _FEW, _SHORT = 16, 1024  # the arrays, and the bytes of a header, whose layout is remembered
 
+#: What a layout depends on. Values other than arrays mostly raise AttributeError.
+form_of = attrgetter("__class__", "dtype", "shape")
+
+_array: Any = np.ndarray
 _header = Decoder(list[Any])
 _form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=32)]])
 
@@ -56,25 +62,6 @@ def encode_spans(
     values: Sequence[object], allocate: Callable[[int], Block], shareable: Callable[[Block], bool]
 ) -> Spans:
     """Write the values to a new block, and refer to those in blocks that are `shareable`."""
-    forms: tuple[Form, ...] = ()
-    for array in values:
-        if type(array) is not np.ndarray or len(forms) == _FEW or span_of(array):
-            return _encode_any(values, allocate, shareable)
-        forms += ((array.dtype, array.shape),)
-    layout = _layout_for(forms)
-    if layout is None:
-        return _encode_any(values, allocate, shareable)
-    block = allocate(layout.length)
-    memory = block.memory
-    for index, (lead, offset, dtype, shape) in enumerate(layout.arrays):
-        memory[offset - len(lead) : offset] = lead
-        np.ndarray(shape, dtype, memory, offset)[...] = values[index]
-    return ((block, 0, layout.length),)
-
-
-def _encode_any(
-    values: Sequence[object], allocate: Callable[[int], Block], shareable: Callable[[Block], bool]
-) -> Spans:
     writer = _Writer(shareable)
     try:
         header = pack([writer.describe(value, 0) for value in values])
@@ -101,25 +88,68 @@ def _encode_any(
     return ((block, 0, end), *writer.shared)
 
 
+def encode_inline(values: Sequence[Any]) -> bytes | None:
+    """The bytes of a few arrays that fit inside a message, or else None."""
+    try:
+        layout = layout_for(*map(form_of, values))
+    except (AttributeError, TypeError):
+        return None
+    if layout is None or layout.length > MAX_INLINE:
+        return None
+    return layout.template % (*map(np.ndarray.tobytes, values),)
+
+
+class InlineDecoder:
+    """`decode`, for a stream's results that come inside their messages.
+
+    Their arrays need aligned memory. While the header stays the same, that and the arrays over it
+    are made for several results at once, which costs little more than for one.
+    """
+
+    def __init__(self) -> None:
+        self._head = b""
+        self._spares: list[tuple[bytes, memoryview, tuple[NDArray[Any], ...]]] = []
+
+    def decode(self, data: bytes) -> tuple[Any, ...]:
+        try:
+            head, memory, arrays = self._spares.pop()
+            if data.startswith(head):
+                memory[:] = data
+                return arrays
+        except (IndexError, ValueError):  # there is no spare, or it has another length
+            pass
+        values = decode(data)
+        head = data[: _PREFIX.size + _PREFIX.unpack_from(data)[1]]
+        repeated, self._head = head == self._head, head
+        layout = _layout_of(head) if repeated else None
+        self._spares = [(head, *spare) for spare in layout.several()] if layout else []
+        return values
+
+
 def decode(data: Data) -> tuple[Any, ...]:
     """The values in a buffer. Arrays are views of it, and stay valid after it is freed."""
-    values: tuple[Any, ...]
-    spans = spans_of(data)
+    spans = data.spans() if isinstance(data, DataInfo) else spans_of(data)
     block, start, length = spans[0]
+    if block.decoded:
+        whole, head, expected, arrays = block.decoded
+        if length == whole and head.tobytes() == expected:
+            return (*map(np.ndarray.view, arrays),)  # new ones: a caller may set another shape
     memory = block.memory[start : start + length]
     magic, size = _PREFIX.unpack_from(memory) if length >= _PREFIX.size else (b"", 0)
     if magic != _MAGIC:
         raise InvalidInput(f"these {length} bytes are not encoded values")
     _check_header(size)
     # A copy, because the sender can change shared memory while the parser is in it.
-    header = memory[_PREFIX.size : _PREFIX.size + size].tobytes()
+    head = memory[: _PREFIX.size + size].tobytes()
+    header = head[_PREFIX.size :]
     try:
-        layout = _layout_of(header) if size <= _SHORT else None
-        if layout is not None and layout.length == length and len(header) == size:
-            base, values = block.array(), ()
-            for _, offset, dtype, shape in layout.arrays:
-                values += (np.ndarray(shape, dtype, base, start + offset),)
-            return values
+        layout = _layout_of(head) if size <= _SHORT else None
+        if layout is not None and layout.length == length:
+            arrays = layout.arrays(block.array()[start : start + length])
+            if block.segment is not None or length != len(block.memory):
+                return arrays  # which may hold the block, so it must not hold them
+            block.decoded = length, block.memory[: len(head)], head, arrays
+            return (*map(np.ndarray.view, arrays),)
         reader = _Reader(spans, _PREFIX.size + size)
         values = tuple([reader.restore(value, 0) for value in _header.decode(header)])
     except InvalidInput:
@@ -133,34 +163,66 @@ def decode(data: Data) -> tuple[Any, ...]:
     return values
 
 
-Form = tuple[np.dtype[Any], tuple[int, ...]]
+class Layout(Struct):
+    """Where arrays lie in a buffer that holds nothing else."""
 
-
-class _Layout(NamedTuple):
-    """Of each array: the bytes between it and the one before, its offset, its type and shape."""
-
-    arrays: list[tuple[bytes, int, np.dtype[Any], tuple[int, ...]]]
+    shapes: list[tuple[int, ...]]
+    dtypes: list[np.dtype[Any]]
+    offsets: list[int]
+    leads: list[bytes]  # the bytes between each array and the one before
     length: int
+    template: bytes  # the whole, with `%b` for each array
+
+    def arrays(self, memory: Any) -> tuple[NDArray[Any], ...]:
+        return (*map(_array, self.shapes, self.dtypes, [memory] * _FEW, self.offsets),)
+
+    def several(self) -> Iterator[tuple[memoryview, tuple[NDArray[Any], ...]]]:
+        """Private buffers, each with read-only arrays over it. They share 16 KiB at most."""
+        step = self.length + -self.length % ALIGNMENT
+        size = step * min(32, 2**14 // step)
+        memory = aligned(size)
+        buffers = map(slice, range(0, size, step), range(self.length, size + self.length, step))
+        columns = [
+            map(partial(_array, shape, dtype, memory.toreadonly()), range(at, size + at, step))
+            for shape, dtype, at in zip(self.shapes, self.dtypes, self.offsets, strict=True)
+        ]
+        return zip(map(memory.__getitem__, buffers), zip(*columns, strict=True), strict=True)
+
+    def prepare(self, memory: memoryview) -> tuple[NDArray[Any], ...]:
+        """Write all but the arrays, and return them to be filled."""
+        for lead, offset in zip(self.leads, self.offsets, strict=True):
+            memory[offset - len(lead) : offset] = lead
+        return self.arrays(memory)
 
 
 @lru_cache(maxsize=256)
-def _layout_for(forms: tuple[Form, ...]) -> _Layout | None:
-    return _layout_of(pack([_extension(_ARRAY, *form) for form in forms]))
+def layout_for(*forms: tuple[type, np.dtype[Any], tuple[int, ...]]) -> Layout | None:
+    """None unless these are the forms of a few plain arrays."""
+    if len(forms) > _FEW or any(kind is not np.ndarray for kind, _, _ in forms):
+        return None
+    header = pack([_extension(_ARRAY, dtype, shape) for _, dtype, shape in forms])
+    return _layout_of(_PREFIX.pack(_MAGIC, len(header)) + header)
 
 
 @lru_cache(maxsize=256)
-def _layout_of(header: bytes) -> _Layout | None:
-    """None unless the header has arrays and nothing else, all of them in this buffer."""
-    lead = _PREFIX.pack(_MAGIC, len(header)) + header
-    arrays, end = [], len(lead)
-    for value in _header.decode(header):
+def _layout_of(head: bytes) -> Layout | None:
+    """None unless this prefix and header have a few arrays, all in this buffer, and no more."""
+    values = _header.decode(head[_PREFIX.size :])
+    if not 0 < len(values) <= _FEW or _PREFIX.unpack_from(head) != (_MAGIC, len(head) - 8):
+        return None
+    layout, lead = Layout([], [], [], [], len(head), b""), head
+    for value in values:
         if type(value) is not Ext or value.code != _ARRAY:
             return None
         dtype, shape, size = _parse(bytes(value.data))
-        padding = -end % ALIGNMENT
-        arrays.append((lead + bytes(padding), end + padding, dtype, shape))
-        lead, end = b"", end + padding + size
-    return _Layout(arrays, end) if arrays else None
+        padding = -layout.length % ALIGNMENT
+        layout.shapes.append(shape)
+        layout.dtypes.append(dtype)
+        layout.offsets.append(layout.length + padding)
+        layout.leads.append(lead + bytes(padding))
+        layout.template += layout.leads[-1].replace(b"%", b"%%") + b"%b"
+        lead, layout.length = b"", layout.length + padding + size
+    return layout
 
 
 class _Writer:

@@ -3,29 +3,34 @@
 import math
 import operator
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from inferd.ipc.block import Block, Spans, is_lent, wait_returned
+from inferd.ipc.block import Block, Spans, aligned, bytes_of, is_lent, wait_returned
 from inferd.ipc.errors import InvalidInput, OwnershipError
 
 Shape = int | Sequence[int]
+
+# Not a `__del__`, which would run Python code for every buffer and swallow a signal's exception.
+_unfreed: dict[weakref.ref["DataInfo"], int] = {}
 
 
 class DataInfo:
     """A buffer. Whoever allocates or receives one frees it, with `free` or a `with` block."""
 
-    __slots__ = ("__weakref__", "_must_free", "_spans", "length")
+    __slots__ = ("__weakref__", "_spans", "length")
 
     _GONE = "was freed"
 
     def __init__(self, spans: Spans, must_free: bool = True) -> None:
         self._spans: Spans | None = spans
-        self._must_free = must_free
         self.length = spans[0][2]
+        if must_free:
+            _unfreed[weakref.ref(self, _warn)] = self.length
 
     def spans(self) -> Spans:
         """The memory of this buffer. For inferd's own use."""
@@ -75,10 +80,10 @@ class DataInfo:
         if self._spans is None:
             raise OwnershipError(f"this buffer of {self.length} bytes was freed already")
         self._spans = None
+        _unfreed.pop(weakref.ref(self), None)
 
     def __bytes__(self) -> bytes:
-        block, start, length = self.spans()[0]
-        return bytes(block.memory[start : start + length])
+        return bytes_of(self.spans()[0])
 
     def __enter__(self) -> Self:
         self.spans()
@@ -94,11 +99,10 @@ class DataInfo:
     def __repr__(self) -> str:
         return f"<DataInfo of {self.length} bytes{', freed' if self._spans is None else ''}>"
 
-    def __del__(self) -> None:
-        if self._must_free and self._spans is not None:
-            self.free()
-            message = f"a DataInfo of {self.length} bytes was never freed"
-            warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
+
+def _warn(gone: weakref.ref[DataInfo]) -> None:
+    message = f"a DataInfo of {_unfreed.pop(gone)} bytes was never freed"
+    warnings.warn(message, ResourceWarning, stacklevel=2)
 
 
 class _View(DataInfo):
@@ -108,7 +112,6 @@ class _View(DataInfo):
 
     def __init__(self, parent: DataInfo, offset: int, length: int) -> None:
         self._spans = ()
-        self._must_free = False
         self._parent = parent
         self._offset = offset
         self.length = length
@@ -127,7 +130,7 @@ class Borrowed(DataInfo):
     _GONE = "was only borrowed until the answer; copy what you need to keep"
 
     def __init__(self, spans: Spans) -> None:
-        self._spans, self._must_free, self.length = spans, False, spans[0][2]
+        self._spans, self.length = spans, spans[0][2]
 
     def free(self) -> None:
         raise OwnershipError("a plugin borrows its input and cannot free it")
@@ -137,6 +140,24 @@ class Borrowed(DataInfo):
 
     def revoke(self) -> None:
         self._spans = None
+
+
+class Inline(DataInfo):
+    """A result that will travel inside its message. It stays bytes unless someone looks at it."""
+
+    __slots__ = ("raw",)
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self._spans = ()
+        self.length = len(raw)
+
+    def spans(self) -> Spans:
+        if self._spans == ():
+            memory = aligned(self.length)
+            memory[:], self.raw = self.raw, b""
+            self._spans = ((Block(memory), 0, self.length),)
+        return super().spans()
 
 
 Data = DataInfo | bytes | bytearray | memoryview | NDArray[Any]

@@ -57,6 +57,12 @@ class InferdError(Exception):
         if code is not None:
             self.code = code
 
+    def copy(self) -> "InferdError":
+        """One for a single caller: raising it writes that caller's frames into it."""
+        copy = type(self)(str(self), self.code)
+        copy.origin = self.origin
+        return copy
+
 
 class InvalidInput(InferdError, ValueError):
     """An argument, tensor or encoded value is not what the callee takes."""

@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from time import monotonic
 
 Callback = Callable[[], object]
@@ -58,13 +59,15 @@ class Timer:
 
 
 class Loop:
-    """`watch`, `unwatch` and `post` may be called from any thread, the rest from the loop's own.
+    """`watch`, `modify`, `unwatch` and `post` are for any thread, the rest for the loop's own.
 
     A descriptor's callback may find that another has read what there was.
     """
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
+        self.modify = self._epoll.modify  # takes a descriptor and the events to watch it for
+        self._wait = self._epoll.poll
         self._watched: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
         self._sweep_at = 0
@@ -73,12 +76,9 @@ class Loop:
         self._waker = Waker()
         self.watch(self._waker.fd, self._run_posted)
 
-    def watch(self, fd: int, callback: Callback) -> None:
+    def watch(self, fd: int, callback: Callback, events: int = select.EPOLLIN) -> None:
         self._watched[fd] = callback
-        self._epoll.register(fd, select.EPOLLIN)
-
-    def watch_writable(self, fd: int, wanted: bool) -> None:
-        self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+        self._epoll.register(fd, events)
 
     def unwatch(self, fd: int) -> None:
         if self._watched.pop(fd, None) is not None:
@@ -98,21 +98,19 @@ class Loop:
         self._waker.wake()
 
     def poll(self, timeout: float = 0) -> bool:
-        """Serve the descriptors that are ready, and say whether there were any."""
-        events = self._epoll.poll(timeout, 64)
-        if not events:
-            return False
-        watched = self._watched
-        if len(events) == 1:
-            callback = watched.get(events[0][0])
-            if callback is not None:
-                callback()
+        """Serve a descriptor that is ready, and say whether there was one. They take turns."""
+        for fd, _ in self._wait(timeout, 1):
+            self._watched.get(fd, _nothing)()
             return True
-        # Looked up first: a callback may close a descriptor, and another may then get its number.
-        for fd, callback in [(fd, watched.get(fd)) for fd, _ in events]:
-            if callback is not None and watched.get(fd) is callback:
-                callback()
-        return True
+        return False
+
+    def turn(self) -> None:
+        """Sleep until a descriptor is ready or a timer is due, and serve both."""
+        if self._timers:
+            self.poll(time_left(self._timers[0][0]))
+            self.run_timers()
+        else:
+            self.poll(-1)
 
     def run_timers(self) -> None:
         timers = self._timers
@@ -120,15 +118,6 @@ class Loop:
             callback = heapq.heappop(timers)[2].callback
             if callback is not None:
                 callback()
-
-    def sleep(self) -> bool:
-        """Like `poll`, but wait for a descriptor or until a timer is due."""
-        return self.poll(time_left(self._timers[0][0]) if self._timers else -1)
-
-    def turn(self) -> None:
-        """Sleep until something happens, and serve it."""
-        self.sleep()
-        self.run_timers()
 
     def close(self) -> None:
         self._waker.close()
@@ -143,32 +132,36 @@ class Loop:
             self._posted.popleft()()
 
 
+def _nothing() -> None:
+    pass
+
+
 class Ticker:
     """Runs a chore a while after a poke, and again for as long as the chore returns true.
 
-    An idle process therefore has no timer. `poke` is safe in any thread and in finalizers.
+    An idle process therefore has no timer. `poke` is safe in any thread and in finalizers. While
+    the ticker runs, its cache answers, so a poke runs no Python code and wakes nobody.
     """
 
     def __init__(self, loop: Loop, interval: float, chore: Callable[[], bool]) -> None:
+        self.poke = cache(lambda: loop.post(self._arm))
         self._loop = loop
         self._interval = interval
         self._chore = chore
         self._armed = False
-        self._poked = False
-
-    def poke(self) -> None:
-        self._poked = True
-        if not self._armed:
-            self._armed = True
-            self._loop.post(self._arm)
+        self._pokes = 0
 
     def _arm(self) -> None:
-        self._loop.call_later(self._interval, self._tick)
+        if not self._armed:
+            self._armed = True
+            self._loop.call_later(self._interval, self._tick)
 
     def _tick(self) -> None:
-        # Staying armed for one tick after a poke spares steady traffic the cost of waking the loop.
-        poked, self._poked = self._poked, False
         self._armed = False
-        if (self._chore() or poked) and not self._armed:
-            self._armed = True
+        before, self._pokes = self._pokes, self.poke.cache_info().hits
+        poked = self._pokes != before
+        if not poked:
+            self._pokes = 0
+            self.poke.cache_clear()  # before the chore, which thus sees what any earlier poke meant
+        if self._chore() or poked:
             self._arm()

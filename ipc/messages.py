@@ -156,7 +156,20 @@ class Dump(Message, tag=7):
     steps: list[tuple[Count, Count]] | None = None  # first and last
 
 
-ToWorker = Call | Cancel | Tidy | Dump
+class Recall(Message, tag=8):
+    """A `Cancel` from a client that was interrupted, and cannot tell whether it sent the call."""
+
+    id: Count
+    free: list[int]  # those of the call
+
+
+class Forsake(Message, tag=9):
+    """Frees results whose memory must never be written again."""
+
+    free: list[int]
+
+
+ToWorker = Call | Cancel | Tidy | Dump | Recall | Forsake
 FromWorker = Reply | Tidy | Bye
 
 
@@ -251,6 +264,8 @@ FromServer = Welcome | Refused | Opened | Lost | Report | CountBuffers
 
 T = TypeVar("T")
 
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what a decoder raises
+
 pack = msgspec.msgpack.Encoder(enc_hook=operator.index).encode  # the hook takes kinds of int
 
 
@@ -258,5 +273,5 @@ def unpack(decoder: "msgspec.msgpack.Decoder[T]", data: bytes | memoryview) -> T
     """Validate a message that has just arrived."""
     try:
         return decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except MALFORMED as error:
         raise ProtocolError(f"malformed message: {error}") from None

@@ -5,6 +5,7 @@ reads them through their descriptor, where shrinking is a short read.
 """
 
 import os
+import weakref
 from contextlib import suppress
 
 import posix_ipc
@@ -18,18 +19,21 @@ from inferd.ipc.segment import Segment
 class Created(DataInfo):
     """A named segment that this process made. Freeing it removes the name."""
 
-    __slots__ = ("_name", "_pid")
+    __slots__ = ("_unlink",)
 
     def __init__(self, block: Block, name: str) -> None:
         super().__init__(((block, 0, len(block.memory)),))
-        self._name = name
-        self._pid = os.getpid()
+        self._unlink = weakref.finalize(self, _unlink, name, os.getpid())
 
     def free(self) -> None:
         super().free()
-        if os.getpid() == self._pid:
-            with suppress(posix_ipc.ExistentialError):
-                posix_ipc.unlink_shared_memory(self._name)
+        self._unlink()
+
+
+def _unlink(name: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(posix_ipc.ExistentialError):
+            posix_ipc.unlink_shared_memory(name)
 
 
 def create(name: str, length: int, mode: int) -> DataInfo:

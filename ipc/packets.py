@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import socket
 from array import array
 from collections import deque
@@ -22,8 +23,9 @@ SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _RECEIVE_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED = int(socket.MSG_TRUNC)
 _FDS_TRUNCATED = int(socket.MSG_CTRUNC)
-_CUT = _TRUNCATED | _FDS_TRUNCATED
+CUT = _TRUNCATED | _FDS_TRUNCATED
 _FD_SPACE = socket.CMSG_LEN(3 * 4)  # a worker's page and account, and a spilled message
+RECVMSG = (MAX_MESSAGE, _FD_SPACE, _RECEIVE_FLAGS)  # its arguments
 
 _SPILLED = pack(None)  # stands for a long message, which is in the last descriptor
 
@@ -51,14 +53,15 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:
 def receive(sock: socket.socket) -> tuple[bytes, Sequence[int]]:
     """The next packet and its descriptors, or no bytes at end-of-file. Never blocks."""
     try:
-        data, rights, flags, _ = sock.recvmsg(MAX_MESSAGE, _FD_SPACE, _RECEIVE_FLAGS)
+        return checked(*sock.recvmsg(*RECVMSG))
     except ConnectionResetError:
         # Reported once, ahead of the packets that the peer sent before it died.
         return receive(sock)
-    if not (rights or flags & _CUT):
-        return data, ()
+
+
+def checked(data: bytes, rights: list[Any], flags: int, sender: Any) -> tuple[bytes, Sequence[int]]:
     fds: Sequence[int] = array("i", rights[0][2]) if rights else ()
-    if data and not flags & _CUT:
+    if data and not flags & CUT:
         return data, fds
     close_all(fds)
     if flags & _TRUNCATED:
@@ -122,7 +125,7 @@ class Peer:
         if len(self._outbox) == 1:
             self._flush()
             if self._outbox:
-                self._loop.watch_writable(self._sock.fileno(), True)
+                self._loop.modify(self._sock.fileno(), select.EPOLLIN | select.EPOLLOUT)
         elif not self._trusted and (len(self._outbox) > MAX_BACKLOG or data is _SPILLED):
             self._loop.post(lambda: self._end(LimitExceeded("it does not read its messages")))
 
@@ -168,7 +171,7 @@ class Peer:
         if self._outbox:
             self._flush()
             if not self._outbox:
-                self._loop.watch_writable(self._sock.fileno(), False)
+                self._loop.modify(self._sock.fileno(), select.EPOLLIN)
         self.read()
 
     def _flush(self) -> None:

@@ -1,15 +1,20 @@
-"""Pools: blocks cut from a process's own segments, and reused."""
+"""Pools: blocks cut from a process's own segments, and reused.
+
+A signal's exception may end an allocation at any step, and its handler may start another. So no
+step leaves a list half changed, and the worst outcome is a range that is never handed out again.
+A range that a forked child may read shares that fate. Both go with their segment, which is retired
+once it has no live block.
+"""
 
 import bisect
 import mmap
 import threading
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Protocol
 
-from inferd.ipc.block import ALIGNMENT, Block, Lease
+from inferd.ipc.block import ALIGNMENT, Block, Forks, Lease
 from inferd.ipc.errors import Closed, LimitExceeded
 from inferd.ipc.segment import Segment
 
@@ -20,8 +25,8 @@ IDLE_SECONDS = 2.0  # an unused segment is retired after this long
 class Budget(Protocol):
     """What a pool may hold."""
 
-    def take(self, size: int) -> None:
-        """Count a new segment, or raise LimitExceeded."""
+    def take(self, size: int, held: int) -> None:
+        """Allow a new segment beside the bytes that the pool holds, or raise LimitExceeded."""
 
     def give_back(self, size: int) -> None: ...
 
@@ -31,18 +36,16 @@ class Quota:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._used = 0
 
-    def take(self, size: int) -> None:
-        if self._used + size > self._limit:
+    def take(self, size: int, held: int) -> None:
+        if held + size > self._limit:
             raise LimitExceeded(
-                f"{size} more bytes of shared memory do not fit: this client holds {self._used} "
+                f"{size} more bytes of shared memory do not fit: this client holds {held} "
                 f"of its {self._limit}. Free buffers, or raise Client(quota=...)"
             )
-        self._used += size
 
     def give_back(self, size: int) -> None:
-        self._used -= size
+        pass
 
 
 class _Arena:
@@ -51,11 +54,12 @@ class _Arena:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.free = [(0, segment.size)]  # start and end
+        self.leases: set[Lease] = set()
         self.idle_since: float | None = None
 
     @property
     def empty(self) -> bool:
-        return self.free == [(0, self.segment.size)]
+        return all(lease() is None for lease in tuple(self.leases))
 
     def take(self, size: int) -> int | None:
         for index, (start, end) in enumerate(self.free):
@@ -82,11 +86,13 @@ class Pool:
 
     def __init__(self, budget: Budget, poke: Callable[[], None]) -> None:
         self._budget = budget
-        self._poke = poke
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._allocating = False
         self._arenas: dict[int, _Arena] = {}
-        self._returned: deque[tuple[int, int, int]] = deque()
-        self._closed = False
+        self._returned: dict[Lease, None] = defaultdict(poke)  # looking a lease up adds it
+        self._retired: list[_Arena] = []  # for `trim`: a segment's finalizer is Python code
+        self._poke = poke
+        self._closed = ""
 
     @property
     def size(self) -> int:
@@ -99,63 +105,70 @@ class Pool:
     def block(self, length: int) -> Block:
         size = _round_up(length or 1, ALIGNMENT)
         with self._lock:
-            self._collect()
-            for arena in self._arenas.values():
-                start = arena.take(size)
-                if start is not None:
-                    break
-            else:
-                arena, start = self._grow(size), 0
-                arena.take(size)
-        segment = arena.segment
-        on_return = partial(self._on_return, (segment.id, start, start + size))
-        return Lease(segment.memory[start : start + length], segment, start, on_return=on_return)
+            nested = self._allocating  # in a signal handler, which gets a segment of its own
+            try:
+                self._allocating = True
+                arena, start = (None if nested else self._find(size)) or self._grow(size)
+                block = Block(arena.segment.memory[start : start + length], arena.segment, start)
+                lease = Lease(block, self._returned.__getitem__)
+                lease.place, lease.forks = (arena, start, start + size), Forks.finished
+                arena.leases.add(lease)
+                return block
+            finally:
+                self._allocating = nested
 
     def trim(self, now: float) -> bool:
-        """Retire idle segments, and say whether others may follow."""
-        with self._lock:
+        """Retire idle segments, and say whether others may follow. This never waits."""
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
             self._collect()
-            waiting = False
-            for arena in tuple(self._arenas.values()):
-                if not arena.empty:
-                    continue
-                if arena.idle_since is None:
-                    arena.idle_since = now
+            empty = [arena for arena in tuple(self._arenas.values()) if arena.empty]
+            for arena in empty:
+                arena.idle_since = now if arena.idle_since is None else arena.idle_since
                 if now - arena.idle_since >= IDLE_SECONDS:
                     self._retire(arena)
-                else:
-                    waiting = True
-            return waiting
+            self._retired.clear()
+            return any(arena.segment.id in self._arenas for arena in empty)
+        finally:
+            self._lock.release()
 
-    def close(self) -> None:
+    def close(self, why: str = "cannot allocate: the owner of this pool is closed") -> None:
         """Let go of every segment. Blocks that are still held stay valid."""
-        with self._lock:
-            self._closed = True
-            self._arenas.clear()
-
-    def _on_return(self, place: tuple[int, int, int]) -> None:
-        # A finalizer can run at any moment, under this pool's lock too.
-        if not self._closed:
-            self._returned.append(place)
-            self._poke()
+        self._closed = why
+        arenas, self._arenas = self._arenas, {}
+        for arena in (*arenas.values(), *self._retired):
+            arena.leases.clear()
+        self._retired.clear()
+        self._returned.clear()
 
     def _collect(self) -> None:
-        if self._closed:
-            self._returned.clear()
         while self._returned:
-            segment, start, end = self._returned.popleft()
-            self._arenas[segment].put(start, end)
+            lease, _ = self._returned.popitem()
+            arena, start, end = lease.place
+            arena.leases.discard(lease)
+            if lease.reusable:
+                arena.put(start, end)
 
-    def _grow(self, size: int) -> _Arena:
-        if self._closed:
-            raise Closed("cannot allocate: the owner of this pool is closed")
+    def _find(self, size: int) -> tuple[_Arena, int] | None:
+        self._collect()
         for arena in tuple(self._arenas.values()):
-            if arena.empty:  # and too small, or we would not be here
+            if (start := arena.take(size)) is not None:
+                return arena, start
+        return None
+
+    def _grow(self, size: int) -> tuple[_Arena, int]:
+        if self._closed:
+            raise Closed(self._closed)
+        for arena in tuple(self._arenas.values()):
+            if arena.empty:  # and without room, or we would not be here
                 self._retire(arena)
         # Growing by a quarter keeps the segments few, however many blocks there are.
         segment = self._reserve_up_to(max(SMALLEST_SEGMENT, self.size // 4), size)
         arena = self._arenas[segment.id] = _Arena(segment)
-        return arena
+        self._poke()  # in case no block ever comes of it
+        arena.take(size)
+        return arena, 0
 
     def _reserve_up_to(self, wanted: int, unit: int) -> Segment:
         """Halving keeps the segments few near the end of the budget too."""
@@ -167,7 +180,7 @@ class Pool:
 
     def _reserve(self, size: int) -> Segment:
         size = _round_up(size, mmap.PAGESIZE)
-        self._budget.take(size)
+        self._budget.take(size, self.size)
         try:
             return Segment.create(size)
         except LimitExceeded:
@@ -175,8 +188,10 @@ class Pool:
             raise
 
     def _retire(self, arena: _Arena) -> None:
-        del self._arenas[arena.segment.id]
-        self._budget.give_back(arena.segment.size)
+        self._retired.append(arena)
+        arena.leases.clear()
+        if self._arenas.pop(arena.segment.id, None):
+            self._budget.give_back(arena.segment.size)
 
 
 def _round_up(size: int, unit: int) -> int:

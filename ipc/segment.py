@@ -30,31 +30,31 @@ class Segment:
 
     def __init__(self, fd: int, size: int, writable: bool, name: str | None = None) -> None:
         self.fd = fd
+        self.on_retire: set[Callable[[int], None]] = set()  # called from the finalizer
         self.id = next(_ids)
         self.size = size
         self.name = name  # set for a named POSIX segment, which has no seals
         self.address = 0  # filled in when an array first needs it
-        self.on_retire: set[Callable[[int], None]] = set()  # called from a finalizer
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         self.memory = memoryview(mmap.mmap(fd, size, access=access))
 
     @classmethod
     def create(cls, size: int, label: str = "inferd") -> Self:
         """A new segment that only this mapping can write."""
+        segment, fds = cls.__new__(cls), list[int]()
         try:
-            fd = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            try:
-                # With every page reserved now, running out is an error here and not a SIGBUS later.
-                os.posix_fallocate(fd, 0, size)
-            except OSError:
-                os.close(fd)
-                raise
-            segment = cls(fd, size, writable=True)
+            # No bytecode runs between making the descriptor and storing it, and so no signal.
+            fds.extend(map(os.memfd_create, [label], [os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING]))
+            # With every page reserved now, running out is an error here and not a SIGBUS later.
+            os.posix_fallocate(fds[0], 0, size)
+            cls.__init__(segment, fds[0], size, writable=True)
         except OSError as error:
             raise LimitExceeded(
                 f"cannot make a shared segment of {size} bytes: {error.strerror}"
             ) from None
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+        finally:
+            segment.fd = fds[0] if fds else -1  # for its finalizer, however this ends
+        fcntl.fcntl(segment.fd, fcntl.F_ADD_SEALS, _SEALS)
         return segment
 
     @classmethod
@@ -78,7 +78,7 @@ class Segment:
 
     def __del__(self) -> None:
         self.close_fd()
-        for notify in tuple(self.on_retire):
+        for notify in tuple(vars(self).get("on_retire", ())):
             notify(self.id)
 
 

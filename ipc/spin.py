@@ -9,9 +9,8 @@ whole time slice on every call, so it stops for a while.
 from collections.abc import Callable
 from os import sched_yield
 from time import monotonic
-from typing import TypeVar
 
-T = TypeVar("T")
+BACK_TO_BACK = 1e-3  # from one call's start to the next's. At a slower pace, polling is a waste.
 
 _LONGEST_POLL = 500e-6
 _MARGIN = 60e-6
@@ -26,14 +25,14 @@ class Spinner:
         self._paused_until = 0.0
         self._pause = _SHORTEST_PAUSE
 
-    def wait(self, poll: Callable[[float], T], sleep: Callable[[], T]) -> T:
+    def wait(self, poll: Callable[[int], object], sleep: Callable[[], object]) -> None:
         """Call `poll(0)` until it returns something true, and if that takes long, `sleep()`."""
         began = before = monotonic()
         give_up = began + self._next_budget() if began >= self._paused_until else began
         while before < give_up:
-            if ready := poll(0):
+            if poll(0):
                 self._waited = before - began
-                return ready
+                return
             sched_yield()
             now = monotonic()
             if now - before > _SLOW_YIELD:
@@ -41,9 +40,8 @@ class Spinner:
                 self._pause = min(self._pause * 4, _LONGEST_PAUSE) if again else _SHORTEST_PAUSE
                 self._paused_until = now + self._pause
             before = now
-        ready = sleep()
+        sleep()
         self._waited = monotonic() - began
-        return ready
 
     def _next_budget(self) -> float:
         if self._waited > _LONGEST_POLL:

@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
-from inferd.ipc.block import Block, Lease, Span
+from inferd.ipc.block import Span, bytes_of
 from inferd.ipc.channel import Link
 from inferd.ipc.errors import InvalidInput, LimitExceeded, ProtocolError
 from inferd.ipc.messages import MAX_TIDY, Message, Ref, Tidy, pack
@@ -17,27 +16,26 @@ class Wire:
     """`transmit` is the channel's send. `poke` asks the owner to call `tidy` soon."""
 
     def __init__(
-        self, link: Link, transmit: Callable[[bytes], None], poke: Callable[[], None]
+        self, link: Link, transmit: Callable[[bytes], object], poke: Callable[[], None]
     ) -> None:
         self.link = link
         self.outbox: deque[bytes | Segment] = deque()
-        self.freed: deque[int] = deque()  # handles of the other side's results
         self._transmit = transmit
         self._poke = poke
-        self._shared: dict[int, set[Callable[[int], None]]] = {}
-        self._retired: deque[int] = deque()
+        self.shared: dict[int, set[Callable[[int], None]]] = {}
+        self.retired: deque[int] = deque()
 
     def send(self, message: Message) -> None:
         data = pack(message)
         if not self.outbox:
             try:
-                return self._transmit(data)
+                self._transmit(data)
+                return
             except (BlockingIOError, ConnectionError):
                 pass
         self.outbox.append(data)
         if not self.flush():
             self._poke()
-        return None
 
     def flush(self) -> bool:
         """Send what there is room for, and say whether that was all."""
@@ -61,21 +59,19 @@ class Wire:
         block, start, length = span
         segment = block.segment
         if segment is None:
-            return bytes(block.memory[start : start + length])
-        if segment.id not in self._shared:
-            if len(self._shared) >= MAX_SEGMENTS:
+            return bytes_of(span)
+        if segment.id not in self.shared:
+            if len(self.shared) >= MAX_SEGMENTS:
                 self.tidy()
-            if len(self._shared) >= MAX_SEGMENTS:
+            if len(self.shared) >= MAX_SEGMENTS:
                 raise LimitExceeded(f"a session can use at most {MAX_SEGMENTS} segments at a time")
-            self._shared[segment.id] = segment.on_retire
+            self.shared[segment.id] = segment.on_retire
             segment.on_retire.add(self._on_retire)
             self.outbox.append(segment)
         return Ref(segment.id, block.offset + start, length, handle)
 
-    def resolve(self, part: bytes | Ref, is_result: bool = False) -> Span:
-        """The memory behind a part of a payload that has arrived. A result frees itself."""
-        if isinstance(part, bytes):
-            return Block(memoryview(part)), 0, len(part)
+    def resolve(self, part: Ref) -> tuple[memoryview, Segment]:
+        """The memory behind a part of a payload that has arrived."""
         segment = self.link.segments.get(part.segment) or self._overtaken(part.segment)
         offset, length = part.offset, part.length
         if offset + length > segment.size:
@@ -83,14 +79,7 @@ class Wire:
                 f"{length} bytes at offset {offset} are outside "
                 f"segment {part.segment} of {segment.size} bytes"
             )
-        memory = segment.memory[offset : offset + length]
-        if is_result:
-            free = partial(self._free, part.handle)
-            return Lease(memory, segment, offset, on_return=free), 0, length
-        return Block(memory, segment, offset), 0, length
-
-    def take_freed(self) -> list[int]:
-        return _take(self.freed) if self.freed else []
+        return segment.memory[offset : offset + length], segment
 
     def forget(self, retired: list[int]) -> None:
         """Let go of segments that the other side has retired."""
@@ -101,35 +90,27 @@ class Wire:
 
     def tidy(self) -> bool:
         """Send what waits to be sent, and say whether that was all."""
-        while self.freed or self._retired:
-            retired = _take(self._retired)
+        while self.retired:
+            retired = [self.retired.popleft() for _ in range(min(len(self.retired), MAX_TIDY))]
             for segment in retired:
-                self._shared.pop(segment, None)
-            self.outbox.append(pack(Tidy(self.take_freed(), retired)))
+                self.shared.pop(segment, None)
+            self.outbox.append(pack(Tidy([], retired)))
         return self.flush()
 
     def close(self) -> None:
         """Let go of everything but the link."""
-        for on_retire in self._shared.values():
+        for on_retire in self.shared.values():
             on_retire.discard(self._on_retire)
-        self._shared.clear()
+        self.shared.clear()
         self.outbox.clear()
         self.link.segments.clear()
 
     def _overtaken(self, segment: int) -> Segment:
         """A segment that was shared before its message was sent, and so is waiting on the link."""
-        if self.link.receive() is not None or segment not in self.link.segments:
+        if self.link.receive() or segment not in self.link.segments:
             raise ProtocolError(f"a message names segment {segment}, which was not shared")
         return self.link.segments[segment]
 
-    def _free(self, handle: int) -> None:
-        self.freed.append(handle)
-        self._poke()
-
     def _on_retire(self, segment: int) -> None:
-        self._retired.append(segment)
+        self.retired.append(segment)
         self._poke()
-
-
-def _take(queue: deque[int]) -> list[int]:
-    return [queue.popleft() for _ in range(min(len(queue), MAX_TIDY))]

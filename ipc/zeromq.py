@@ -5,16 +5,19 @@ send, and after every wake-up, `receive` must be called until it returns None.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import zmq
+from msgspec import DecodeError, Raw
 from msgspec.msgpack import Decoder
 from zmq.backend import zmq_poll
 
 from inferd.ipc.errors import LimitExceeded, ServiceDead
-from inferd.ipc.messages import MAX_MESSAGE, unpack
+from inferd.ipc.messages import MAX_MESSAGE
 
 # As plain integers: arithmetic on pyzmq's enums takes a microsecond.
 _NOW = int(zmq.DONTWAIT)
@@ -25,6 +28,7 @@ _HIGH_WATER = 256
 
 # Past the Python wrapper, which has nothing to add for plain bytes.
 _send = zmq.backend.Socket.send
+_any_value = Decoder(Raw)
 
 Context = zmq.Context[zmq.Socket[bytes]]
 
@@ -41,18 +45,19 @@ def _socket(context: Context, kind: int) -> zmq.Socket[bytes]:
 
 
 class Dealer:
-    def __init__(
-        self, context: Context, address: str, token: bytes, decoder: "Decoder[Any]"
-    ) -> None:
+    def __init__(self, context: Context, address: str, token: bytes) -> None:
         if not os.access(address, os.W_OK, effective_ids=True):  # libzmq would fail in silence
             raise ServiceDead(f"the worker's socket {address} is missing or closed to this user")
-        self._decoder = decoder
         self._sock = _socket(context, zmq.DEALER)
         self._sock.routing_id = token
         self._sock.reconnect_ivl = -1
         self._sock.connect(f"ipc://{address}")
         self.fd = cast(int, self._sock.get(zmq.FD))
         self._itself = [(self._sock, _READABLE)]
+        # pyzmq runs signal handlers after it has taken a message, and `recv` would lose that. In
+        # a buffer it is safe. The first byte, which no message has zero, shows that there is one.
+        self._buffer = memoryview(bytearray(MAX_MESSAGE))
+        self._length = 0
 
     def send(self, data: bytes) -> None:
         try:
@@ -60,51 +65,94 @@ class Dealer:
         except zmq.Again:
             raise BlockingIOError from None
 
-    def receive(self) -> Any:
-        if not zmq_poll(self._itself, 0):
-            return None
-        return unpack(self._decoder, self._sock.recv(_NOW))
+    def receive(self) -> bytes:
+        if self._buffer[0]:
+            packet = bytes(self._buffer[: self._length or self._lost_length()])
+            self.drop()
+            return packet
+        return self._sock.recv(_NOW) if zmq_poll(self._itself, 0) else b""
+
+    def poller(self, fd: int) -> Callable[[int], list[Any]]:
+        return partial(zmq_poll, [*self._itself, (fd, _READABLE)])
+
+    def peek(self) -> memoryview:
+        try:
+            self._length = self._sock.recv_into(self._buffer, flags=_NOW)
+        except zmq.Again:
+            self._length = 0
+        return self._buffer[: self._length]
+
+    def drop(self) -> None:
+        self._buffer[0] = self._length = 0
+
+    def _lost_length(self) -> int:
+        """No MessagePack value is the start of another, so only the right length decodes."""
+        for length in range(1, MAX_MESSAGE):
+            with suppress(DecodeError):
+                _any_value.decode(self._buffer[:length])
+                return length
+        return MAX_MESSAGE
 
     def close(self) -> None:
         self._sock.close()
 
 
 class Router:
-    """The worker's end of all its ZeroMQ sessions, which it tells apart by their tokens."""
+    """The worker's end of all its ZeroMQ sessions, which it tells apart by their tokens.
 
-    def __init__(self) -> None:
+    While messages may be waiting with no signal on `fd`, `unread` has the function to read one.
+    """
+
+    def __init__(
+        self, receivers: Mapping[bytes, Callable[[bytes], None]], unread: set[Callable[[], None]]
+    ) -> None:
         self._sock = _socket(zmq.Context(), zmq.ROUTER)
         self._sock.router_mandatory = True  # or a full peer's messages are dropped in silence
         self._sock.backlog = 4096  # a refused connection is not tried again
         self.fd = cast(int, self._sock.get(zmq.FD))
-        self.unchecked = True  # whether messages may be waiting with no signal on `fd`
+        self._receivers = receivers
+        self._receive = partial(self._sock.recv, _NOW)
+        self._check_later = partial(unread.add, self._check)
         self._itself = [(self._sock, _READABLE)]
+        self._sender = b""
 
     def bind(self, path: Path, only_users: Iterable[int] = ()) -> None:
         """Listen on one more path. A filter holds for this path and all that are bound later."""
         for uid in only_users:
             self._sock.set(zmq.IPC_FILTER_UID, uid)
         self._sock.bind(f"ipc://{path}")
-        self.unchecked = True
+        self._check_later()
 
     def send(self, token: bytes, data: bytes) -> None:
-        self.unchecked = True
         try:
             _send(self._sock, token, _MORE)
+            _send(self._sock, data, _NOW)
         except zmq.Again:
             raise BlockingIOError from None
         except zmq.ZMQError as error:
             raise ConnectionError from error
-        _send(self._sock, data, _NOW)
+        finally:
+            self._check_later()
 
-    def receive(self) -> tuple[bytes, bytes] | None:
-        """A token and a message. One of several frames comes out empty, and so as malformed."""
-        sock = self._sock
-        self.unchecked = bool(zmq_poll(self._itself, 0))
-        if not self.unchecked:
-            return None
-        token, data = sock.recv(_NOW), sock.recv(_NOW)
-        while sock.get(zmq.RCVMORE):
-            sock.recv(_NOW)
-            data = b""
-        return token, data
+    def on_signal(self) -> None:
+        try:
+            token = self._sender = self._receive()
+        except zmq.Again:
+            return
+        self._check_later()
+        self._receivers.get(token, _ignore)(self._receive())
+
+    def _check(self) -> None:
+        if not zmq_poll(self._itself, 0):
+            return
+        if not self._sock.get(zmq.RCVMORE):
+            self.on_signal()
+            return
+        while self._sock.get(zmq.RCVMORE):
+            self._receive()
+        self._check_later()
+        self._receivers.get(self._sender, _ignore)(b"")  # a message of several frames is malformed
+
+
+def _ignore(data: bytes) -> None:
+    """Its session has ended, and has been told."""

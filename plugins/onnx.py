@@ -125,18 +125,25 @@ class _Session(Kernel):
         self.inputs = [_spec(each) for each in self._session.get_inputs()]
         self.outputs = [_spec(each) for each in self._session.get_outputs()]
         self._names = [spec.name for spec in self.inputs]
+        self._output_names = [spec.name for spec in self.outputs]
+        self._numbers_in, self._numbers_out = (
+            all(spec.dtype not in ("str", "object") for spec in side)
+            for side in (self.inputs, self.outputs)
+        )
         errors = _library().capi.onnxruntime_pybind11_state
         self._refusals = errors.InvalidArgument, errors.Fail, errors.RuntimeException, RuntimeError
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         try:
-            outputs = self._session.run(None, _fed(self._names, inputs))
+            names = self._names
+            fed = dict(zip(names, inputs)) if self._numbers_in else _fed(names, inputs)  # noqa: B905
+            outputs: list[NDArray[Any]] = self._session.run(self._output_names, fed)
         except self._refusals as error:  # the model has loaded, and has no state to blame
             text = " ".join(str(error).split())
             if "Failed to allocate memory" in text or "bad_alloc" in text:
                 raise LimitExceeded(f"the worker has no memory for these inputs: {text}") from None
             raise InvalidInput(f"the model cannot run on these inputs: {text}") from None
-        return [_portable(output) for output in outputs]
+        return outputs if self._numbers_out else list(map(_portable, outputs))
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer]:
         """From a second run, with no operators fused and with every tensor as an output."""

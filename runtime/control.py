@@ -5,10 +5,10 @@ from typing import Any
 from msgspec.msgpack import Decoder
 
 from inferd.ipc.messages import EngineInfo, Message, Open
-from inferd.runtime.config import Source
-from inferd.runtime.settings import Config, EngineConfig
-from inferd.runtime.snapshot import Stamp
-from inferd.runtime.tables import convert_size
+from inferd.runtime.config.reading import ConfigSource
+from inferd.runtime.config.settings import Config, EngineConfig
+from inferd.runtime.config.tables import convert_size
+from inferd.runtime.sealed import Stamp
 
 CONTROL_FD = "INFERD_CONTROL_FD"
 
@@ -39,7 +39,7 @@ class Accepted(Message, tag=True):
 
 class Boot(Message, tag=True):
     folder: str
-    source: Source
+    source: ConfigSource
     config: Config
     restarts: int
 
@@ -60,9 +60,10 @@ class Adopted(Message, tag=True):
 
 
 class Spawn(Message, tag=True):
-    """Carries the new worker's end of its control socket."""
+    """Carries the one descriptor that the child gets: for a worker, its control socket."""
 
     child: int
+    module: str
     label: str
 
 
@@ -96,12 +97,6 @@ class Load(Message, tag=True):
     service: Config  # without its engines
     folder: str  # of the sockets
     base: str  # of relative paths
-    survey: bool = False  # only import the plugin, and say what it declares
-
-
-class Surveyed(Message, tag=True):
-    algorithm_type: int | None
-    version: int
 
 
 class Loaded(Message, tag=True):

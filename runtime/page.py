@@ -3,35 +3,53 @@
 The server reads them without disturbing the worker, and still can when the worker hangs or is dead.
 """
 
+import struct
 from bisect import bisect
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import NamedTuple, Self
 
 from inferd.ipc.segment import Segment
 
-PROGRESS = 0  # changes whenever the worker shows that it is not hung
-SESSION = 1  # of the call that is running
-CALL = 2
-SESSION_SERVED = 3  # requests that this worker has answered for that session
-REQUESTS = 4
-ERRORS = 5
-QUEUED = 6
-RESULTS = 7  # blocks that clients have not freed
-RESULT_BYTES = 8
-OLDEST_SESSION = 9  # of the oldest call that an asynchronous plugin holds
-OLDEST_CALL = 10
-LATENCY = 16  # a histogram, from a request's arrival to its answer
+_PROGRESS = 0  # changes whenever the worker shows that it is not hung
+_CALL, _SERVED, _SESSION = 1, 2, 3  # of the call that is running: see `Running`
+_OLDEST_SESSION, _OLDEST_CALL = 4, 5  # of the oldest call that an asynchronous plugin holds
+_ERRORS, _QUEUED, _RESULTS, _RESULT_BYTES = 6, 7, 8, 9
+_LATENCY = 16  # a histogram, from a request's arrival to its answer
 
-BUCKETS = 240
-_LIMITS = [(2 ** ((bucket + 1) / 8) - 1) / 1e6 for bucket in range(BUCKETS)]  # in seconds
+_BUCKETS = 240
+_LIMITS = [(2 ** ((bucket + 1) / 8) - 1) / 1e6 for bucket in range(_BUCKETS)]  # in seconds
+_BOUNDS = [-1.0] * _LATENCY + _LIMITS[:-1]  # a search in these gives a bucket's place on the page
 _SIZE = 4096
-_LAST_ERROR = slice((LATENCY + BUCKETS) * 8, _SIZE)
+_LAST_ERROR = slice((_LATENCY + _BUCKETS) * 8, _SIZE)
+
+
+class Running(NamedTuple):
+    session: int  # 0 if no call is running
+    call: int
+    served: int  # requests that this worker has answered for that session
+
+
+class Counts(NamedTuple):
+    errors: int = 0
+    histogram: Sequence[int] = (0,) * _BUCKETS
+
+    @property
+    def requests(self) -> int:
+        return sum(self.histogram)
+
+    @classmethod
+    def sum(cls, parts: Iterable["Counts"]) -> "Counts":
+        errors, histograms = zip(cls(), *parts, strict=True)
+        return cls(sum(errors), list(map(sum, zip(*histograms, strict=True))))
 
 
 class Page:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self.words = segment.memory.cast("Q")
+        self._words = segment.memory.cast("Q")
+        #: The worker starts a hook. Takes the call, its session's served requests, the session.
+        self.begin = partial(struct.Struct("3Q").pack_into, segment.memory, _CALL * 8)
 
     @classmethod
     def create(cls) -> Self:
@@ -43,15 +61,63 @@ class Page:
         segment.close_fd()
         return cls(segment)
 
+    # For the worker.
+
+    def hold(self, session: int, call: int, served: int) -> None:
+        """No hook is running, and this is the oldest call that the plugin holds."""
+        self.begin(call, served, session)
+        self._words[_OLDEST_CALL], self._words[_OLDEST_SESSION] = call, session
+
+    def rest(self) -> None:
+        """No hook is running, and the plugin holds no call."""
+        words = self._words
+        words[_SESSION] = words[_OLDEST_SESSION] = 0
+        words[_PROGRESS] += 1
+
+    def show_progress(self) -> None:
+        self._words[_PROGRESS] += 1
+
     def count_request(self, seconds: float) -> None:
-        words = self.words
-        words[REQUESTS] += 1
-        words[LATENCY + bisect(_LIMITS, seconds, 0, BUCKETS - 1)] += 1
+        """It has been answered, so its hook has ended."""
+        self._words[_SESSION] = 0
+        self._words[bisect(_BOUNDS, seconds)] += 1
 
     def count_error(self, message: str) -> None:
-        self.words[ERRORS] += 1
+        self._words[_ERRORS] += 1
         room = _LAST_ERROR.stop - _LAST_ERROR.start
         self.segment.memory[_LAST_ERROR] = message.encode()[:room].ljust(room, b"\0")
+
+    def add_queued(self, calls: int) -> None:
+        self._words[_QUEUED] += calls
+
+    def add_results(self, count: int, size: int) -> None:
+        self._words[_RESULTS] += count
+        self._words[_RESULT_BYTES] += size
+
+    # For the server.
+
+    def progress(self) -> int:
+        """While a plugin holds requests, only its answer to the oldest counts."""
+        return self._words[_PROGRESS] + (
+            0 if self._words[_OLDEST_SESSION] else self.counts().requests
+        )
+
+    def running(self, hung: bool = False) -> Running:
+        """When an asynchronous plugin has forgotten a request, the running one is innocent."""
+        words = self._words
+        if hung and words[_OLDEST_SESSION]:
+            return Running(words[_OLDEST_SESSION], words[_OLDEST_CALL], words[_SERVED])
+        return Running(words[_SESSION], words[_CALL], words[_SERVED])
+
+    def counts(self) -> Counts:
+        return Counts(self._words[_ERRORS], self._words[_LATENCY : _LATENCY + _BUCKETS].tolist())
+
+    def queued(self) -> int:
+        return self._words[_QUEUED]
+
+    def results(self) -> tuple[int, int]:
+        """How many blocks clients have not freed, and their bytes."""
+        return self._words[_RESULTS], self._words[_RESULT_BYTES]
 
     def last_error(self) -> str:
         return bytes(self.segment.memory[_LAST_ERROR]).rstrip(b"\0").decode(errors="ignore")
@@ -63,15 +129,14 @@ class Tally:
     def __init__(self) -> None:
         self.pages: set[Page] = set()
         self.restarts = 0
-        self._gone = [0] * (LATENCY + BUCKETS)
+        self._gone = Counts()
 
     def retire(self, page: Page) -> None:
         self.pages.remove(page)
-        self._gone = list(map(int.__add__, self._gone, page.words))
+        self._gone = Counts.sum([self._gone, page.counts()])
 
-    def totals(self) -> list[int]:
-        """Laid out like a page."""
-        return list(map(sum, zip(self._gone, *(page.words for page in self.pages), strict=False)))
+    def totals(self) -> Counts:
+        return Counts.sum([self._gone, *(page.counts() for page in self.pages)])
 
 
 def buckets(histogram: Sequence[int]) -> list[tuple[float, int]]:

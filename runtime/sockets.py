@@ -9,7 +9,7 @@ from pathlib import Path
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.folder import SERVER_SOCKET
-from inferd.runtime.settings import Config
+from inferd.runtime.config.settings import Config
 
 _MAX_PATH = 107  # sun_path, less its terminator
 _MAX_NAME = len("w4194304-0123abcd.sock")

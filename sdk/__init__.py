@@ -24,8 +24,8 @@ from inferd.ipc.errors import (
     WorkerDied,
 )
 from inferd.ipc.messages import TensorSpec
-from inferd.sdk._callbacks import ServiceDeadEvent
-from inferd.sdk._memory import BufferInfo
+from inferd.sdk._client.callbacks import ServiceDeadEvent
+from inferd.sdk._client.memory import BufferInfo
 from inferd.sdk.client import Client
 from inferd.sdk.service import Service
 from inferd.sdk.session import Session

@@ -19,11 +19,11 @@ from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.folder import candidates
 from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload, pack
 from inferd.ipc.segment import physical_memory
-from inferd.sdk._callbacks import OnServiceDead
-from inferd.sdk._connection import Connection
-from inferd.sdk._dump_routes import routes
-from inferd.sdk._memory import BufferInfo, caller
-from inferd.sdk._recovery import RecoveringExchange
+from inferd.sdk._client.callbacks import OnServiceDead, interrupted
+from inferd.sdk._client.connection import Connection
+from inferd.sdk._client.driver import Driver
+from inferd.sdk._client.dump_routes import routes
+from inferd.sdk._client.memory import BufferInfo, private_copy
 from inferd.sdk.session import Session, seconds
 
 
@@ -87,15 +87,16 @@ class Client(Allocator):
         timeout = self.timeout if timeout is None else seconds(timeout)
         wanted = Algorithm(*engine) if isinstance(engine, tuple) else engine
         request = _checked(Open(0, wanted, channel, priority, latest_only, poll))
-        exchange = RecoveringExchange(self._connection, request, spans_of(data), on_service_dead)
+        kept = tuple(map(private_copy, spans_of(data)))  # for each new worker
+        driver = Driver(self._connection, request, kept, on_service_dead)
         try:
-            self._connection.add(exchange)
-            exchange.wait_ready(timeout)
-            routes.add(exchange, self._dump)
+            self._connection.add(driver)
+            driver.call(None, 0, (), (), timeout)
+            routes.add(driver, self._dump)
+            session = Session(self, driver)
         except BaseException:
-            exchange.abort()
+            driver.abort()
             raise
-        session = Session(self, exchange)
         self._sessions.add(session)
         return session
 
@@ -137,7 +138,7 @@ class Client(Allocator):
                 with suppress(PluginError):  # the worker has logged it
                     session.close()
         finally:
-            self._connection.close(wait=True)
+            self._connection.close(wait=not interrupted())
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +155,7 @@ class Client(Allocator):
 
     def _record_named(self, buffer: DataInfo) -> DataInfo:
         memory = self._connection.memory
-        memory.record(buffer.spans()[0][0], "named", caller() if memory.trace else None)
+        memory.record(buffer.spans()[0][0], "named", memory.origin())
         return buffer
 
 

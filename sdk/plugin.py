@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from inferd.ipc.allocator import Allocator
 from inferd.ipc.block import Block
-from inferd.ipc.codec import decode, encode
-from inferd.ipc.datainfo import Data, DataInfo
+from inferd.ipc.codec import decode, encode, encode_inline
+from inferd.ipc.datainfo import Data, DataInfo, Inline
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.messages import MAX_INLINE, TensorSpec
 from inferd.ipc.pool import Pool
@@ -159,31 +159,27 @@ class PluginSession:
     state: Any = field(default_factory=dict)
 
 
-class Response:
+class Response(Struct, eq=False):
     """An answer. A DataInfo in it passes to the client, and is no longer the plugin's."""
 
-    __slots__ = ("result",)
-
-    def __init__(self, result: Data = b"") -> None:
-        self.result = result
+    result: Data = b""
 
 
-class Request(Allocator):
+class Request(Struct, Allocator, eq=False):
     """`msg` is borrowed until the answer. `alloc`, `empty` and `encode` make room for that."""
 
-    __slots__ = ("_pool", "id", "msg", "operation", "session")
+    id: int
+    operation: int
+    msg: DataInfo
+    session: PluginSession
+    _pool: Pool
 
     #: Whether the client has asked for this request's layers.
     dumping: bool = False
 
-    def __init__(
-        self, id: int, operation: int, msg: DataInfo, session: PluginSession, pool: Pool
-    ) -> None:
-        self.id = id
-        self.operation = operation
-        self.msg = msg
-        self.session = session
-        self._pool = pool
+    def encode(self, *values: object) -> DataInfo:
+        raw = encode_inline(values)
+        return Inline(raw) if raw else Allocator.encode(self, *values)
 
     def publish(self, name: str, *outputs: Any, inputs: Sequence[Any] = ()) -> None:
         """Show arrays as the layer `name`, if the request is being dumped. It never raises."""

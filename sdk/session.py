@@ -6,17 +6,20 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from queue import SimpleQueue
+from typing import Any, Self
 
-from inferd.ipc.codec import decode
+from inferd.ipc.block import Spans
+from inferd.ipc.codec import InlineDecoder, decode, encode_spans
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
-from inferd.ipc.errors import InvalidInput
+from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
 from inferd.ipc.messages import EngineInfo, Op, TensorSpec
-from inferd.sdk._pending import ResultFuture
-from inferd.sdk._recovery import RecoveringExchange
+from inferd.sdk._client.call import Outcome, Result
+from inferd.sdk._client.callbacks import ResultFuture, interrupted
+from inferd.sdk._client.driver import Driver
+from inferd.sdk._client.memory import Slot, private_copy
 
-if TYPE_CHECKING:
-    from inferd.sdk.client import Client
+MAX_OPTIONS = 1024
 
 _PROCESS = Op.PROCESS
 
@@ -27,21 +30,23 @@ class Session:
     A `timeout` is in seconds: None takes the client's, and `math.inf` waits for good.
     """
 
-    def __init__(self, client: "Client", exchange: RecoveringExchange) -> None:
-        self.client = client
-        self._exchange = exchange
-        self._finalizer = weakref.finalize(self, _on_forgotten, exchange)
+    def __init__(self, client: Any, driver: Driver) -> None:
+        self.client = client  # the `Client` that made it
+        self._driver, self._rules = driver, driver.rules
+        self._memory, self._key = driver.connection.memory, next(driver.connection.ids)
+        self._inline = InlineDecoder().decode
+        self._finalizer = weakref.finalize(self, _on_forgotten, driver)
         self._finalizer.atexit = False
 
     @property
     def engine(self) -> str:
-        return self._exchange.engine
+        return self._rules.engine
 
     @property
     def info(self) -> EngineInfo:
         """The plugin's name and version, and whether it is stateless and asynchronous."""
-        assert self._exchange.opened is not None
-        return self._exchange.opened.info
+        assert self._rules.opened is not None
+        return self._rules.opened.info
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -54,87 +59,119 @@ class Session:
     @property
     def max_in_flight(self) -> int:
         """How many calls may be unanswered before the next raises QueueFull."""
-        assert self._exchange.opened is not None
-        return self._exchange.opened.max_in_flight
+        assert self._rules.opened is not None
+        return self._rules.opened.max_in_flight
 
     @property
     def prepared(self) -> bytes:
         """What the plugin's `prepare` hook returned."""
-        return self._exchange.prepared
+        return self._rules.prepared
 
     def process(self, data: Data, timeout: float | None = None, *, operation: int = 0) -> DataInfo:
         """Send a buffer and wait for the result, which the caller must free."""
-        timeout = self.client.timeout if timeout is None else seconds(timeout)
-        return self._exchange.call(_PROCESS, spans_of(data), timeout, operation and _int(operation))
+        result = self._call(_PROCESS, operation and _int(operation), spans_of(data), timeout)
+        return self._memory.result(result, self._memory.origin())
 
     def submit(
         self, data: Data, timeout: float | None = None, *, operation: int = 0
     ) -> Future[DataInfo]:
         """Send a buffer without waiting. Cancelling the future withdraws the request."""
-        return self._submit(data, timeout, operation)
+        future, origin = ResultFuture(self._driver.connection.callbacks), self._memory.origin()
+        driver, spans = self._driver, spans_of(data)
+
+        def on_end(outcome: Outcome) -> None:  # it holds this session, which thus stays open
+            if isinstance(outcome, InferdError):
+                future.settle(outcome)
+            else:
+                future.settle(self._memory.result(outcome, origin))
+
+        def on_done(done: Future[DataInfo]) -> None:
+            if done.cancelled():
+                driver.withdraw(call)
+                done.set_running_or_notify_cancel()  # which `concurrent.futures.wait` needs
+
+        staged, timeout = self._stage(spans), self._seconds(timeout)
+        call = driver.submit(_int(operation), staged, spans, timeout, on_end)
+        future.when_done(on_done)
+        return future
 
     def infer(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Any:
         """Send values and return the engine's: one value, or a tuple of them.
 
         Inputs go by position, by keyword, or as one dict from name to array.
         """
-        with self._encode(inputs, named) as data, self.process(data, timeout) as result:
-            return _unwrap(decode(result))
+        timeout = self.client.timeout if timeout is None else seconds(timeout)
+        if not named and (slot := self._memory.fill_slot(self._key, inputs)):
+            result = self._driver.call(_PROCESS, 0, slot.spans, (), timeout)
+        else:
+            slot, data, lent = self._encode(inputs, named)
+            result = self._driver.call(_PROCESS, 0, data, lent, timeout)
+        self._memory.slots[self._key] = slot
+        values = self._inline(result) if type(result) is bytes else self._decode(result)
+        return values[0] if len(values) == 1 else values
 
     def infer_named(
         self, /, *inputs: Any, timeout: float | None = None, **named: Any
     ) -> dict[str, Any]:
         """Like `infer`, with the outputs in a dict by name."""
-        with self._encode(inputs, named) as data, self.process(data, timeout) as result:
-            values = decode(result)
-        if len(values) != len(self.outputs):
+        answer, outputs = self.infer(*inputs, timeout=timeout, **named), self.outputs
+        values = answer if type(answer) is tuple else (answer,)  # no one value decodes as a tuple
+        if len(values) != len(outputs):
             raise InvalidInput(
-                f"engine {self.engine!r} names {len(self.outputs)} outputs and gave {len(values)}"
+                f"engine {self.engine!r} names {len(outputs)} outputs and gave {len(values)}"
             )
-        return {spec.name: value for spec, value in zip(self.outputs, values, strict=True)}
+        return {spec.name: value for spec, value in zip(outputs, values, strict=True)}
 
     async def process_async(
         self, data: Data, timeout: float | None = None, *, operation: int = 0
     ) -> DataInfo:
         """`process` for asyncio. Cancelling the task withdraws the request."""
-        import asyncio  # loaded already by any caller, and a cost to everyone else
-
-        loop, settled = asyncio.get_running_loop(), asyncio.Event()
-
-        def on_done(_: object) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(settled.set)
-
-        future = self._submit(data, timeout, operation)
-        future.when_done(on_done)
-        try:
-            await settled.wait()
-        except BaseException:
-            if not future.cancel() and future.exception() is None:
-                future.result().free()
-            raise
-        return future.result()
+        spans = spans_of(data)
+        result = await self._call_async(_int(operation), self._stage(spans), spans, timeout)
+        return self._memory.result(result, self._memory.origin())
 
     async def infer_async(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Any:
         """`infer` for asyncio."""
-        with self._encode(inputs, named) as data, await self.process_async(data, timeout) as result:
-            return _unwrap(decode(result))
+        slot = None if named else self._memory.fill_slot(self._key, inputs)
+        slot, data, lent = (slot, slot.spans, ()) if slot else self._encode(inputs, named)
+        result = await self._call_async(0, data, lent, timeout)
+        self._memory.slots[self._key] = slot
+        values = self._inline(result) if type(result) is bytes else self._decode(result)
+        return values[0] if len(values) == 1 else values
 
     def set_option(self, option: int | str, data: Data = b"", timeout: float | None = None) -> None:
         """Set an option of this session. Its last value is set again on every new worker."""
-        self._exchange.set_option(_option(option), spans_of(data), self._seconds(timeout))
+        option, options = _option(option), self._rules.options
+        if option not in options and len(options) >= MAX_OPTIONS:
+            raise LimitExceeded(f"a session can set at most {MAX_OPTIONS} different options")
+        self._call(Op.SET_OPTION, option, tuple(map(private_copy, spans_of(data))), timeout)
 
     def get_option(
         self, option: int | str, data: Data = b"", timeout: float | None = None
     ) -> DataInfo:
-        spans = spans_of(data)
-        return self._exchange.call(Op.GET_OPTION, spans, self._seconds(timeout), _option(option))
+        result = self._call(Op.GET_OPTION, _option(option), spans_of(data), timeout)
+        return self._memory.result(result, self._memory.origin())
 
     def close(self, data: Data = b"", timeout: float | None = None) -> None:
         """Let the calls in flight finish, and give `data` to the plugin's `release` hook."""
-        spans, timeout = spans_of(data), self._seconds(timeout)
-        if self._finalizer.detach() is not None and not self._exchange.connection.forked:
-            self._exchange.close(spans, timeout)
+        spans, timeout = tuple(map(private_copy, spans_of(data))), self._seconds(timeout)
+        driver, ending = self._driver, SimpleQueue[Outcome]()
+        if self._finalizer.detach() is None or driver.connection.forked:
+            return
+        self._memory.slots.pop(self._key, None)
+        if interrupted():
+            driver.close(spans, timeout, ending.put)
+            return
+        try:
+            self._await_dumps()
+            driver.close(spans, timeout, ending.put)
+        except BaseException:
+            driver.abort()
+            raise
+        # After any other failure the worker releases the session as its link closes.
+        if isinstance(outcome := ending.get(), PluginError):
+            raise outcome
+        self._await_dumps()
 
     def __enter__(self) -> Self:
         return self
@@ -143,14 +180,44 @@ class Session:
         self.close()
 
     def _seconds(self, timeout: float | None) -> float:
-        return self.client.timeout if timeout is None else seconds(timeout)
+        return float(self.client.timeout) if timeout is None else seconds(timeout)
 
-    def _submit(self, data: Data, timeout: float | None, operation: int) -> ResultFuture:
-        future = ResultFuture(self._exchange.connection.callbacks, self)
-        spans = spans_of(data)
-        return self._exchange.submit(spans, self._seconds(timeout), _int(operation), future)
+    def _stage(self, spans: Spans) -> Spans:
+        self._driver.connection.check_open()
+        opened = self._rules.opened
+        return self._memory.stage(spans, opened is not None and opened.trust_named_segments)
 
-    def _encode(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> DataInfo:
+    def _call(self, op: Op, option: int | str, spans: Spans, timeout: float | None) -> Result:
+        return self._driver.call(op, option, self._stage(spans), spans, self._seconds(timeout))
+
+    async def _call_async(
+        self, operation: int, data: Spans, lent: Spans, timeout: float | None
+    ) -> Result:
+        import asyncio  # loaded already by any caller, and a cost to everyone else
+
+        loop = asyncio.get_running_loop()
+        ending: asyncio.Future[Outcome] = loop.create_future()
+
+        def on_end(outcome: Outcome) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(
+                    lambda: None if ending.done() else ending.set_result(outcome)
+                )
+
+        call = self._driver.submit(operation, data, lent, self._seconds(timeout), on_end)
+        try:
+            outcome = await ending
+        except BaseException:
+            self._driver.withdraw(call)
+            raise
+        if isinstance(outcome, InferdError):
+            raise outcome.copy()
+        return outcome
+
+    def _encode(
+        self, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Slot | None, Spans, Spans]:
+        """For all but arrays by position: a slot if one serves, what to send, and what is lent."""
         if len(inputs) == 1 and isinstance(inputs[0], dict) and self.inputs:
             named, inputs = {**inputs[0], **named}, ()
         if named:
@@ -161,8 +228,18 @@ class Session:
                     f"engine {self.engine!r} has the inputs {names}; "
                     f"given were {len(inputs)} by position and {list(named)} by name"
                 )
-            inputs = [*inputs, *(named[name] for name in rest)]
-        return self.client.encode(*inputs)
+            inputs = [*inputs, *map(named.__getitem__, rest)]
+            if slot := self._memory.fill_slot(self._key, inputs):
+                return slot, slot.spans, ()
+        spans = encode_spans(inputs, self.client._block, self.client._shareable)
+        return None, self._stage(spans), spans
+
+    def _decode(self, result: Result) -> tuple[Any, ...]:
+        return decode(self._memory.result(result, self._memory.origin(), must_free=False))
+
+    def _await_dumps(self) -> None:
+        if self._driver.tap is not None:
+            self._driver.tap.wait()
 
 
 def seconds(timeout: float) -> float:
@@ -186,12 +263,8 @@ def _option(option: int | str) -> int | str:
     return option
 
 
-def _unwrap(values: tuple[Any, ...]) -> Any:
-    return values[0] if len(values) == 1 else values
-
-
-def _on_forgotten(exchange: RecoveringExchange) -> None:
-    if not exchange.connection.forked:
-        exchange.connection.loop.post(exchange.abort)
-        message = f"a session of engine {exchange.engine!r} was never closed"
+def _on_forgotten(driver: Driver) -> None:
+    if not driver.connection.forked:
+        driver.abort()
+        message = f"a session of engine {driver.rules.engine!r} was never closed"
         warnings.warn(message, ResourceWarning, stacklevel=1)

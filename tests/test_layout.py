@@ -1,19 +1,11 @@
-"""Imports run one way, and the package lists all of itself."""
+"""What the import contracts in pyproject.toml cannot say."""
 
 import ast
 import configparser
 
-import pytest
-
 from tests.support import ROOT
 
-MAY_IMPORT = {
-    "ipc": {"ipc"},
-    "sdk": {"ipc", "sdk"},
-    "runtime": {"ipc", "sdk", "runtime"},
-    "plugins": {"sdk", "plugins"},
-    "tools": {"ipc", "sdk", "runtime", "plugins", "tools"},
-}
+LAYERS = ("ipc", "sdk", "runtime", "plugins", "tools")
 
 
 def imports_of(layer):
@@ -31,22 +23,17 @@ def imports_of(layer):
                         yield str(path.relative_to(ROOT)), parts
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_run_one_way(layer):
-    found = list(imports_of(layer))
-    assert found
-    assert [each for each in found if each[1][0] not in MAY_IMPORT[layer]] == []
-
-
 def test_built_in_plugins_use_only_the_public_sdk():
-    of_sdk = [each for each in imports_of("plugins") if each[1][0] == "sdk"]
+    found = list(imports_of("plugins"))
+    assert {parts[0] for _, parts in found} == {"sdk", "plugins"}
+    of_sdk = [each for each in found if each[1][0] == "sdk"]
     assert [each for each in of_sdk if any(part.startswith("_") for part in each[1])] == []
 
 
 def test_every_package_is_installed():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    marks = [path for layer in MAY_IMPORT for path in (ROOT / layer).rglob("__init__.py")]
+    marks = [path for layer in LAYERS for path in (ROOT / layer).rglob("__init__.py")]
     folders = [path.parent.relative_to(ROOT).parts for path in marks]
     packages = {".".join(("inferd", *parts)) for parts in folders if "templates" not in parts}
     assert set(setup["options"]["packages"].split()) == packages

@@ -8,8 +8,8 @@ import click
 
 from inferd.plugins.codegen.vela import read_model
 from inferd.plugins.ethosu.compiled import programs
-from inferd.runtime import config as configuration
-from inferd.runtime.discovery import Registry
+from inferd.runtime.config import reading as configuration
+from inferd.runtime.loader.registry import Registry
 from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Deployment
@@ -44,7 +44,7 @@ def command(
 
     MODEL is compiled as by `inferd npu compile`, unless it is already. $CC builds the library.
     """
-    config = configuration.load(configuration.Source.of(how["config"], {}, []))
+    config = configuration.load(configuration.ConfigSource.of(how["config"], {}, []))
     registry = Registry(config.plugin_path, cautious=True)
     deployment = registry.find(Deployment, kind)
     data = npu.read_file(model)

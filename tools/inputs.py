@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec
+from inferd.sdk import Client, DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec
 
 MAX_FILE = 2**30
 
@@ -29,7 +29,8 @@ def read_request(session: Session, arguments: Sequence[str]) -> DataInfo | bytes
     """Each argument is a path, or NAME=PATH for one of the engine's inputs."""
     if session.inputs:
         paths = _match(session.inputs, arguments)
-        return session.client.encode(*map(read_tensor, paths, session.inputs))
+        client: Client = session.client
+        return client.encode(*map(read_tensor, paths, session.inputs))
     values = [read_npy(p) if is_npy(p) else read_raw(p) for p in map(Path, arguments)]
     if len(values) == 1 and isinstance(values[0], bytes):
         return values[0]

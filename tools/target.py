@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from inferd.runtime.config import MODEL_SUFFIXES
+from inferd.runtime.config.reading import MODEL_SUFFIXES
 from inferd.sdk import Client, Service
 
 CONNECT_TIME = 2.0

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ from inferd.sdk.kinds import (
 
 _COPIED_ANYWAY = 4096  # a smaller output travels inside its message
 _XNNPACK = "litert-xnnpack"
+
+_shape_of = attrgetter("shape")
 
 
 def _library() -> Any:
@@ -117,14 +120,18 @@ class _Interpreter(Kernel):
             )
             for each, spec in zip(outputs, self.outputs, strict=True)
         ]
+        # The outputs' indices, if none gains from being written straight into shared memory.
+        sizes = [each["shape"].prod() * np.dtype(each["dtype"]).itemsize for each in outputs]
+        small = all(0 < size <= _COPIED_ANYWAY for size in sizes)
+        self._small = [each["index"] for each in outputs] if small else []
         self._variables = {t.index for node in graph.nodes for t in node.inputs if t and t.variable}
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         interpreter = self._interpreter
-        shapes = [array.shape for array in inputs]
+        shapes = [*map(_shape_of, inputs)]
         if shapes != self._shapes:
             self._resize(shapes)
-        for index, array in zip(self._indices, inputs, strict=True):
+        for index, array in zip(self._indices, inputs):  # noqa: B905
             interpreter.set_tensor(index, array)
         try:
             interpreter.invoke()
@@ -134,6 +141,11 @@ class _Interpreter(Kernel):
             raise InvalidInput(
                 f"the model cannot run on these inputs: {_one_line(error)}"
             ) from None
+        if self._small:
+            try:
+                return [*map(interpreter.get_tensor, self._small)]
+            except ValueError:  # one is empty this time
+                pass
         return [self._copy_out(index, view_of, empty) for index, view_of in self._results]
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
@@ -148,7 +160,7 @@ class _Interpreter(Kernel):
             file.flush()
             exposed = replace(graph, path=Path(f"/proc/self/fd/{file.fileno()}"))
             second = _Interpreter(exposed, self._kernels, [], **self._settings)
-        results, second._results = second._results, []  # so that the run copies none of them
+        results, second._results, second._small = second._results, [], []  # the run copies none
         second.run(inputs, np.empty)
         values = dict(zip(graph.inputs, inputs, strict=True))
         for tensor, (index, view_of) in zip(made, results, strict=True):
@@ -161,6 +173,7 @@ class _Interpreter(Kernel):
         interpreter = self._interpreter
         if self._shapes is not None:  # allocating sets variables to zero
             self._state = {index: interpreter.get_tensor(index) for index in self._variables}
+        self._small = []
         self._shapes = None  # a resize that fails leaves no shape allocated
         try:
             for index, shape in zip(self._indices, shapes, strict=True):

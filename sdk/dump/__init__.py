@@ -22,12 +22,12 @@ from numpy.typing import NDArray
 
 from inferd.ipc.errors import ConfigError, InferdError, InvalidInput
 from inferd.ipc.messages import Dump, TensorSpec
-from inferd.sdk._dump_routes import routes
+from inferd.sdk._client.dump_routes import routes
 from inferd.sdk.dump._config import DumpConfig, Source, absolute, selection
 from inferd.sdk.dump._files import DumpCallback, DumpChunk, Files, outlet
 from inferd.sdk.dump._format import open_layer
 from inferd.sdk.dump._records import LayerRecord, TensorRecord
-from inferd.sdk.dump._tap import Body, DumpError, is_delivering
+from inferd.sdk.dump._tap import Body, DumpError, Tap, is_delivering
 from inferd.sdk.session import Session
 
 __all__ = [
@@ -50,6 +50,8 @@ __all__ = [
 P = ParamSpec("P")
 
 _this_thread = threading.local()
+
+routes.make_tap = Tap
 
 
 class AclError(IntEnum):
@@ -238,21 +240,21 @@ def capture(
 
     They go nowhere else. Leaving the block raises `DumpError` if any is missing.
     """
-    collector, exchange = _Collector(selection(mode, layers)), session._exchange
-    exchange.connection.check_open()
+    collector, driver = _Collector(selection(mode, layers)), session._driver
+    driver.connection.check_open()
     with routes.lock:
-        wishes = routes.sessions[exchange]
-        if wishes.of_capture is not None:
+        route = routes.sessions[driver]
+        if route.of_capture is not None:
             raise InvalidInput(f"this session of engine {session.engine!r} has a capture already")
-        wishes.of_capture = collector
-        routes.update(exchange)
-    assert exchange.tap is not None
+        route.of_capture = collector
+        routes.update(driver)
+    assert driver.tap is not None
     try:
-        yield Capture(collector.layers, exchange.tap.wait)
+        yield Capture(collector.layers, driver.tap.wait)
     finally:
         with routes.lock:
-            wishes.of_capture = None
-            routes.update(exchange)
-    exchange.tap.wait()
+            route.of_capture = None
+            routes.update(driver)
+    driver.tap.wait()
     if collector.problem:
         raise DumpError(collector.problem)

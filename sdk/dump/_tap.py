@@ -1,6 +1,6 @@
 """Receiving the dumps of one session.
 
-Whichever thread reads the session's replies only queues them. A thread named `inferd-dump` hands
+The client's I/O thread only queues them. A thread named `inferd-dump` hands
 them on, and exists while there is something to hand on. It is no daemon, so a program that ends
 writes its files first.
 """
@@ -14,17 +14,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import msgspec
 
-from inferd.ipc.datainfo import DataInfo
+from inferd.ipc.block import Spans, bytes_of
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import Dump
+from inferd.sdk._client.call import Outcome
+from inferd.sdk._client.driver import Driver
 from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord
-
-if TYPE_CHECKING:
-    from inferd.sdk._exchange import Exchange
 
 log = logging.getLogger("inferd.dump")
 
@@ -32,7 +31,7 @@ _THREAD = "inferd-dump"
 _ids = itertools.count(1)
 _model_ids = itertools.count(1)
 
-_Pieces = SimpleQueue[DataInfo | InferdError]
+_Pieces = SimpleQueue[Spans | InferdError]
 
 
 class DumpError(InferdError):
@@ -51,7 +50,7 @@ class Body:
     model_id: int  # new whenever steps are counted from 0 again
     notice: Notice
     _pieces: _Pieces
-    _exchange: "Exchange"
+    _session: Driver
     _left: int
     _rest: memoryview = memoryview(b"")  # noqa: RUF009
 
@@ -88,9 +87,9 @@ class Body:
         if isinstance(piece, InferdError):
             self._pieces.put(piece)
             raise DumpError(str(piece))
-        with piece:
-            data = bytes(piece)
-        self._exchange.tell(None)
+        data = bytes_of(piece[0])
+        del piece  # which frees it
+        self._session.tell(None)
         return memoryview(data)
 
 
@@ -106,9 +105,9 @@ class Destination(Protocol):
 
 
 class Tap:
-    def __init__(self, exchange: "Exchange") -> None:
+    def __init__(self, session: Driver) -> None:
         self.order = Dump(0)
-        self._exchange = exchange
+        self._session = session
         self._destination: Destination | None = None
         self._model_id = 0
         self._pieces: _Pieces = SimpleQueue()
@@ -116,15 +115,20 @@ class Tap:
         self._queue: deque[tuple[Body, Destination | None]] = deque()  # the first is under way
         self._delivered = 0
 
+    @property
+    def busy(self) -> bool:
+        """Whether dumps may come at any time."""
+        return bool(self.order.id or self._queue)
+
     def route(self, destination: Destination | None) -> None:
         """Requests that have finished keep their destination. Those that are running get none."""
         if destination is self._destination:
             return
-        wanted = destination.selection(self._exchange.engine) if destination else None
+        wanted = destination.selection(self._session.rules.engine) if destination else None
         with self._changed:
             self.order = msgspec.structs.replace(wanted, id=next(_ids)) if wanted else Dump(0)
             self._destination, self._model_id = destination, 0
-        self._exchange.tell(self.order)
+        self._session.tell(self.order)
 
     def wait(self) -> None:
         """Until the dumps of the requests that have finished are delivered."""
@@ -133,16 +137,15 @@ class Tap:
                 goal = self._delivered + len(self._queue)
                 self._changed.wait_for(lambda: self._delivered >= goal)
 
-    # From the exchange, with its lock held.
+    # From the session, on the I/O thread.
 
-    def on_reply(self, outcome: DataInfo | InferdError) -> None:
+    def on_reply(self, outcome: Outcome) -> None:
         if isinstance(outcome, InferdError):
             self._break_off(outcome)
-        elif outcome.spans()[0][0].segment is not None:
-            self._pieces.put(outcome)
+        elif isinstance(outcome, bytes):
+            self._announce(msgspec.msgpack.decode(outcome, type=Notice))
         else:
-            with outcome:
-                self._announce(msgspec.msgpack.decode(bytes(outcome), type=Notice))
+            self._pieces.put(outcome)
 
     def on_detached(self) -> None:
         self._model_id = 0
@@ -153,11 +156,11 @@ class Tap:
         self._pieces = SimpleQueue()
 
     def _announce(self, notice: Notice) -> None:
-        exchange = self._exchange
+        session = self._session
         with self._changed:
             self._model_id = self._model_id or next(_model_ids)
             body = Body(
-                exchange.engine, self._model_id, notice, self._pieces, exchange, notice.size
+                session.rules.engine, self._model_id, notice, self._pieces, session, notice.size
             )
             self._queue.append((body, self._destination if notice.order == self.order.id else None))
             if len(self._queue) == 1:
@@ -166,7 +169,7 @@ class Tap:
     def _serve(self) -> None:
         more = True
         while more:
-            self._exchange.tell(None)
+            self._session.tell(None)
             _deliver(*self._queue[0])
             with self._changed:
                 self._queue.popleft()

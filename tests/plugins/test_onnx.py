@@ -9,8 +9,8 @@ from onnx import parser
 
 from inferd.plugins import onnx_file
 from inferd.plugins.onnx import Onnx
-from inferd.runtime.loading import take_model
-from inferd.runtime.snapshot import path_of
+from inferd.runtime.sealed import path_of
+from inferd.runtime.worker.loading import take_model
 from inferd.sdk import Client, InvalidInput, LimitExceeded, LoadFailed, Service, TensorSpec
 from tests.support import wait_until, worker_pid
 from tests.support.opening import opened

@@ -15,8 +15,9 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from inferd.sdk import Client, OwnershipError, Service, _aie_state, aie
+from inferd.sdk import Client, OwnershipError, Service, aie
 from inferd.sdk.aie import DataInfo, RetCode
+from inferd.sdk.aie import _state as _aie_state
 from tests.support import wait_until
 
 ECHO, VERSION, RAISE, OWN_CODE, EXIT, WAIT, CODE_ZERO = range(7)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from inferd.sdk import InvalidInput, LimitExceeded, _sound_files
-from inferd.sdk._sound_files import read_audio
+from inferd.sdk import InvalidInput, LimitExceeded
+from inferd.sdk.kws import _sound_files
+from inferd.sdk.kws._sound_files import read_audio
 
 RATE = 16_000
 # Noise and then a hum, so that a compressor's bit rate falls.

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from inferd.runtime.config import Source, load
+from inferd.runtime.config.reading import ConfigSource, load
 from inferd.runtime.control import Load
-from inferd.runtime.discovery import Registry
-from inferd.runtime.opening import open_model
+from inferd.runtime.loader.registry import Registry
+from inferd.runtime.model.opening import open_model
 
 
 def opened(model, plugin_path=(), **settings):
@@ -15,7 +15,7 @@ def opened(model, plugin_path=(), **settings):
         "plugin_path": [str(folder) for folder in plugin_path],
         "engines": {"test": {"model": str(model), **settings}},
     }
-    config = load(Source.of(None, table, []))
+    config = load(ConfigSource.of(None, table, []))
     order = Load(name="test", engine=config.engines["test"], service=config, base=".", folder=".")
     with mock.patch.multiple(sys, path=[*sys.path], dont_write_bytecode=True):
         return open_model(order, Path(model), Registry(config.plugin_path))

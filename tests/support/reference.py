@@ -6,7 +6,7 @@ import typing
 
 import msgspec
 
-from inferd.runtime.settings import Config, EngineConfig
+from inferd.runtime.config.settings import Config, EngineConfig
 from tests.support import ROOT
 
 PAGE = ROOT / "docs/configuration.md"

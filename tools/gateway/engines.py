@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from inferd.runtime.config import BUILT_IN
+from inferd.runtime.config.reading import BUILT_IN
 from inferd.sdk import Client, EngineNotFound, InferdError, Session
 from inferd.tools.target import CONNECT_TIME
 

@@ -2,7 +2,7 @@
 
 import click
 
-from inferd.runtime.inspection import TIMEOUT
+from inferd.runtime.loader.inspection import TIMEOUT
 from inferd.runtime.log import start_logging
 from inferd.tools import options
 from inferd.tools.plugins import check, explain, new, overview

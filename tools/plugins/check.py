@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from inferd.runtime import sources
+from inferd.runtime.loader import sources
 from inferd.runtime.log import printable
 from inferd.sdk import Client, InvalidInput, Service
 from inferd.tools import options

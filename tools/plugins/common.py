@@ -6,13 +6,15 @@ from typing import Any
 import click
 import msgspec
 
-from inferd.runtime.config import Source, load
+from inferd.runtime.config.reading import ConfigSource, load
 from inferd.runtime.log import printable
 
 
 def settings_of(config: str | None) -> dict[str, Any]:
     """A configuration to change and give to a private service, in which nothing preloads."""
-    settings: dict[str, Any] = msgspec.to_builtins(load(Source.of(config, {}, [])), enc_hook=int)
+    settings: dict[str, Any] = msgspec.to_builtins(
+        load(ConfigSource.of(config, {}, [])), enc_hook=int
+    )
     for engine in settings["engines"].values():
         engine["preload"] = False
     return settings

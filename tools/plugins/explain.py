@@ -8,8 +8,8 @@ from typing import Any
 import click
 import msgspec
 
+from inferd.runtime.config.tables import suggest
 from inferd.runtime.log import printable
-from inferd.runtime.tables import suggest
 from inferd.sdk import Client, EngineNotFound, InvalidInput, Service
 from inferd.sdk.plugin import Placement, Plan
 from inferd.tools import options

@@ -8,8 +8,8 @@ from string import Template
 
 import click
 
-from inferd.runtime import sources
-from inferd.runtime.sources import ALGORITHM, KINDS, entry_name
+from inferd.runtime.loader import sources
+from inferd.runtime.loader.sources import ALGORITHM, KINDS, entry_name
 from inferd.sdk import InvalidInput
 from inferd.sdk.plugin import API_VERSION
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
-from inferd.runtime import sources
-from inferd.runtime.inspection import Found, Report, inspect
-from inferd.runtime.sources import KINDS, Source
+from inferd.runtime.loader import sources
+from inferd.runtime.loader.inspection import Findings, Found, inspect
+from inferd.runtime.loader.sources import KINDS, Source
 from inferd.sdk.plugin import API_VERSION
 from inferd.tools.plugins.common import print_table, settings_of
 
@@ -59,7 +59,7 @@ def survey(config: str | None, timeout: float) -> Survey:
     return Survey(API_VERSION, plugins, devices, libraries, [each for each in found if each.reason])
 
 
-def _account_for(source: Source, report: Report) -> Iterator[Found]:
+def _account_for(source: Source, report: Findings) -> Iterator[Found]:
     """What the source holds, and what it claims and lacks."""
     stem = Path(source.place).stem
     held = {(each.kind, each.name) for each in report.plugins}

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from inferd.runtime.sources import KINDS
+from inferd.runtime.loader.sources import KINDS
 from inferd.sdk import InvalidInput
 from inferd.tools.plugins import new
 from tests.support import inferd

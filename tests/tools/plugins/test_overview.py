@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from inferd.runtime import sources
-from inferd.runtime.inspection import inspect
+from inferd.runtime.loader import sources
+from inferd.runtime.loader.inspection import inspect
 from inferd.tools.plugins import overview
 from tests.support import inferd
 from tests.support.plugins import ANSWER_WITH_NAME, algorithm, install

@@ -1,0 +1,165 @@
+"""From a TOML file and model paths to a checked configuration."""
+
+import grp
+import os
+import pwd
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from inferd.ipc.errors import ConfigError
+from inferd.ipc.messages import pack
+from inferd.ipc.segment import physical_memory
+from inferd.runtime.config.settings import Config, EngineConfig, Size
+from inferd.runtime.config.tables import check_table
+
+MODEL_SUFFIXES = (".tflite", ".onnx")
+MAX_FILE = 2**20
+
+# Engines that every service has. A table of the same name changes their settings.
+BUILT_IN = {"npu-codegen": {"plugin": "npu-codegen", "idle_unload": 60.0, "hang_timeout": 600.0}}
+
+
+class ConfigSource(Struct):
+    """Where a configuration comes from. `folder` is where its relative paths start."""
+
+    folder: str
+    file: str | None = None
+    table: dict[str, Any] = {}
+    models: list[str] = []
+
+    @classmethod
+    def of(cls, file: str | None, table: dict[str, Any], models: list[str]) -> "ConfigSource":
+        path = Path(file).absolute() if file else None
+        folder = path.parent if path else Path.cwd()
+        found = [str(Path(model).absolute()) for model in models]
+        return cls(str(folder), str(path) if path else None, table, found)
+
+
+def load(source: ConfigSource) -> Config:
+    """A configuration with absolute paths, numeric users and every default filled in."""
+    try:
+        config = _assemble(source)
+        pack(config)  # as it will be, to reach the other processes
+    except OSError as error:
+        raise ConfigError(f"{error.filename}: {error.strerror}") from None
+    except OverflowError:
+        raise ConfigError(f"{source.file or 'configuration'}: a number exceeds 64 bits") from None
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{error.object!r} is not UTF-8") from None
+    return config
+
+
+def _assemble(source: ConfigSource) -> Config:
+    try:
+        config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
+    except ConfigError as error:
+        raise ConfigError(f"{source.file or 'configuration'}: {error}") from None
+    for model in _model_files(source.models):
+        if model.stem in config.engines:
+            other = config.engines[model.stem].model or source.file
+            raise ConfigError(f"{model} and {other} would both be the engine {model.stem!r}")
+        _check_name(model.stem)
+        config.engines[model.stem] = EngineConfig(model=str(model), heuristics=config.heuristics)
+    return config
+
+
+def _read(file: str) -> dict[str, Any]:
+    try:
+        with Path(file).open(encoding="utf-8-sig") as stream:
+            text = stream.read(MAX_FILE + 1)
+        if len(text) > MAX_FILE:
+            raise ConfigError(f"it is longer than the limit of {MAX_FILE} characters")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(str(error.strerror)) from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"it is not UTF-8 text (see byte {error.start})") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"it is not valid TOML: {error}") from None
+
+
+def _check(table: dict[str, Any], folder: Path) -> Config:
+    engines = table.get("engines", {})
+    if isinstance(engines, dict):  # one at a time, so that an error can name the engine
+        engines = dict(engines)
+        for name, defaults in BUILT_IN.items():
+            given = engines.get(name, {})
+            engines[name] = {**defaults, **given} if isinstance(given, dict) else given
+        checked = {name: _check_engine(name, each, folder) for name, each in engines.items()}
+        table = {**table, "engines": checked}
+    config = check_table(_gather_heuristics(table), Config, "", folder)
+    config.plugin_path = tuple(str(folder / each) for each in config.plugin_path)
+    for path in config.plugin_path:
+        if not Path(path).is_dir():
+            raise ConfigError(f"plugin_path: {path} is not a folder")
+    config.cache_dir = config.cache_dir and str(folder / config.cache_dir)
+    if isinstance(config.group, str):
+        try:
+            config.group = grp.getgrnam(config.group).gr_gid
+        except (KeyError, ValueError):
+            raise ConfigError(f"group: there is no group {config.group!r}") from None
+    config.shared_memory = config.shared_memory or Size(physical_memory() // 2)
+    config.client_memory = config.client_memory or Size(min(config.shared_memory // 2, 2**30))
+    for engine in config.engines.values():
+        engine.heuristics = {**config.heuristics, **engine.heuristics}
+    preloaded = sum(engine.workers for engine in config.engines.values() if engine.preload)
+    if preloaded > config.max_workers:
+        raise ConfigError(f"{preloaded} workers preload, and max_workers is {config.max_workers}")
+    return config
+
+
+def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
+    _check_name(name)
+    where = f"engines.{name}"
+    engine = check_table(_gather_heuristics(table), EngineConfig, where, folder)
+    if engine.model is not None:
+        engine.model = str(folder / engine.model)
+    elif engine.plugin == "model":
+        raise ConfigError(f"{where}: it needs a model or a plugin")
+    if engine.delegate is not None and "/" in engine.delegate:  # a bare name is for the linker
+        engine.delegate = str(folder / engine.delegate)
+    if engine.exclusive and engine.workers > 1:
+        raise ConfigError(f"{where}.workers: an exclusive engine has one worker")
+    if missing := set(engine.cpus) - set(range(os.cpu_count() or 1)):
+        raise ConfigError(f"{where}.cpus: this machine has no CPU {min(missing)}")
+    try:
+        engine.allow = tuple(
+            pwd.getpwnam(user).pw_uid if isinstance(user, str) else user for user in engine.allow
+        )
+    except (KeyError, ValueError) as error:
+        raise ConfigError(f"{where}.allow: no such user: {error.args[0]}") from None
+    return engine
+
+
+def _gather_heuristics(table: Any) -> Any:
+    """A `heuristic::` key may stand beside other settings, as well as in `heuristics`."""
+    if not isinstance(table, dict) or not isinstance(table.get("heuristics", {}), dict):
+        return table
+    loose = {key: value for key, value in table.items() if key.startswith("heuristic::")}
+    rest = {key: value for key, value in table.items() if key not in loose}
+    return {**rest, "heuristics": {**table.get("heuristics", {}), **loose}}
+
+
+def _check_name(name: str) -> None:
+    if not (0 < len(name) <= 256 and name.isprintable()):
+        raise ConfigError(f"the engine name {name!r} must have 1 to 256 printable characters")
+
+
+def _model_files(paths: list[str]) -> list[Path]:
+    files = []
+    for path in map(Path, paths):
+        if path.is_dir():
+            # Names with a leading dot are not models: macOS leaves "._kws.tflite" beside a copy.
+            inside = (each for each in sorted(path.iterdir()) if not each.name.startswith("."))
+            found = [each for each in inside if each.suffix.lower() in MODEL_SUFFIXES]
+            if not found:
+                raise ConfigError(f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file")
+            files += found
+        elif path.exists():
+            files.append(path)
+        else:
+            raise ConfigError(f"{path}: no such model file or folder")
+    return files

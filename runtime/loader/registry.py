@@ -1,0 +1,177 @@
+"""Finding and importing plugins. Only workers and short-lived commands do this."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import cached_property
+from inspect import iscoroutinefunction
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct
+
+from inferd.ipc.errors import InferdError, LoadFailed
+from inferd.runtime.config.tables import suggest
+from inferd.runtime.loader import sources
+from inferd.runtime.loader.sources import ALGORITHM, Source
+from inferd.runtime.log import TRACE, log
+from inferd.sdk.plugin import API_VERSION, Component, Plugin
+
+K = TypeVar("K", bound=Component)
+
+_REQUIRED = {
+    "jit": "compile",
+    "layers": "load",
+    "backend": "load",
+    "framework": "read",
+    "deployment": "package",
+}
+
+
+class Registry:
+    """Imports only what may hold the plugin that it is asked for.
+
+    A third party's module is first tried in a process of its own if the registry is `cautious`,
+    and always for a backend: every engine with a model asks all backends for their scores.
+    """
+
+    def __init__(self, plugin_path: Sequence[str] = (), cautious: bool = False) -> None:
+        sys.path += [folder for folder in plugin_path if folder not in sys.path]
+        self._plugin_path = plugin_path
+        self._cautious = cautious
+        self._files = sources.files(plugin_path)
+        self._imported: dict[Source, list[type[Component]] | str] = {}
+        self._libraries: dict[type[Component], Mapping[str, str]] = {}
+
+    def names(self, kind: str) -> list[str]:
+        """Those that are claimed, whether or not they load. Built-in ones come first."""
+        claims = (claim for each in (*self._installed, *self._files) for claim in each.claims)
+        return list(dict.fromkeys(name for of, name in claims if of == kind and name))
+
+    def offers(self, kind: str, name: str) -> bool:
+        return any(each.may_hold(kind, name) for tier in self._tiers() for each in tier)
+
+    def find(self, kind: type[K], name: str, /) -> K:
+        cls = self.plugin(kind, name)
+        self.initialise(cls)
+        return cls()
+
+    def plugin(self, kind: type[K], name: str, version: int | None = None) -> type[K]:
+        """The highest version that fits. Files in `plugin_path` go before installed plugins."""
+        log.log(TRACE, "looking for the %s %r", kind.kind, name)
+        problems: list[str] = []
+        versions: list[int] = []
+        for tier in self._tiers():
+            found = [
+                cls
+                for source in tier
+                if source.may_hold(kind.kind, name)
+                for cls in self._accepted(source, kind, name, problems)
+            ]
+            versions += [cls.declaration.version for cls in found]
+            if fitting := [cls for cls in found if version in (None, cls.declaration.version)]:
+                for problem in problems:
+                    log.warning("passing over a plugin %r: %s", name, problem)
+                return max(fitting, key=lambda cls: cls.declaration.version)
+        problems += [f"there is version {each}" for each in sorted(set(versions))]
+        stray = [s.place for s in self._files if Path(s.place).stem == name and not s.claims]
+        problems += [f"{place} declares no plugin" for place in stray]
+        what = "plugin" if kind.kind == ALGORITHM else f"{kind.kind} plugin"
+        which = repr(name) if version is None else f"{name!r} of version {version}"
+        reasons = "; ".join(problems) or suggest(name, self.names(kind.kind))
+        raise LoadFailed(f"there is no {what} {which}; {reasons}")
+
+    def initialise(self, cls: type[Component]) -> None:
+        if cls not in self._libraries:
+            self._libraries[cls] = run_init(cls)
+
+    @cached_property
+    def _installed(self) -> list[Source]:
+        return sources.installed()
+
+    def _tiers(self) -> Iterator[list[Source]]:
+        yield self._files
+        yield self._installed
+
+    def _accepted(
+        self, source: Source, kind: type[K], name: str, problems: list[str]
+    ) -> Iterator[type[K]]:
+        if source not in self._imported:
+            self._imported[source] = self._import(source, kind.kind)
+        declared = self._imported[source]
+        if isinstance(declared, str):
+            problems.append(f"{source.place} {declared}")
+            return
+        named = [cls for cls in declared if issubclass(cls, kind) and cls.declaration.name == name]
+        if not named and (kind.kind, name) in source.claims:
+            problems.append(f"{source.place} does not declare it")
+        for cls in named:
+            if reason := objection(cls):
+                problems.append(f"the one in {source.place} {reason}")
+            else:
+                log.log(TRACE, "found version %d in %s", cls.declaration.version, source.place)
+                yield cls
+
+    def _import(self, source: Source, kind: str) -> list[type[Component]] | str:
+        if (self._cautious or kind == "backend") and not source.built_in:
+            from inferd.runtime.loader.inspection import inspect  # rarely needed
+
+            if problem := inspect(source, self._plugin_path).problem:
+                return problem
+        try:
+            return declared_in(source)
+        except LoadFailed as error:
+            return str(error)
+
+
+def declared_in(source: Source) -> list[type[Component]]:
+    """Imports it. The error's text reads on from the source's name."""
+    log.log(TRACE, "importing %s", source.place)
+    try:
+        members = vars(source.load()).values()
+    except (Exception, SystemExit) as error:
+        log.debug("importing %s failed", source.place, exc_info=True)
+        raise LoadFailed(f"does not import: {describe(error)}") from None
+    classes = (each for each in members if isinstance(each, type) and issubclass(each, Component))
+    return list(dict.fromkeys(cls for cls in classes if "declaration" in vars(cls)))
+
+
+def objection(cls: type[Component]) -> str | None:
+    """Why a declared plugin is rejected. It reads on from the plugin's name."""
+    declaration = cls.declaration
+    if declaration.api != API_VERSION:
+        return f"is for plugin API {declaration.api!r}, and this is {API_VERSION!r}"
+    if type(declaration.version) is not int or not isinstance(declaration.name, str):
+        return "must have a string for its name and an integer for its version"
+    if issubclass(cls, Plugin):
+        synchronous = cls.sync_process is not Plugin.sync_process
+        if synchronous == (cls.async_process is not Plugin.async_process):
+            return "must define one of sync_process and async_process"
+        if not isinstance(declaration.algorithm_type, int | None):
+            return "must have an integer for its algorithm_type"
+        options = cls.Options
+        if options and not is_dataclass(options) and Struct not in getattr(options, "__mro__", ()):
+            return "must have a dataclass or a msgspec Struct for its Options"
+        for hook in vars(Plugin):
+            if iscoroutinefunction(getattr(cls, hook, None)):
+                return f"must define {hook} with a plain `def`, since nothing awaits a hook"
+    method = _REQUIRED.get(cls.kind)
+    if method and sum(method in vars(each) for each in cls.__mro__) < 2:  # the kind has it once
+        return f"must define {method}"
+    return None
+
+
+def run_init(cls: type[Component]) -> dict[str, str]:
+    name = cls.declaration.name
+    log.log(TRACE, "running the init hook of the %s %r", cls.kind, name)
+    try:
+        libraries = {str(library): str(version) for library, version in (cls.init() or {}).items()}
+    except (Exception, SystemExit) as error:
+        log.debug("the init hook of %r failed", name, exc_info=True)
+        raise LoadFailed(f"the {cls.kind} {name!r} cannot start: {describe(error)}") from None
+    log.log(TRACE, "the %s %r reports the libraries %s", cls.kind, name, libraries)
+    return libraries
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, InferdError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,120 @@
+"""Where plugins are, and which ones each place claims to hold. Nothing is imported to tell.
+
+An entry point claims the plugin that it is named after. A file claims those that its source
+declares, and for a name that is computed, any name that it spells out in quotes. A shared object
+claims the names that follow a marker in its bytes.
+"""
+
+import ast
+import importlib
+import importlib.util
+import mmap
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from msgspec import Struct
+
+GROUP = "inferd.plugins"
+ALGORITHM = "algorithm"
+KINDS = ("jit", "device", "layers", "backend", "framework", "deployment", ALGORITHM)
+
+_DECORATORS = {f"register_{kind}": kind for kind in KINDS[:-1]}
+_DECORATORS["plugin_interface_impl"] = ALGORITHM
+_MARKER = re.compile(rb"inferd-plugin:([ -~]{1,256})\0")
+
+
+class Source(Struct, frozen=True):
+    """A file in `plugin_path`, or an installed module."""
+
+    place: str  # an absolute path, or a module's name
+    claims: tuple[tuple[str, str | None], ...]  # kind and name; None if only running would tell
+
+    @property
+    def is_file(self) -> bool:
+        return self.place.startswith("/")
+
+    @property
+    def built_in(self) -> bool:
+        return self.place.startswith(f"{GROUP}.")
+
+    def may_hold(self, kind: str, name: str) -> bool:
+        if (kind, None) not in self.claims:
+            return (kind, name) in self.claims
+        text = _read(Path(self.place))
+        return any(f"{quote}{name}{quote}".encode() in text for quote in "'\"")
+
+    def load(self) -> ModuleType:
+        if not self.is_file:
+            return importlib.import_module(self.place)
+        if self.place.endswith(".so"):
+            from inferd.runtime.loader import native  # which the server and most workers do without
+
+            return native.load(self.place)
+        name = f"inferd_plugin_{Path(self.place).stem}"
+        spec = importlib.util.spec_from_file_location(name, self.place)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+def files(plugin_path: Sequence[str]) -> list[Source]:
+    """A name that starts with an underscore is for a module that plugins share."""
+    folders = dict.fromkeys(Path(folder).absolute() for folder in plugin_path)
+    paths = (path for folder in folders for path in sorted(folder.glob("[!._]*")))
+    return [
+        Source(str(path), tuple(_marked(path) if path.suffix == ".so" else _claims(_read(path))))
+        for path in paths
+        if path.suffix in (".py", ".so")
+    ]
+
+
+def installed() -> list[Source]:
+    from importlib.metadata import entry_points  # slow to import, and often not needed
+
+    claims: dict[str, list[tuple[str, str]]] = {}
+    for entry in entry_points(group=GROUP):
+        kind, _, name = entry.name.partition(".")
+        claim = (kind, name) if name and kind in KINDS else (ALGORITHM, entry.name)
+        claims.setdefault(entry.value.partition(":")[0].strip(), []).append(claim)
+    sources = [Source(module, tuple(each)) for module, each in claims.items()]
+    return sorted(sources, key=lambda source: (not source.built_in, source.place))
+
+
+def entry_name(kind: str, name: str) -> str:
+    return name if kind == ALGORITHM else f"{kind}.{name}"
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes() if path.is_file() else b""
+    except OSError:  # importing it will say why
+        return b""
+
+
+def _marked(path: Path) -> list[tuple[str, str]]:
+    if not path.is_file():
+        return []
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            return [(ALGORITHM, name.decode()) for name in dict.fromkeys(_MARKER.findall(data))]
+    except (OSError, ValueError):  # loading it will say why
+        return []
+
+
+def _claims(text: bytes) -> Iterator[tuple[str, str | None]]:
+    mentioned = {kind for decorator, kind in _DECORATORS.items() if decorator.encode() in text}
+    try:
+        nodes = list(ast.walk(ast.parse(text))) if mentioned else []
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # importing it will say why
+        nodes = []
+    called = set()
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        if kind := _DECORATORS.get(getattr(call.func, "id", getattr(call.func, "attr", ""))):
+            given = next((each.value for each in call.keywords if each.arg == "name"), None)
+            called.add(kind)
+            yield kind, str(given.value) if isinstance(given, ast.Constant) else None
+    yield from ((kind, None) for kind in sorted(mentioned - called))

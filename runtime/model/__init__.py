@@ -1,0 +1,1 @@
+"""Opening a model, choosing its backends and running its parts."""

@@ -1,0 +1,153 @@
+"""From a model file to a `Model`: read, rewrite, choose, cut and load."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from inferd.ipc.errors import LoadFailed
+from inferd.runtime.config.tables import suggest
+from inferd.runtime.control import Load
+from inferd.runtime.loader.registry import Registry
+from inferd.runtime.log import TRACE, log
+from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
+from inferd.runtime.model.pipeline import Part, Pipeline
+from inferd.runtime.sealed import path_of
+from inferd.sdk.kinds import Device, Framework, Graph, Kernel, Node, Target, Tensor
+from inferd.sdk.plugin import Model, Placement, Plan
+
+
+def open_model(order: Load, accepted: Path, registry: Registry) -> Model:
+    target = _target(order, registry)
+    try:
+        with ExitStack() as files:
+            model = _open(target, accepted, registry, order.engine.heuristics, files)
+            weakref.finalize(model, files.pop_all().close)
+            return model
+    except LoadFailed as error:
+        raise LoadFailed(f"cannot load {target.source}: {error}") from None
+
+
+def _target(order: Load, registry: Registry) -> Target:
+    engine, cache = order.engine, order.service.cache_dir
+    assert engine.model is not None
+    # A vendor's delegate drives the NPU itself, and needs the model compiled for it all the same.
+    implied = engine.delegate and engine.accelerator and engine.device == "cpu"
+    return Target(
+        engine=order.name,
+        source=Path(engine.model),
+        device=registry.find(Device, "ethos-u" if implied else engine.device),
+        service_dir=Path(order.folder),
+        find=registry.find,
+        threads=engine.threads,
+        cache_dir=Path(cache) if cache else None,
+        accelerator=engine.accelerator,
+        vela=engine.vela,
+        delegate=engine.delegate,
+        delegate_options=engine.delegate_options,
+    )
+
+
+def _open(
+    target: Target, accepted: Path, registry: Registry, heuristics: dict[str, int], files: ExitStack
+) -> Model:
+    device, suffix = target.device, target.source.suffix.lower().removeprefix(".")
+    if not registry.offers(Framework.kind, suffix):
+        hint = suggest(suffix, registry.names(Framework.kind))
+        raise LoadFailed(f"no framework reads files that end in {target.source.suffix!r}; {hint}")
+    device.open(target)
+    framework = registry.find(Framework, suffix)
+    graph, notes = framework.read(accepted), []
+    if (rewritten := device.rewrite(graph, target)) is not None:
+        notes.append(f"the device rewrote the model, which had {len(graph.nodes)} operators")
+        graph = framework.read(_store(files, lambda file: file.write(rewritten)))
+    choice = BackendChoice(graph, target, registry, heuristics)
+    runs = _runs(choice.assign(whole=type(framework).cut is Framework.cut))
+    if len(runs) > 1 or (runs and runs[0][0].backend == LAYERS):
+        parts = list(_cut(graph, runs, framework, choice, target, files))
+    else:
+        name = runs[0][0].backend if runs else choice.first_backend()
+        parts = [Part(name, graph, _loader(name, graph, choice, target), whole=True)]
+    placements = [
+        Placement(b.node.name, b.node.operator, b.node.layout, at, b.backend, b.scores, b.overrides)
+        for at, run in enumerate(runs)
+        for b in run
+    ]
+    plan = Plan(graph.framework, device.declaration.name, placements, notes + choice.notes)
+    stateful = graph.stateful or any(each.stateful for each in choice.layers.values())
+    return Pipeline(graph, parts, plan, stateful, device.allocator(graph.framework))
+
+
+def _runs(assignments: Sequence[Assignment]) -> list[list[Assignment]]:
+    """Neighbours with the same backend. Each node of a layers plugin stands alone."""
+    runs: list[list[Assignment]] = []
+    for each in assignments:
+        if not runs or each.backend == LAYERS or each.backend != runs[-1][0].backend:
+            runs.append([])
+        runs[-1].append(each)
+    return runs
+
+
+def _cut(
+    graph: Graph,
+    runs: list[list[Assignment]],
+    framework: Framework,
+    choice: BackendChoice,
+    target: Target,
+    files: ExitStack,
+) -> Iterator[Part]:
+    last_use: dict[Tensor, int] = {}
+    for at, run in enumerate(runs):
+        for tensor in _read_by([each.node for each in run]):
+            if tensor.variable and last_use.get(tensor, at) != at:
+                raise LoadFailed(f"two of its parts would share the variable {tensor.spec.name!r}")
+            last_use[tensor] = at
+    last_use.update(dict.fromkeys(graph.outputs, len(runs)))
+    known = set(graph.inputs)
+    for at, run in enumerate(runs):
+        name, nodes = run[0].backend, [each.node for each in run]
+        made = [tensor for node in nodes for tensor in node.outputs]
+        inputs = [tensor for tensor in _read_by(nodes) if tensor in known]
+        outputs = [tensor for tensor in made if last_use.get(tensor, at) > at]
+        part = replace(graph, nodes=nodes, inputs=inputs, outputs=outputs)
+        load: Callable[[], Kernel]
+        if name == LAYERS:
+            load = partial(choice.layers[nodes[0].operator].load, nodes[0], graph, target)
+        else:
+            part.path = _store(files, partial(framework.cut, graph, part))
+            load = _loader(name, part, choice, target)
+        yield Part(name, part, load, spent=[each for each in inputs if last_use[each] == at])
+        known.update(made)
+    for tensor in graph.outputs:
+        if tensor not in known and tensor.data is None:
+            raise LoadFailed(f"no operator writes its output {tensor.spec.name!r}")
+
+
+def _read_by(nodes: Sequence[Node]) -> list[Tensor]:
+    return list(dict.fromkeys(tensor for node in nodes for tensor in node.inputs if tensor))
+
+
+def _loader(name: str, graph: Graph, choice: BackendChoice, target: Target) -> Callable[[], Kernel]:
+    def load() -> Kernel:
+        log.log(TRACE, "loading %d operators on %s", len(graph.nodes), name)
+        try:
+            return choice.backends[name].load(graph, target)
+        except LoadFailed as error:
+            if any(node.custom for node in graph.nodes):  # the notes say why it had no better home
+                raise choice.failure(str(error)) from None
+            raise
+
+    return load
+
+
+def _store(files: ExitStack, write: Callable[[BinaryIO], object]) -> Path:
+    """A file in memory. It lasts as long as the model, whose kernels may be loaded again."""
+    fd = os.memfd_create("inferd-model")
+    files.callback(os.close, fd)
+    with os.fdopen(fd, "wb", closefd=False) as file:
+        write(file)
+    return path_of(fd)

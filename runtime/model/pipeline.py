@@ -1,0 +1,149 @@
+"""Running a model's parts in turn."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from inferd.ipc.errors import LoadFailed, PluginError
+from inferd.runtime.model.choice import LAYERS
+from inferd.runtime.model.signature import Signature, describe, fits
+from inferd.sdk.kinds import Empty, Graph, Kernel, Tensor
+from inferd.sdk.plugin import Layer, Plan, PluginSession, Request, TensorSpec
+
+Values = Sequence[tuple[TensorSpec, NDArray[Any]]]
+
+
+@dataclass
+class Part:
+    backend: str
+    graph: Graph
+    load: Callable[[], Kernel]
+    whole: bool = False
+    spent: Sequence[Tensor] = ()  # inputs that no later part needs
+
+
+class _Step:
+    """A part, with what its kernel takes and gives."""
+
+    def __init__(self, part: Part, model: Graph) -> None:
+        node = part.graph.nodes[0] if part.backend == LAYERS else None
+        self.part = part
+        self.name = node.operator if node else part.backend
+        self.inputs: Sequence[Tensor | None] = node.inputs if node else part.graph.inputs
+        self.outputs = node.outputs if node else part.graph.outputs
+        self.is_last_stop = any(tensor in model.outputs for tensor in self.outputs)
+        # A file's sizes hold only if no input is free, or if it marks the free ones throughout.
+        fixed = all(None not in (tensor.spec.shape or ()) for tensor in model.inputs)
+        self._promised = [
+            spec
+            if node and spec.shape and (fixed or None in spec.shape)
+            else TensorSpec(spec.name, spec.dtype, None)
+            for spec in (tensor.spec for tensor in self.outputs)
+        ]
+
+    def check(self, results: Sequence[Any]) -> None:
+        """The next part would take a wrong shape as a new size, and compute on."""
+        if not isinstance(results, list | tuple) or len(results) != len(self._promised):
+            raise PluginError(f"{self.name} must return a list of {len(self._promised)} arrays")
+        for result, spec in zip(results, self._promised, strict=True):
+            if not isinstance(result, np.ndarray | np.generic):
+                given = f"a {type(result).__name__}"
+            elif _dtype_of(result) != spec.dtype or not fits(result.shape, spec):
+                given = f"{result.dtype.name} of shape {result.shape}"
+            else:
+                continue
+            raise PluginError(f"{self.name} gave {given} for {spec.name!r}, not {describe(spec)}")
+
+
+def _dtype_of(array: NDArray[Any] | np.generic) -> str:
+    return {"S": "bytes", "U": "str"}.get(array.dtype.kind, array.dtype.name)
+
+
+def _distinct(specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+    """Clients go by names, which a model that was stripped for size has lost."""
+    uses = Counter(spec.name for spec in specs)
+    return [
+        spec if uses[spec.name] == 1 else replace(spec, name=f"{spec.name}#{position}")
+        for position, spec in enumerate(specs)
+    ]
+
+
+class Pipeline:
+    """The `Model` that plugins get. A stateful one has a set of kernels for each session."""
+
+    def __init__(
+        self, graph: Graph, parts: Sequence[Part], plan: Plan, stateful: bool, empty: Empty | None
+    ) -> None:
+        self.plan, self.stateful = plan, stateful
+        self._graph, self._empty, self._whole = graph, empty, parts[0].whole
+        self._steps = [_Step(part, graph) for part in parts]
+        self.backend = "+".join(dict.fromkeys(step.name for step in self._steps))
+        self._unused: list[Kernel] | None = self._load()
+        self._kernels = self._unused if not stateful else []
+        self._sessions: WeakKeyDictionary[PluginSession, list[Kernel]] = WeakKeyDictionary()
+        own = self._unused[0] if self._whole else Kernel()
+        self.inputs = _distinct(own.inputs or [tensor.spec for tensor in graph.inputs])
+        self.outputs = _distinct(own.outputs or [tensor.spec for tensor in graph.outputs])
+        read = [] if self._whole else [*graph.outputs, *(t for s in self._steps for t in s.inputs)]
+        try:
+            self._signature = Signature(self.inputs)
+            self._constants = {t: t.value for t in read if t and t.data is not None}
+        except (TypeError, ValueError) as error:
+            raise LoadFailed(f"one of its tensors cannot be a numpy array: {error}") from None
+
+    def run(self, inputs: Sequence[Any], request: Request | None = None) -> list[NDArray[Any]]:
+        arrays = self._signature.check(inputs)
+        kernels = self._kernels or self._kernels_of(request)
+        handing_out = self._empty or (np.empty if request is None else request.empty)
+        if self._whole:
+            results = list(kernels[0].run(arrays, handing_out))
+            if request and request.dumping:
+                given, made = zip(self.inputs, arrays), zip(self.outputs, results)  # noqa: B905
+                request.report(_layers(self._steps[0], kernels[0], arrays, [*given], [*made]))
+            return results
+        values: dict[Tensor | None, Any] = {None: None}
+        values.update(self._constants.items())
+        values.update(zip(self._graph.inputs, arrays, strict=True))
+        for step, kernel in zip(self._steps, kernels, strict=True):
+            taken = [values.get(tensor) for tensor in step.inputs]
+            gave = kernel.run(taken, handing_out if step.is_last_stop else self._empty or np.empty)
+            step.check(gave)
+            values.update(zip(step.outputs, map(np.asarray, gave), strict=True))
+            if request and request.dumping:
+                ins = [(t.spec, values[t]) for t in step.inputs if t and t in values]
+                outs = [(tensor.spec, values[tensor]) for tensor in step.outputs]
+                request.report(_layers(step, kernel, taken, ins, outs))
+            for tensor in step.part.spent:
+                del values[tensor]
+        return [values[tensor] for tensor in self._graph.outputs]
+
+    def forget(self, session: PluginSession) -> None:
+        self._sessions.pop(session, None)
+
+    def _load(self) -> list[Kernel]:
+        return [step.part.load() for step in self._steps]
+
+    def _kernels_of(self, request: Request | None) -> list[Kernel]:
+        if request is not None and request.session in self._sessions:
+            return self._sessions[request.session]
+        kernels, self._unused = self._unused or self._load(), None
+        if request is not None:
+            self._sessions[request.session] = kernels
+        return kernels
+
+
+def _layers(
+    step: _Step, kernel: Kernel, taken: Sequence[Any], inputs: Values, outputs: Values
+) -> Iterator[Layer]:
+    """A generator, so that a failure in it is the dump's and not the request's."""
+    layers, nodes = kernel.layers(taken), step.part.graph.nodes
+    if layers is None and nodes:
+        operator = "+".join(dict.fromkeys(node.operator for node in nodes))
+        layers = [Layer(nodes[-1].name, operator, step.name, inputs, outputs)]
+    yield from layers or ()

@@ -1,0 +1,1 @@
+"""The server: the process that admits clients and introduces them to workers."""

@@ -1,0 +1,36 @@
+"""The server's start: the supervisor sends the models that it has kept, and then `Boot`."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+
+from inferd.ipc.loop import Loop
+from inferd.ipc.packets import Peer
+from inferd.runtime import control as c
+from inferd.runtime.log import start_logging
+from inferd.runtime.sealed import SealedFile
+from inferd.runtime.server.server import Server
+
+
+def main() -> None:
+    start_logging("server")
+    loop, kept, server = Loop(), dict[str, SealedFile](), None
+
+    def on_message(message: c.FromSupervisor, fds: Sequence[int]) -> None:
+        nonlocal server
+        if isinstance(message, c.Accepted):
+            kept[message.engine] = SealedFile(fds[0], message.sha256)
+        elif isinstance(message, c.Boot):
+            server = Server(loop, supervisor, message, kept)
+        elif server is not None:
+            server.on_supervisor(message)
+
+    control = socket.socket(fileno=int(os.environ[c.CONTROL_FD]))
+    supervisor = Peer(loop, control, c.decoder(c.FromSupervisor), on_message, lambda _: sys.exit())
+    while server is None or not server.done:
+        loop.turn()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The server's record of its clients and their sessions."""
+
+import os
+import socket
+import struct
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, NamedTuple, Self
+
+from inferd.ipc.errors import InferdError
+from inferd.ipc.messages import BufferCount, Failure, Open, Refused, Report
+from inferd.ipc.packets import Peer
+from inferd.runtime.config.settings import Config, EngineConfig
+
+_SO_PEERGROUPS = 59  # asm-generic/socket.h, since Linux 4.13
+
+FORGIVEN_AFTER = 10.0
+
+
+class Credentials(NamedTuple):
+    """Who is at the other end of a socket, by the kernel's word."""
+
+    pid: int
+    uid: int
+    groups: frozenset[int]
+
+    @classmethod
+    def of(cls, sock: socket.socket) -> Self:
+        raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, gid = struct.unpack("iII", raw)
+        try:
+            others = array("I", sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+        except OSError:  # more than the 256 groups that Python can ask for
+            others = array("I")
+        return cls(pid, uid, frozenset([gid, *others]))
+
+    @property
+    def is_owner(self) -> bool:
+        return self.uid in (0, os.geteuid())
+
+    def is_member(self, config: Config) -> bool:
+        """Whether every engine is open to this user."""
+        return self.is_owner or config.group in self.groups
+
+    def may_use(self, config: Config, engine: EngineConfig) -> bool:
+        return self.is_member(config) or self.uid in engine.allow
+
+
+@dataclass(eq=False)
+class ClientRecord:
+    id: int
+    who: Credentials
+    peer: Peer = field(init=False)
+    pidfd: int | None = None
+    greeted: bool = False
+    sessions: set["SessionRecord"] = field(default_factory=set)
+    reserved: int = 0  # bytes of workers' segments
+    buffers: BufferCount = field(default_factory=lambda: BufferCount(0, 0))
+    counting: bool = False  # asked for a `BufferCount` that has not come
+    crashes: dict[str, tuple[int, float]] = field(default_factory=dict)
+
+    def refuse(self, question: int, error: InferdError) -> None:
+        self.peer.send(Refused(question, Failure.of(error)))
+
+    def answer(self, question: int, outcome: dict[str, Any] | InferdError) -> None:
+        if isinstance(outcome, InferdError):
+            self.refuse(question, outcome)
+        else:
+            self.peer.send(Report(question, outcome))
+
+    def blame(self, engine: str, first_request: bool) -> None:
+        """A worker died in a request of this client."""
+        streak = self.crashes.get(engine, (0, 0.0))[0] + 1 if first_request else 1
+        self.crashes[engine] = (min(streak, 7), monotonic())
+
+    def hold(self, engine: str) -> float:
+        """How long this client waits for a new worker, so that others are served before it.
+
+        A client whose input kills workers thus slows down itself, and not the engine.
+        """
+        streak, when = self.crashes.get(engine, (0, 0.0))
+        if not streak or monotonic() - when > FORGIVEN_AFTER:
+            self.crashes.pop(engine, None)
+            return 0.0
+        return 0.02 * float(2 ** (streak - 1))
+
+
+@dataclass(eq=False)
+class SessionRecord:
+    """One introduction of a client to a worker, from the request until the worker lets go."""
+
+    id: int
+    client: ClientRecord
+    request: Open
+    guest: bool
+    on_client_gone: Callable[["SessionRecord"], None] | None = None  # once it has a worker
+    link: socket.socket | None = None  # the client's end, while the worker takes in its own
+    token: bytes = b""
+    introduced: bool = False
+    reserved: int = 0
+
+    def drop_link(self) -> None:
+        if self.link is not None:
+            self.link.close()
+            self.link = None
+
+    def refuse(self, error: InferdError) -> None:
+        self.client.sessions.discard(self)
+        self.client.refuse(self.request.id, error)
+
+
+class SharedMemory:
+    """The service's account of the segments that workers hold for results."""
+
+    def __init__(self) -> None:
+        self.reserved = 0
+
+    def reserve(self, session: SessionRecord, size: int, config: Config) -> str | None:
+        """Add `size`, which may be negative, or say why not."""
+        client = session.client
+        for held, limit, whose, setting in (
+            (client.reserved, config.client_memory, "this client's", "client_memory"),
+            (self.reserved, config.shared_memory, "all clients'", "shared_memory"),
+        ):
+            if size > 0 and limit is not None and held + size > limit:
+                return (
+                    f"{size} more bytes of shared memory do not fit: {whose} results hold {held} "
+                    f"of {limit}. Free results, or raise {setting}"
+                )
+        session.reserved += size
+        client.reserved += size
+        self.reserved += size
+        return None

@@ -1,0 +1,212 @@
+"""An engine: moves its workers towards the wanted number, and gives them sessions."""
+
+import os
+from functools import partial
+from time import monotonic
+
+from msgspec.structs import replace
+
+from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
+from inferd.ipc.messages import EngineInfo
+from inferd.runtime.config.settings import Config
+from inferd.runtime.control import Leaving, Load, Loaded
+from inferd.runtime.log import log
+from inferd.runtime.page import Tally
+from inferd.runtime.sealed import SealedFile, Stamp
+from inferd.runtime.server.clients import SessionRecord
+from inferd.runtime.server.context import Context
+from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
+from inferd.runtime.server.worker import WorkerRecord
+
+
+class Engine:
+    def __init__(
+        self, context: Context, name: str, service: Config, on_trial: bool = False
+    ) -> None:
+        self.name = name
+        self.service = service
+        self.config = service.engines[name]
+        self.life = EngineLife()
+        self.workers: list[WorkerRecord] = []
+        self.waiting: list[SessionRecord] = []  # for want of a worker that is loading or ready
+        self.error: str | None = None  # the latest
+        self.on_trial = on_trial  # a reload's candidate, which no client sees yet
+        self.model: SealedFile | None = None
+        self.info: EngineInfo | None = None
+        self.code: Stamp | None = None
+        self.tally = Tally()
+        self._context = context
+        self._ailing = False  # whether no worker has loaded since that error
+        self._paused = False  # by a reload that needs its device
+
+    def __str__(self) -> str:
+        return f"engine {self.name!r}"
+
+    @property
+    def state(self) -> str:
+        if any(worker.state == "ready" for worker in self.workers):
+            return "ready"
+        if self.life.state is State.PARKED:
+            return "failed"
+        if self.life.state is not State.RUNNING:
+            return "idle"
+        return "restarting" if self._ailing else "loading"
+
+    @property
+    def sessions(self) -> int:
+        return sum(len(worker.sessions) for worker in self.workers) + len(self.waiting)
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has finished starting, for better or worse."""
+        loading = any(worker.state == "loading" for worker in self.workers)
+        return self.state in ("failed", "idle") or (self.state == "ready" and not loading)
+
+    def start(self) -> None:
+        self.life.on_wanted(monotonic())
+        self._reconcile()
+
+    def open(self, session: SessionRecord) -> None:
+        self.waiting.append(session)
+        self.start()
+
+    def retire(self, reason: str) -> None:
+        """Drain every worker, for good."""
+        self.life.on_retired()
+        self.stop(reason)
+        if self.model is not None:
+            os.close(self.model.fd)
+            self.model = None
+        for session in self.waiting:
+            self._context.loop.post(partial(self._context.place, session))
+        self.waiting.clear()
+
+    def stop(self, reason: str) -> None:
+        """Drain every worker. The next session starts them again."""
+        self.life.on_unwanted()
+        for worker in tuple(self.workers):
+            worker.drain(reason)
+
+    def pause(self, reason: str) -> None:
+        """Drain every worker, and let sessions wait until `resume`."""
+        self._paused = True
+        for worker in tuple(self.workers):
+            worker.drain(reason)
+
+    def resume(self) -> None:
+        self._paused = False
+        self._reconcile()
+
+    def is_needed(self, old: "Engine | None") -> bool:
+        """Whether this candidate is to have workers once it has taken over from `old`."""
+        return self.config.preload or (old is not None and old.state != "idle")
+
+    def note_error(self, text: str) -> None:
+        self.error, self._ailing = text, True
+
+    def succeed(self, old: "Engine | None") -> None:
+        """End the trial."""
+        self.on_trial = False
+        if old is not None:
+            old.tally.pages |= self.tally.pages
+            self.tally = old.tally
+        if self.model is not None:
+            self._context.keep(self.name, self.model)
+        if self.is_needed(old):
+            self.start()
+        else:
+            self.stop("it is not in use")
+
+    def offer(self, model: SealedFile) -> bool:
+        """A worker has loaded its own copy of the model file. Says whether that is the engine's."""
+        if self.model is not None or self.life.state is State.RETIRED:
+            os.close(model.fd)
+            return self.model is not None and self.model.sha256 == model.sha256
+        self.model = model
+        if not self.on_trial:
+            self._context.keep(self.name, model)
+        return True
+
+    def on_loaded(self, worker: WorkerRecord, loaded: Loaded) -> None:
+        assert worker.page is not None
+        self.tally.pages.add(worker.page)
+        if worker.state == "ready":
+            self.info, self.code, self._ailing = loaded.info, loaded.code, False
+            log.info("%s is ready", worker)
+            self.life.on_loaded()
+            self._context.on_engine_changed()
+
+    def on_leaving(self, notice: Leaving) -> None:
+        if notice.idle:
+            self.life.on_unwanted()
+        else:
+            self.tally.restarts += 1
+            self.note_error(f"a worker was replaced: {notice.reason}")
+
+    def on_exit(self, worker: WorkerRecord, cause: str, in_request: bool) -> None:
+        self.workers.remove(worker)
+        if worker.page is not None:
+            in_request = in_request or worker.page.counts().requests > 0
+            self.tally.retire(worker.page)
+        if not worker.life.asked_to_leave:
+            self._after_death(worker, cause, in_request)
+        self._reconcile()
+        self._context.on_engine_changed()
+
+    def _after_death(self, worker: WorkerRecord, cause: str, was_used: bool) -> None:
+        now, life = monotonic(), self.life
+        if worker.life.ready_since is not None:
+            self.note_error(f"the worker {cause}")
+            log.error("%s %s", worker, cause)
+            life.on_death(now, now - worker.life.ready_since, was_used)
+        else:
+            text = worker.load_error or f"the worker {cause} while it loaded"
+            repeated = self._ailing and text == self.error
+            self.note_error(text)
+            log.error("%s cannot load: %s", self, "for the same reason" if repeated else text)
+            kind: LoadFailure = "error" if worker.load_error else "crash"
+            life.on_load_failure(
+                "timeout" if worker.life.hang else kind, now, self.state == "ready"
+            )
+        if life.state is State.PARKED:
+            log.error("%s is parked as failed", self)
+        else:
+            self.tally.restarts += 1
+            self._context.loop.call_later(life.not_before - now, self._reconcile)
+
+    def _reconcile(self) -> None:
+        if self.life.state is State.RETIRED or self._paused:
+            return
+        refusal = self._spawn()
+        if self.state == "failed":
+            refusal = LoadFailed(f"{self} cannot load: {self.error}")
+        open_workers = [each for each in self.workers if each.state in ("loading", "ready")]
+        if self.life.troubled:  # then a worker that is loading is a poor bet
+            open_workers = [each for each in open_workers if each.state == "ready"] or open_workers
+        while self.waiting and (open_workers or refusal):
+            session = self.waiting.pop(0)
+            if open_workers and self.state != "failed":
+                min(open_workers, key=lambda worker: len(worker.sessions)).add(session)
+            elif refusal:
+                session.refuse(refusal)
+
+    def _spawn(self) -> InferdError | None:
+        """Start the workers that are missing. Says why, if that leaves the engine with none."""
+        # A worker that is leaving counts until it is gone: it may hold a device, or the memory.
+        context = self._context
+        while self.life.may_spawn(monotonic()) and len(self.workers) < self.config.workers:
+            limit, service = context.config.max_workers, replace(self.service, engines={})
+            order = Load(
+                self.name, self.config, service, str(context.folder), context.source.folder
+            )
+            try:
+                if len(context.children) >= limit and not self.on_trial:
+                    raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
+                self.workers.append(WorkerRecord(context, order, self))
+            except (LimitExceeded, OSError) as error:
+                if self.workers:
+                    break
+                self.life.on_unwanted()
+                self.error = str(error)
+                return LimitExceeded(f"{self} cannot start: {error}")
+        return None

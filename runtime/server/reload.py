@@ -1,0 +1,194 @@
+"""Applying a changed configuration, model or plugin under traffic.
+
+Each changed engine gets a candidate, a second `Engine` that loads beside the first. They load one
+at a time, and one that nobody needs yet gives its memory back before the next. Only when all have
+loaded do they take over, and the old ones drain. Exclusive engines come last, because trying one
+means stopping its old worker; if anything then fails, that starts again from its old model.
+"""
+
+import threading
+from collections.abc import Callable, Generator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from inferd.ipc.errors import ConfigError, InferdError, LoadFailed
+from inferd.runtime import sealed, sockets
+from inferd.runtime.config import reading
+from inferd.runtime.config.settings import Config
+from inferd.runtime.log import log
+from inferd.runtime.server.context import Context
+from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.engine_life import State
+
+Summary = dict[str, Any] | InferdError
+Steps = Generator[Callable[[], bool], None, None]  # yields what it waits for
+Adopt = Callable[[Config, dict[str, Engine]], list[Engine]]  # returns the engines left over
+
+
+class Reloader:
+    """Runs one reload at a time. The server calls `advance` whenever an engine changes."""
+
+    def __init__(self, context: Context, engines: Mapping[str, Engine], adopt: Adopt) -> None:
+        self._start = partial(Reload, context, engines, adopt)
+        self._loop = context.loop
+        self._queue: list[Reload] = []
+
+    def request(self, check_only: bool, on_done: Callable[[Summary], None]) -> None:
+        self._queue.append(self._start(check_only, on_done))
+        self._loop.post(self.advance)
+
+    def advance(self) -> None:
+        while self._queue and self._queue[0].advance():
+            self._queue.pop(0)
+
+    def abandon(self, reason: str) -> None:
+        for reload in self._queue:
+            reload.discard_candidates(reason)
+        self._queue.clear()
+
+
+class Reload:
+    def __init__(
+        self,
+        context: Context,
+        engines: Mapping[str, Engine],
+        adopt: Adopt,
+        check_only: bool,
+        on_done: Callable[[Summary], None],
+    ) -> None:
+        self._context, self._engines, self._adopt = context, engines, adopt
+        self._check_only = check_only
+        self._on_done = on_done
+        self._candidates: dict[str, Engine] = {}
+        self._paused: list[Engine] = []
+        self._failed: dict[str, str] = {}  # engines that did not work before either
+        self._untried: list[str] = []
+        self._steps = self._run()
+        self._awaited: Callable[[], bool] = lambda: True
+
+    def advance(self) -> bool:
+        """Go on as far as possible, and say whether the reload is over."""
+        try:
+            while self._awaited():
+                self._awaited = next(self._steps)
+        except StopIteration:
+            return True
+        return False
+
+    def discard_candidates(self, reason: str) -> None:
+        for candidate in self._candidates.values():
+            candidate.retire(reason)
+
+    def _run(self) -> Steps:
+        old = dict(self._engines)
+        summary: Summary
+        try:
+            new = reading.load(self._context.source)
+            sockets.check_group(new.group)
+            digests: dict[str, str | None] = {}
+            yield self._hash_models(new, digests)
+            changed = [name for name in new.engines if self._differs(name, new, digests)]
+            yield from self._try(changed, new)
+        except InferdError as error:
+            log.error("the reload is refused: %s", error)
+            summary, leaving = error, list(self._candidates.values())
+        else:
+            summary = {
+                "added": [name for name in changed if name not in old],
+                "replaced": [n for n in self._candidates if n in old and n not in self._failed],
+                "removed": [name for name in old if name not in new.engines],
+                "unchanged": [name for name in new.engines if name not in changed],
+                "untried": self._untried,
+                "failed": self._failed,
+            }
+            if self._check_only:
+                leaving = list(self._candidates.values())
+            else:
+                leaving = self._adopt(new, self._candidates)
+                self._candidates = {}
+                log.info("reloaded: %s", {key: names for key, names in summary.items() if names})
+        for engine in leaving:
+            engine.retire("a reload")
+        yield lambda: not any(engine.workers for engine in leaving)
+        for engine in self._paused:
+            engine.resume()
+        self._on_done(summary)
+
+    def _hash_models(self, new: Config, digests: dict[str, str | None]) -> Callable[[], bool]:
+        """On a thread, because a large model on slow storage must not hold up the server."""
+        context, done = self._context, threading.Event()
+
+        def work() -> None:
+            for model in {engine.model for engine in new.engines.values() if engine.model}:
+                try:
+                    digests[model] = sealed.digest(Path(model)) if Path(model).is_file() else None
+                except OSError:
+                    digests[model] = None
+            done.set()
+            context.loop.post(context.on_engine_changed)
+
+        threading.Thread(target=work, daemon=True).start()
+        return done.is_set
+
+    def _differs(self, name: str, new: Config, digests: dict[str, str | None]) -> bool:
+        old, model = self._engines.get(name), new.engines[name].model
+        if old is None or not _same_settings(old, new) or old.state in ("failed", "restarting"):
+            return True
+        if old.code is not None and old.code != sealed.stamp(old.code[0]):
+            return True
+        return model is not None and (old.model is None or old.model.sha256 != digests[model])
+
+    def _try(self, names: list[str], new: Config) -> Steps:
+        old = self._engines
+        in_use = {name for name in names if name in old and old[name].sessions}
+        owners = [
+            old[name]
+            for name in names
+            if name in old and (old[name].config.exclusive or new.engines[name].exclusive)
+        ]
+        for name in names:
+            if old.get(name) not in owners:
+                yield from self._load(name, new, name in in_use)
+        if self._check_only:
+            self._untried = [each.name for each in owners if each.life.state is State.RUNNING]
+        # An idle one too, or a client could start it while its candidate has the device.
+        self._paused = [engine for engine in owners if engine.name not in self._untried]
+        for engine in self._paused:
+            engine.pause("a reload")
+        yield lambda: not any(engine.workers for engine in self._paused)
+        for engine in self._paused:
+            yield from self._load(engine.name, new, engine.name in in_use)
+
+    def _load(self, name: str, new: Config, in_use: bool) -> Steps:
+        old = self._engines.get(name)
+        candidate = self._candidates[name] = Engine(self._context, name, new, on_trial=True)
+        candidate.start()
+        yield lambda: candidate.settled
+        if candidate.state != "ready":
+            worked = old and old.state != "failed" and (old.info or old.model)
+            if old is None or worked or not _same_settings(old, new):
+                raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
+            self._failed[name] = str(candidate.error)
+        elif old and (old.sessions or in_use):
+            _check_tensors(old, candidate)
+        if self._check_only or not candidate.is_needed(old):
+            candidate.stop("it was only tried")
+            yield lambda: not candidate.workers
+
+
+def _same_settings(old: Engine, new: Config) -> bool:
+    shared = ("plugin_path", "cache_dir", "group")  # the service's settings that workers read
+    same = all(getattr(old.service, key) == getattr(new, key) for key in shared)
+    return same and old.config == new.engines[old.name]
+
+
+def _check_tensors(old: Engine, new: Engine) -> None:
+    if old.info is None or new.info is None:
+        return
+    for side in ("inputs", "outputs"):
+        before, after = getattr(old.info, side), getattr(new.info, side)
+        if before != after:
+            raise ConfigError(
+                f"{old} has open sessions, and its {side} would change from {before} to {after}"
+            )

@@ -1,0 +1,154 @@
+"""The server: admits clients, keeps the engines, introduces the two, and announces deaths.
+
+It runs no plugin code, maps no tensor and sees no request.
+"""
+
+from functools import partial
+from pathlib import Path
+
+from inferd.ipc import messages as m
+from inferd.ipc.errors import AccessDenied, EngineNotFound, InferdError, InvalidInput, LimitExceeded
+from inferd.ipc.loop import Loop
+from inferd.ipc.packets import Peer
+from inferd.runtime import control as c
+from inferd.runtime.config.settings import Config
+from inferd.runtime.config.tables import suggest
+from inferd.runtime.sealed import SealedFile
+from inferd.runtime.server.algorithms import Algorithms
+from inferd.runtime.server.clients import ClientRecord, SessionRecord
+from inferd.runtime.server.context import Context
+from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.listener import Listener
+from inferd.runtime.server.reload import Reloader
+from inferd.runtime.server.status import Reporter
+
+
+class Server:
+    """`kept` has the models that an earlier server accepted."""
+
+    def __init__(
+        self, loop: Loop, supervisor: Peer, boot: c.Boot, kept: dict[str, SealedFile]
+    ) -> None:
+        settings = Path(boot.folder), boot.source, boot.config
+        context = Context(loop, supervisor, *settings, self._place, self._on_engine_changed)
+        self._context = context
+        self._engines = {name: Engine(context, name, boot.config) for name in boot.config.engines}
+        self._listener = Listener(context, self._on_request, self._on_client_gone)
+        self._reloader = Reloader(context, self._engines, self._adopt)
+        self._algorithms = Algorithms(context, self._engines)
+        self._reporter = Reporter(context, self._engines, self._listener.clients, boot.restarts)
+        self._up = False
+        self._stopping = False
+        self._listener.listen()
+        for engine in self._engines.values():
+            engine.model = kept.pop(engine.name, None)
+            if engine.config.preload:
+                engine.start()
+        self._on_engine_changed()
+
+    @property
+    def done(self) -> bool:
+        return self._stopping and not self._context.children
+
+    def on_supervisor(self, message: c.FromSupervisor) -> None:
+        match message:
+            case c.ReloadNow():
+                self._reloader.request(False, lambda summary: None)  # which the log has
+            case c.Spawned():
+                self._context.children[message.child].on_spawned(message.pid)
+            case c.Exited():
+                self._context.children.pop(message.child).on_exit(message.cause)
+            case c.Ping():
+                self._context.supervisor.send(message)
+                self._listener.check_socket()
+            case c.Drain():
+                self._stopping = True
+                self._listener.stop_listening()
+                self._reloader.abandon(message.reason)
+                for engine in self._engines.values():
+                    engine.retire(message.reason)
+
+    def _adopt(self, config: Config, candidates: dict[str, Engine]) -> list[Engine]:
+        """Switch to a new configuration, and return the engines that it has no place for."""
+        old, engines, self._context.config = dict(self._engines), self._engines, config
+        engines.clear()
+        engines.update({name: candidates.get(name) or old[name] for name in config.engines})
+        stale = [engine for name, engine in old.items() if engines.get(name) is not engine]
+        self._context.supervisor.send(c.Adopted(config, [engine.name for engine in stale]))
+        for name, candidate in candidates.items():
+            candidate.succeed(old.get(name))
+        self._algorithms = Algorithms(self._context, engines)
+        self._listener.review_access()
+        return stale
+
+    def _on_request(self, client: ClientRecord, message: m.ToServer) -> None:
+        match message:
+            case m.Open():
+                self._open(client, message)
+            case m.GetStatus():
+                self._reporter.ask(client, message.id)
+            case m.Reload() if client.who.is_owner:
+                self._reloader.request(message.check_only, partial(client.answer, message.id))
+            case m.Reload():
+                refusal = AccessDenied("only root and the service's user may reload")
+                client.refuse(message.id, refusal)
+            case m.BufferCount():
+                client.buffers = message
+                self._reporter.heard_from(client)
+
+    def _on_client_gone(self, client: ClientRecord) -> None:
+        self._reporter.heard_from(client)
+        for session in tuple(client.sessions):
+            if session.on_client_gone is not None:
+                session.on_client_gone(session)
+        for engine in self._engines.values():
+            engine.waiting = [each for each in engine.waiting if each.client is not client]
+
+    def _on_engine_changed(self) -> None:
+        self._context.loop.post(self._reloader.advance)
+        engines = self._engines.values()
+        if not self._up and all(engine.settled for engine in engines if engine.config.preload):
+            self._up = True
+            self._context.supervisor.send(c.Up())
+
+    def _place(self, session: SessionRecord) -> None:
+        """Hand a session to its engine, if its client may have it."""
+        if session.client.peer.closed or self._stopping:
+            return
+        try:
+            engine = self._engine_for(session)
+        except InferdError as error:
+            session.refuse(error)
+        else:
+            if engine is not None:
+                engine.open(session)
+
+    def _open(self, client: ClientRecord, request: m.Open) -> None:
+        config, everyones = self._context.config, self._listener.clients
+        guest = not client.who.is_member(config)
+        session = SessionRecord(next(self._context.ids), client, request, guest)
+        if len(client.sessions) >= (most := config.max_client_sessions):
+            session.refuse(
+                LimitExceeded(f"this client has {most} sessions, its max_client_sessions")
+            )
+        elif sum(len(each.sessions) for each in everyones) >= (most := config.max_sessions):
+            session.refuse(LimitExceeded(f"the service has {most} sessions, its max_sessions"))
+        else:
+            client.sessions.add(session)
+            self._place(session)
+
+    def _engine_for(self, session: SessionRecord) -> Engine | None:
+        config, who, request = self._context.config, session.client.who, session.request
+        if isinstance(request.engine, m.Algorithm):
+            engine = self._algorithms.find(session, request.engine)
+            if engine is None:
+                return None
+        elif (engine := self._engines.get(request.engine)) is None:
+            known = (name for name, each in config.engines.items() if who.may_use(config, each))
+            hint = suggest(request.engine, known)
+            raise EngineNotFound(f"there is no engine {request.engine!r}; {hint}")
+        if not who.may_use(config, engine.config):
+            raise AccessDenied(f"user {who.uid} is not in the `allow` of {engine}")
+        if request.channel not in engine.config.channels:
+            raise InvalidInput(f"{engine} takes only the channel {engine.config.channels[0]!r}")
+        return engine

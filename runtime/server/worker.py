@@ -1,0 +1,258 @@
+"""The server's record of one worker process, and its line to it."""
+
+import os
+import signal
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Protocol
+
+from inferd.ipc import packets
+from inferd.ipc.errors import LimitExceeded
+from inferd.ipc.loop import Timer
+from inferd.ipc.messages import EngineInfo, Lost, Opened
+from inferd.runtime import control as c
+from inferd.runtime import sockets
+from inferd.runtime.log import log
+from inferd.runtime.page import Page, Running
+from inferd.runtime.sealed import SealedFile
+from inferd.runtime.server.clients import ClientRecord, SessionRecord
+from inferd.runtime.server.context import Context
+from inferd.runtime.server.worker_life import Do, RecordLife
+
+_decoder = c.decoder(c.FromWorker)
+_budget_decoder = c.decoder(c.Reserve)
+
+
+class Owner(Protocol):
+    """What a record tells its engine."""
+
+    model: SealedFile | None
+
+    def offer(self, model: SealedFile) -> bool: ...
+    def note_error(self, text: str) -> None: ...
+    def on_loaded(self, worker: "WorkerRecord", loaded: c.Loaded) -> None: ...
+    def on_leaving(self, notice: c.Leaving) -> None: ...
+    def on_exit(self, worker: "WorkerRecord", cause: str, in_request: bool) -> None: ...
+
+
+class WorkerRecord:
+    def __init__(self, context: Context, order: c.Load, engine: Owner) -> None:
+        self.life = RecordLife(order.engine.load_timeout, order.engine.hang_timeout)
+        self.pid: int | None = None
+        self.page: Page | None = None
+        self.info: EngineInfo | None = None
+        self.sessions: dict[int, SessionRecord] = {}
+        self.load_error: str | None = None
+        self._context, self._order, self._engine = context, order, engine
+        self._timer: tuple[float | None, Timer | None] = None, None
+        self._outdated = False
+        self._budget: packets.Peer | None = None
+        ours, theirs = packets.pair()
+        self._control = packets.Peer(context.loop, ours, _decoder, self._on_message, self._on_eof)
+        self._child = context.spawn(self, "inferd.runtime.worker", order.name, theirs.detach())
+
+    def __str__(self) -> str:
+        return f"worker {self.pid} of engine {self._order.name!r}"
+
+    @property
+    def state(self) -> str:
+        return self.life.state
+
+    def on_spawned(self, pid: int) -> None:
+        # Plugin code runs only from here on, when the supervisor's death is sure to kill it.
+        self.pid, model = pid, self._engine.model
+        self._control.send(self._order, *([os.dup(model.fd)] if model else []))
+        self.life.on_work(monotonic())
+        self._act()
+
+    def add(self, session: SessionRecord) -> None:
+        self.sessions[session.id], session.on_client_gone = session, self._remove
+        if self.state == "ready":
+            self._introduce_in_turn(session)
+
+    def drain(self, reason: str) -> None:
+        action = self.life.on_unwanted(monotonic())
+        if action is Do.DRAIN:
+            self._control.send(c.Drain(reason))
+            self._hand_back_waiting()
+        self._act(action)
+
+    def on_exit(self, cause: str) -> None:
+        while self._control.read():
+            pass
+        self.life.on_exit()
+        self._act()
+        self._control.close()
+        if self._budget is not None:
+            self._budget.close()
+        if self.pid is not None:
+            sockets.remove_worker_sockets(self._context.folder, self.pid)
+        self._hand_back_waiting()
+        cause = f"{self.life.hang} and {cause}" if self.life.hang else cause
+        self._engine.on_exit(self, cause, self._announce(cause))
+        self.page = None
+
+    def _act(self, action: Do | None = None) -> None:
+        """Do what the rules have said, and wake them when they want."""
+        match action:
+            case Do.PING:
+                self._control.send(c.Ping())
+            case Do.DUMP_STACK:
+                log.error("%s %s; its stack follows", self, self.life.hang)
+                self._context.signal(self._child, signal.SIGUSR1)
+            case Do.KILL:
+                self._context.signal(self._child, signal.SIGKILL)
+            case Do.REPORT_STUCK:
+                self._engine.note_error(f"worker {self.pid} was killed and is stuck in the kernel")
+                log.error("%s is stuck in the kernel; its replacement waits for it", self)
+        (set_for, timer), wake_at = self._timer, self.life.wake_at
+        if wake_at != set_for:
+            if timer is not None:
+                timer.cancel()
+            later = self._context.loop.call_later
+            self._timer = wake_at, later(wake_at - monotonic(), self._on_time) if wake_at else None
+
+    def _on_time(self) -> None:
+        progress, waits = self.page.progress() if self.page else 0, partial(_cpu_waits, self.pid)
+        self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits))
+
+    def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
+        match message:
+            case c.Accepted():
+                self._outdated = not self._engine.offer(SealedFile(fds[0], message.sha256))
+            case c.Loaded():
+                self._on_loaded(message, fds)
+            case c.LoadError():
+                self.load_error = message.message
+            case c.Attached() if message.session in self.sessions:
+                self._on_attached(self.sessions[message.session], message.address)
+            case c.Detached() if message.session in self.sessions:
+                self._on_detached(self.sessions[message.session], message.fault)
+            case c.Leaving() if self.life.on_leaving(monotonic()):
+                log.info("%s is leaving: %s", self, message.reason)
+                self._engine.on_leaving(message)
+                self._hand_back_waiting()
+        self._act()
+
+    def _on_eof(self, error: object) -> None:
+        self.life.on_eof(monotonic())
+        self._act()
+
+    def _on_loaded(self, loaded: c.Loaded, fds: Sequence[int]) -> None:
+        self.info, self.page = loaded.info, Page.adopt(fds[0])
+        loop, sock = self._context.loop, socket.socket(fileno=fds[1])
+        self._budget = packets.Peer(loop, sock, _budget_decoder, self._on_reserve, lambda _: None)
+        if self._outdated:
+            self.drain("another worker loaded a different file")
+        if self.life.on_loaded(monotonic()):
+            for session in tuple(self.sessions.values()):
+                self._introduce_in_turn(session)
+        self._engine.on_loaded(self, loaded)
+
+    def _remove(self, session: SessionRecord) -> None:
+        if session.token:
+            self._control.send(c.Detach(session.id))
+        else:
+            self._forget(session)
+
+    def _introduce_in_turn(self, session: SessionRecord) -> None:
+        hold = session.client.hold(self._order.name)
+        if hold:
+            self._context.loop.call_later(hold, partial(self._introduce, session))
+        else:
+            self._introduce(session)
+
+    def _introduce(self, session: SessionRecord) -> None:
+        if session.id not in self.sessions:
+            return
+        try:
+            session.link, theirs = packets.pair()
+        except OSError as error:
+            self._forget(session)
+            session.refuse(LimitExceeded(f"the server cannot make a link: {error} (ulimit -n)"))
+            return
+        session.token = os.urandom(16).hex().encode()
+        client, who = session.client.id, session.client.who
+        attach = c.Attach(
+            session.id, client, who.uid, who.pid, session.guest, session.token, session.request
+        )
+        self._control.send(attach, theirs.detach())
+        self.life.on_work(monotonic())
+        self._act()
+
+    def _on_attached(self, session: SessionRecord, address: str) -> None:
+        assert self.info is not None and session.link is not None
+        config = self._order.engine
+        opened = Opened(
+            session.request.id,
+            self._order.name,
+            address,
+            session.token,
+            config.max_in_flight,
+            config.trust_named_segments,
+            self.info,
+        )
+        session.client.peer.send(opened, session.link.detach())
+        session.link, session.introduced = None, True
+
+    def _on_detached(self, session: SessionRecord, fault: str | None) -> None:
+        self._forget(session)
+        if not session.introduced:
+            session.refuse(LimitExceeded(f"the worker cannot take this session: {fault}"))
+        elif fault is not None:
+            session.client.peer.send(Lost([session.request.id], self._order.name, fault, False))
+
+    def _on_reserve(self, request: c.Reserve, fds: Sequence[int]) -> None:
+        assert self._budget is not None
+        verdict: str | None = "the session is closed"
+        if session := self.sessions.get(request.session):
+            verdict = self._context.memory.reserve(session, request.size, self._context.config)
+        if request.size > 0:
+            self._budget.send(c.Verdict(verdict))
+
+    def _forget(self, session: SessionRecord) -> None:
+        self._context.memory.reserve(session, -session.reserved, self._context.config)
+        session.drop_link()
+        session.on_client_gone, session.token = None, b""
+        session.client.sessions.discard(session)
+        del self.sessions[session.id]
+
+    def _hand_back_waiting(self) -> None:
+        """Sessions whose clients have not met this worker go to another, and never know."""
+        for session in tuple(self.sessions.values()):
+            if not session.introduced:
+                self._forget(session)
+                if not session.client.peer.closed:
+                    session.client.sessions.add(session)
+                    self._context.loop.post(partial(self._context.place, session))
+
+    def _announce(self, cause: str) -> bool:
+        """Tell each client, and say whether the death came in a request."""
+        running = self.page.running(bool(self.life.hang)) if self.page else Running(0, 0, 0)
+        culprit = self.sessions.get(running.session)
+        by_client: dict[ClientRecord, list[int]] = defaultdict(list)
+        for session in tuple(self.sessions.values()):
+            by_client[session.client].append(session.request.id)
+            self._forget(session)
+        for client, sessions in by_client.items():
+            lost = Lost(sessions, self._order.name, cause, died=True)
+            if culprit and culprit.client is client:
+                lost.running_session, lost.running_call = culprit.request.id, running.call
+                client.blame(self._order.name, first_request=not running.served)
+            client.peer.send(lost)
+        return culprit is not None
+
+
+def _cpu_waits(pid: int | None) -> dict[str, float]:
+    """Seconds on a run queue, by thread. Empty on a kernel without CONFIG_SCHED_INFO."""
+    waits = {}
+    with suppress(OSError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
+    return waits

@@ -1,0 +1,138 @@
+"""The rules of the server's record of a worker: events and the time go in."""
+
+from collections.abc import Callable, Mapping
+from enum import StrEnum, auto
+
+STACK_DUMP_TIME = 0.1
+STUCK_AFTER = 5.0
+
+
+class State(StrEnum):
+    LOADING = auto()
+    READY = auto()
+    LEAVING = auto()
+    KILLED = auto()
+    STUCK = auto()  # killed, and still there: usually inside a driver
+    GONE = auto()
+
+
+class Do(StrEnum):
+    PING = auto()  # a worker that is merely idle shows progress when it reads one
+    DRAIN = auto()
+    DUMP_STACK = auto()
+    KILL = auto()
+    REPORT_STUCK = auto()
+
+
+ALIVE = (State.LOADING, State.READY, State.LEAVING)
+
+Waits = Mapping[str, float]  # each thread's total wait for a CPU
+
+
+class RecordLife:
+    """The driver carries out what a method returns, and calls `on_time` at `wake_at`."""
+
+    def __init__(self, load_timeout: float, hang_timeout: float) -> None:
+        self.state = State.LOADING
+        self.ready_since: float | None = None
+        self.asked_to_leave = False
+        self.hang: str | None = None
+        self.wake_at: float | None = None
+        self._watchdog, self._hang_timeout = Watchdog(load_timeout), hang_timeout
+        self._doomed = False  # to be killed at `wake_at`
+        self._pinged = False
+
+    def on_work(self, now: float) -> None:
+        """It has something to do, and so can hang."""
+        if self.wake_at is None and self.state in ALIVE:
+            self.wake_at = now + self._watchdog.interval
+
+    def on_loaded(self, now: float) -> bool:
+        if self.state is not State.LOADING or self._doomed:
+            return False
+        self.state, self.ready_since, self.wake_at = State.READY, now, None
+        self._watchdog = Watchdog(self._hang_timeout)
+        return True
+
+    def on_unwanted(self, now: float) -> Do | None:
+        if self.state is State.LOADING:
+            self.asked_to_leave = True
+            return self._kill(now)
+        return Do.DRAIN if self.on_leaving(now) else None
+
+    def on_leaving(self, now: float) -> bool:
+        if self.state is not State.READY:
+            return False
+        self.state, self.asked_to_leave = State.LEAVING, True
+        self.on_work(now)
+        return True
+
+    def on_eof(self, now: float) -> None:
+        """The exit follows at once, unless the plugin has closed the socket."""
+        if self.state in ALIVE and not self._doomed:
+            self._doomed, self.wake_at = True, now + 1.0
+
+    def on_exit(self) -> None:
+        self.state, self.wake_at = State.GONE, None
+
+    def on_time(
+        self, now: float, has_sessions: bool, progress: int, waits: Callable[[], Waits]
+    ) -> Do | None:
+        self.wake_at, loaded = None, self.ready_since is not None
+        if self.state is State.KILLED:
+            self.state = State.STUCK
+            return Do.REPORT_STUCK
+        if self._doomed:
+            return self._kill(now)
+        if self.state is State.READY and not has_sessions:
+            self._watchdog = Watchdog(self._hang_timeout)
+            return None
+        self.on_work(now)
+        if self._watchdog.moved(progress):
+            self._pinged = False
+        elif loaded and not self._pinged:
+            self._pinged = True
+            return Do.PING
+        elif self._watchdog.hung(now, waits()):
+            setting = "hang_timeout" if loaded else "load_timeout"
+            self.hang = f"hung for {self._watchdog.limit:g} s ({setting})"
+            self._doomed, self.wake_at = True, now + STACK_DUMP_TIME
+            return Do.DUMP_STACK
+        return None
+
+    def _kill(self, now: float) -> Do:
+        self.state, self.wake_at = State.KILLED, now + STUCK_AFTER
+        return Do.KILL
+
+
+class Watchdog:
+    """Adds up the time for which a worker shows no progress, from samples.
+
+    Time that the worker spent waiting for a CPU does not count, so load cannot get it killed.
+    """
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self.interval = min(max(limit / 10, 0.01), 1.0)
+        self.stalled = 0.0
+        self._progress: int | None = None
+        self._time = 0.0
+        self._waits: Waits | None = None
+
+    def moved(self, progress: int) -> bool:
+        """Note the worker's progress mark, and say whether it has changed."""
+        if progress == self._progress:
+            return False
+        self._progress, self._waits, self.stalled = progress, None, 0.0
+        return True
+
+    def hung(self, now: float, waits: Waits) -> bool:
+        """Note a sample with no progress."""
+        if self._waits is not None:
+            before = self._waits
+            waited = max((wait - before.get(tid, 0) for tid, wait in waits.items()), default=0)
+            # The kernel books a wait when it ends, so one sample may be negative. And a long gap
+            # between samples means that we were stopped ourselves, perhaps along with the worker.
+            self.stalled += min(now - self._time, 3 * self.interval) - waited
+        self._time, self._waits = now, waits
+        return self.stalled >= self.limit

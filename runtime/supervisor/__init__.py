@@ -1,0 +1,1 @@
+"""The supervisor: the process that starts and reaps all the others."""

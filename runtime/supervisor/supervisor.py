@@ -1,0 +1,189 @@
+"""The supervisor: starts the server and the workers that it asks for, and reaps them.
+
+When the server dies, every worker is killed, and a new server starts once they are gone.
+"""
+
+import json
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from inferd.ipc import packets
+from inferd.ipc.loop import Loop
+from inferd.runtime import control as c
+from inferd.runtime import sockets
+from inferd.runtime.children import Child, describe_exit
+from inferd.runtime.log import log
+from inferd.runtime.sealed import SealedFile
+from inferd.runtime.supervisor.systemd import Notifier
+
+PING_INTERVAL = 5.0
+MISSED_PINGS = 3  # counted, not timed, so that a suspended machine wakes up unharmed
+STUCK_AFTER = 5.0  # a killed process that is still there after this long is stuck in the kernel
+STABLE_AFTER = 1.0
+
+
+class Supervisor:
+    def __init__(self, boot: c.Boot, ready_fd: int | None) -> None:
+        self.loop = Loop()
+        self._boot = boot
+        self._ready_fd = ready_fd
+        self._notifier = Notifier()
+        self._models: dict[str, SealedFile] = {}
+        self._server: Child | None = None
+        self._peer: packets.Peer | None = None
+        self._workers: dict[int, Child] = {}  # of the present server, by its numbers
+        self._dying: set[Child] = set()  # of earlier servers
+        self._up_since: float | None = None
+        self._ever_up = False
+        self._delay = 0.0
+        self._not_before = 0.0
+        self._unanswered = 0
+        self._status: int | None = None  # set once we are stopping
+        self._overdue = False
+
+    def run(self) -> int:
+        self._start_server()
+        self.loop.call_later(PING_INTERVAL, self._ping)
+        self._feed_watchdog()
+        while self._status is None or self._server or (self._dying and not self._overdue):
+            self.loop.turn()
+        return self._status
+
+    def reload(self) -> None:
+        if self._peer is not None and self._status is None:
+            self._peer.send(c.ReloadNow())
+
+    def stop(self) -> None:
+        if self._status is not None:
+            return
+        log.info("stopping")
+        self._notifier.send("STOPPING=1")
+        self._status = 0
+        if self._peer is not None:
+            self._peer.send(c.Drain("the service is stopping"))
+            self._signal_server(signal.SIGCONT)
+        timeout = self._boot.config.drain_timeout
+        self.loop.call_later(timeout, partial(self._signal_server, signal.SIGKILL))
+
+    def _start_server(self) -> None:
+        if self._status is not None or self._server is not None:
+            return
+        if monotonic() < self._not_before or (self._dying and not self._overdue):
+            return
+        sockets.sweep(Path(self._boot.folder))
+        ours, theirs = packets.pair()
+        with theirs:
+            self._server = Child(
+                self.loop, "inferd.runtime.server", "", theirs.fileno(), self._on_server_exit
+            )
+        self._unanswered, self._up_since = 0, None
+        self._peer = packets.Peer(
+            self.loop, ours, c.decoder(c.ToSupervisor), self._on_message, lambda _: None
+        )
+        for engine, model in self._models.items():
+            self._peer.send(c.Accepted(engine, model.sha256), os.dup(model.fd))
+        self._peer.send(self._boot)
+
+    def _signal_server(self, number: int) -> None:
+        if self._server is not None:
+            self._server.signal(number)
+
+    def _feed_watchdog(self) -> None:
+        if self._notifier.watchdog_interval:
+            self._notifier.send("WATCHDOG=1")
+            self.loop.call_later(self._notifier.watchdog_interval, self._feed_watchdog)
+
+    def _ping(self) -> None:
+        self.loop.call_later(PING_INTERVAL, self._ping)
+        if self._peer is None:
+            return
+        if self._unanswered >= MISSED_PINGS:
+            log.error("the server has missed %d pings; killing it", self._unanswered)
+            self._signal_server(signal.SIGKILL)
+        self._unanswered += 1
+        self._peer.send(c.Ping())
+
+    def _on_message(self, message: c.ToSupervisor, fds: Sequence[int]) -> None:
+        match message:
+            case c.Spawn():
+                self._spawn(message, fds[0])
+            case c.Signal() if message.child in self._workers:
+                self._workers[message.child].signal(message.number)
+            case c.Ping():
+                self._unanswered = 0
+            case c.Accepted():
+                self._drop_models([message.engine])
+                self._models[message.engine] = SealedFile(fds[0], message.sha256)
+            case c.Adopted():
+                self._boot.config = message.config
+                self._drop_models(message.stale)
+            case c.Up():
+                self._notifier.send("READY=1")
+                log.info("ready in %s", self._boot.folder)
+                self._up_since, self._ever_up = monotonic(), True
+                report(self._ready_fd, None)
+                self._ready_fd = None
+
+    def _drop_models(self, engines: list[str]) -> None:
+        packets.close_all(self._models.pop(name).fd for name in engines if name in self._models)
+
+    def _spawn(self, request: c.Spawn, control_fd: int) -> None:
+        peer, workers = self._peer, self._workers
+        assert peer is not None
+
+        def on_exit(code: int) -> None:
+            self._dying.discard(workers.pop(request.child))
+            peer.send(c.Exited(request.child, describe_exit(code)))
+            self._start_server()
+
+        try:
+            child = Child(self.loop, request.module, request.label, control_fd, on_exit)
+        except OSError as error:
+            peer.send(c.Exited(request.child, f"could not be started: {error.strerror}"))
+        else:
+            workers[request.child] = child
+            peer.send(c.Spawned(request.child, child.pid))
+        finally:
+            os.close(control_fd)
+
+    def _on_server_exit(self, code: int) -> None:
+        assert self._peer is not None
+        while self._peer.read():
+            pass
+        self._peer.close()
+        self._server = self._peer = None
+        for worker in self._workers.values():
+            worker.signal(signal.SIGKILL)
+            self._dying.add(worker)
+        self._workers, self._overdue = {}, False
+        self.loop.call_later(STUCK_AFTER, partial(self._give_up_on, set(self._dying)))
+        if self._status is not None:
+            return
+        log.error("the server %s", describe_exit(code))
+        if code > 0 and not self._ever_up:
+            report(self._ready_fd, f"the server {describe_exit(code)}; the log says why")
+            self._status = 1
+            return
+        # A server that never came up, or gave up by itself at once, is likely to do so again.
+        brief = self._up_since is None or (code > 0 and monotonic() - self._up_since < STABLE_AFTER)
+        self._delay = min(max(self._delay * 2, 0.02), 5.0) if brief else 0.0
+        self._not_before = monotonic() + self._delay
+        self._boot.restarts += 1
+        self.loop.call_later(self._delay, self._start_server)
+
+    def _give_up_on(self, killed: set[Child]) -> None:
+        for child in killed & self._dying:
+            log.error("worker %d was killed and has not exited; going on without it", child.pid)
+            self._overdue = True
+        self._start_server()
+
+
+def report(ready_fd: int | None, error: str | None) -> None:
+    if ready_fd is not None:
+        with suppress(BrokenPipeError), os.fdopen(ready_fd, "w") as stream:
+            print(json.dumps(error), file=stream)

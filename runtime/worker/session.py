@@ -1,0 +1,273 @@
+"""A session as its worker sees it: its queue, its pool, and the results that it has not freed.
+
+Nothing that arrives here is trusted. A bad call fails; a bad message ends the session.
+"""
+
+import itertools
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder
+
+from inferd.ipc import errors
+from inferd.ipc import messages as m
+from inferd.ipc.block import Block, Span, Spans, bytes_of, never_reuse
+from inferd.ipc.channel import Link
+from inferd.ipc.datainfo import Borrowed, DataInfo, Inline, spans_of
+from inferd.ipc.errors import InferdError
+from inferd.ipc.messages import MAX_INLINE, Call, Op, Ref, Reply
+from inferd.ipc.pool import Pool
+from inferd.ipc.segment import Segment
+from inferd.ipc.wire import MAX_SEGMENTS, Wire
+from inferd.runtime.control import Attach
+from inferd.runtime.page import Page
+from inferd.sdk.plugin import PluginSession, Request, Response
+
+_decode = Decoder(m.ToWorker).decode
+
+Answer = Spans | bytes | InferdError
+
+
+class Job(Struct, eq=False):
+    """A call that has been accepted."""
+
+    session: "Session"
+    call: Call
+    input: Borrowed
+    arrived: float
+
+
+class Watcher(Protocol):
+    """Sees each request of one session."""
+
+    @property
+    def behind(self) -> bool:
+        """Whether the session's queue must wait for it."""
+
+    def follow(self, order: m.Dump) -> None: ...
+
+    def begin(self, request: Request) -> Request:
+        """What the plugin gets in the request's place."""
+
+    def end(self, request: Request) -> None:
+        """The plugin has answered, and the reply is next."""
+
+
+class Events(Struct):
+    """Whom a session tells."""
+
+    on_job: Callable[[Job], None]
+    on_dump: Callable[["Session", m.Dump], None]
+    on_ended: Callable[["Session"], None]
+    on_segment: Callable[[Attach, int, int], Segment]  # maps a descriptor of a size, or raises
+    poke: Callable[[], None]  # asks for a call of `tidy` soon
+
+
+class Session:
+    """`transmit` is the send of a ZeroMQ session. Without it, the link is the channel."""
+
+    def __init__(
+        self,
+        order: Attach,
+        link_fd: int,
+        transmit: Callable[[bytes], None] | None,
+        pool: Pool,
+        page: Page,
+        max_in_flight: int,
+        events: Events,
+    ) -> None:
+        self.id = order.session
+        self.order = order
+        self.public = PluginSession(order.session, order.uid, order.pid)
+        self.queue: deque[Job] = deque()
+        self.running = 0
+        self.served = 0
+        self.prepared = False
+        self.ended = False  # no call is taken any more; the plugin may still hold some
+        self.fault: str | None = None
+        self.watcher: Watcher | None = None
+        self.lane = transmit is None
+        self.pool = pool
+        self.link = Link(link_fd, lambda fd, size: events.on_segment(order, fd, size))
+        self.wire = Wire(self.link, transmit or self.link.send, events.poke)
+        self._page, self._limit, self._events = page, max_in_flight, events
+        self._on_job = events.on_job
+        self._results: dict[int, Span] = {}
+        self._handles = itertools.count(1)
+        self._latest_id = 0
+        # A stream names the same memory in each call, and the codec remembers what lies there.
+        self._latest_payload: list[bytes | Ref] | None = None
+        self._latest_spans: Spans = ()
+
+    @property
+    def waits(self) -> bool:
+        return self.watcher is not None and self.watcher.behind
+
+    def stage(self, response: Response) -> Answer:
+        """Take a plugin's result over, copying what is not in the pool. Safe in any thread."""
+        if not isinstance(response, Response):
+            kind = type(response).__name__
+            raise errors.PluginError(f"the plugin answered with {kind}, not a Response")
+        result = response.result
+        if type(result) is Inline and result.raw:
+            return result.raw
+        if type(result) is bytes and len(result) <= MAX_INLINE:
+            return result
+        try:
+            spans = spans_of(result)
+        except errors.InvalidInput as error:  # which the client would take for its own mistake
+            text = f"the plugin's result cannot be sent: {error}; request.encode takes other values"
+            raise errors.PluginError(text) from None
+        inline = len(spans) == 1 and spans[0][2] <= MAX_INLINE
+        staged = bytes_of(spans[0]) if inline else tuple(map(self._own, spans))
+        if type(result) is DataInfo:
+            result.free()
+        return staged
+
+    def reply(self, call_id: int, answer: Answer) -> None:
+        if self.ended:
+            return
+        wire = self.wire
+        if type(answer) is bytes:
+            wire.send(Reply(call_id, [answer]))
+        elif isinstance(answer, InferdError):
+            wire.send(Reply(call_id, [], m.Failure.of(answer)))
+        elif isinstance(answer, tuple):
+            try:
+                wire.send(Reply(call_id, [self._hand_out(span) for span in answer]))
+            except errors.LimitExceeded as error:
+                self.end(str(error))
+        if wire.outbox and len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
+            self.end("its client does not read its replies")
+
+    def enqueue(self, job: Job) -> None:
+        queue, call = self.queue, job.call
+        if self.order.request.latest_only and call.op is Op.PROCESS:
+            for older in [each for each in queue if each.call.op is Op.PROCESS]:
+                self.drop(older, errors.Superseded("a newer request took this one's place"))
+        room = self._limit - len(queue) - self.running
+        if room <= 0 and (room < 0 or call.op is not Op.RELEASE):
+            self.reply(call.id, errors.QueueFull(f"max_in_flight is {self._limit}"))
+        elif not self.ended:
+            queue.append(job)
+            self._page.add_queued(1)
+
+    def dequeue(self, job: Job) -> None:
+        self.queue.remove(job)
+        self._page.add_queued(-1)
+
+    def drop(self, job: Job, error: InferdError) -> None:
+        self.dequeue(job)
+        self.reply(job.call.id, error)
+
+    def stop_writing(self) -> None:
+        """After a goodbye. A client between two calls wakes only for this."""
+        if not self.ended and self.wire.flush():
+            with suppress(OSError):
+                self.link.sock.shutdown(socket.SHUT_WR)
+
+    def end(self, fault: str | None = None) -> None:
+        if self.ended:
+            return
+        self.ended, self.fault = True, fault
+        self._page.add_queued(-len(self.queue))
+        self.queue.clear()
+        # The client may go on reading its results, and a plugin that holds a request may allocate.
+        self._free(list(self._results), reusable=False)
+        self._events.on_ended(self)
+
+    def close(self) -> None:
+        """Closing the link tells the client that none of its buffers is being read."""
+        self._latest_spans = ()
+        self.wire.close()
+        self.link.close()
+        self.pool.close()
+
+    def on_link(self) -> None:
+        try:
+            packet = self.link.receive()
+        except InferdError as error:
+            self.end(str(error))
+            return
+        if not packet:
+            if self.link.hung_up:
+                self.end()
+        elif self.lane:
+            self.on_packet(packet)
+        else:
+            self.end("a ZeroMQ session sent a message on its link")
+
+    def on_packet(self, packet: bytes) -> None:
+        try:
+            message = _decode(packet)
+            if type(message) is not Call:
+                self._on_other(message)
+                return
+            self._latest_id = message.id
+            if message.free:
+                self._free(message.free)
+            if message.payload == self._latest_payload or self._resolve(message):
+                self._on_job(Job(self, message, Borrowed(self._latest_spans), monotonic()))
+        except m.MALFORMED as error:
+            self.end(f"malformed message: {error}")
+        except InferdError as error:
+            self.end(str(error))
+
+    def _on_other(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Tidy():
+                self._free(message.free)
+                if message.retire:
+                    self._latest_payload, self._latest_spans = None, ()
+                    self.wire.forget(message.retire)
+            case m.Forsake():
+                self._free(message.free, reusable=False)
+            case m.Recall() if message.id != self._latest_id:  # it was not sent
+                self._free(message.free)
+                self.reply(message.id, errors.Cancelled("the call was cancelled"))
+            case m.Cancel() | m.Recall():
+                for job in [job for job in self.queue if job.call.id == message.id]:
+                    self.drop(job, errors.Cancelled("the call was cancelled"))
+            case m.Dump():
+                self._events.on_dump(self, message)
+
+    def _resolve(self, call: Call) -> bool:
+        """The blocks have no segment, so a plugin that sends them on copies them."""
+        spans: Spans = ()
+        try:
+            for part in call.payload or [b""]:
+                memory = memoryview(part) if isinstance(part, bytes) else self.wire.resolve(part)[0]
+                spans += ((Block(memory), 0, len(memory)),)
+        except errors.InvalidInput as error:
+            self.reply(call.id, error)
+            return False
+        self._latest_payload, self._latest_spans = call.payload, spans
+        return True
+
+    def _own(self, span: Span) -> Span:
+        block, start, length = span
+        if self.pool.owns(block):
+            return span
+        copy = self.pool.block(length)
+        copy.memory[:] = block.memory[start : start + length]
+        return copy, 0, length
+
+    def _hand_out(self, span: Span) -> bytes | Ref:
+        handle = next(self._handles)
+        self._results[handle] = span
+        self._page.add_results(1, span[2])
+        return self.wire.refer(span, handle)
+
+    def _free(self, handles: list[int], reusable: bool = True) -> None:
+        for handle in handles:
+            span = self._results.pop(handle, None)
+            if span is None:
+                raise errors.ProtocolError(f"result {handle} is not this session's to free")
+            self._page.add_results(-1, -span[2])
+            if not reusable:
+                never_reuse(span[0])

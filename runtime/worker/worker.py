@@ -1,0 +1,265 @@
+"""A worker's loop: take in everything that has arrived, run one call, and again."""
+
+import mmap
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from inferd.ipc.errors import DeadlineExceeded, LimitExceeded, LoadFailed
+from inferd.ipc.loop import Loop, Ticker
+from inferd.ipc.messages import Bye, Dump, EngineInfo, Op
+from inferd.ipc.packets import Peer
+from inferd.ipc.pool import Pool
+from inferd.ipc.segment import Segment
+from inferd.ipc.spin import BACK_TO_BACK, Spinner
+from inferd.ipc.wire import MAX_SEGMENTS
+from inferd.runtime import control as c
+from inferd.runtime.log import log
+from inferd.runtime.page import Page
+from inferd.runtime.sealed import stamp
+from inferd.runtime.worker.budget import Account, SessionBudget
+from inferd.runtime.worker.hooks import Hooks
+from inferd.runtime.worker.life import State, WorkerLife
+from inferd.runtime.worker.scheduler import Scheduler
+from inferd.runtime.worker.session import Events, Job, Session
+from inferd.sdk.plugin import Plugin
+
+if TYPE_CHECKING:
+    from inferd.runtime.worker.routing import Routing
+
+TICK = 0.5
+GOODBYE_TIME = 1.0
+RELAY_TIME = 0.02  # for libzmq's threads to deliver a goodbye
+MAX_MESSAGES = 1024  # to read between two calls, so that a flood cannot stop the work
+MAX_CLIENT_SEGMENTS = 4 * MAX_SEGMENTS  # that one client may have mapped in one worker
+
+_SERVING = State.SERVING
+
+
+class Worker:
+    def __init__(
+        self, control: socket.socket, order: c.Load, plugin: Plugin, info: EngineInfo
+    ) -> None:
+        self._order, self._config, self._info = order, order.engine, info
+        self._loop, self._page, self._account = Loop(), Page.create(), Account()
+        self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
+        self._hooks = Hooks(plugin, self._page, self._loop, self._on_answered)
+        self._scheduler: Scheduler[Session] = Scheduler()
+        self._sessions: dict[int, Session] = {}
+        poke = Ticker(self._loop, TICK, self._tidy).poke
+        self._events = Events(self._on_job, self._on_dump, self._on_ended, self._on_segment, poke)
+        self._routing: Routing | None = None
+        self._spinner = Spinner()
+        self._idle = False  # waiting with nothing to do, so that a call need not queue
+        self._polling = False  # whether calls come back to back, from a session that polls
+        self._latest_call = 0.0
+        self._unread: set[Callable[[], None]] = set()  # readers whose descriptor may not signal
+        self._accepting = True
+        self._has_limits = bool(order.engine.memory_limit or order.engine.idle_unload)
+        self._unheard: set[Session] = set()  # still there when the time for goodbyes was up
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if order.engine.memory_limit else 0
+        if self._statm and self._life.on_memory(self._private_memory()):
+            raise LoadFailed(f"right after loading, {self._life.reason}")
+        decoder = c.decoder(c.ToWorker)
+        self._control = Peer(self._loop, control, decoder, self._on_control, lambda _: sys.exit())
+        code = getattr(sys.modules.get(type(plugin).__module__), "__file__", None)
+        fds = os.dup(self._page.segment.fd), self._account.servers_end.detach()
+        self._control.send(c.Loaded(info, stamp(code or "")), *fds)
+
+    def run(self) -> None:
+        if self._config.idle_unload:
+            self._check_idle()
+        life, hooks, waiting = self._life, self._hooks, self._scheduler.waiting
+        turn, poll, unread = self._loop.turn, self._loop.poll, self._unread
+        while life.state is _SERVING or not self._has_left():
+            if waiting and len(hooks.held) < hooks.concurrency:
+                self._run_next()
+                self._loop.run_timers()
+            elif not unread:
+                self._idle = not hooks.held
+                if self._polling:
+                    self._polling = False
+                    self._spinner.wait(poll, turn)
+                    self._loop.run_timers()
+                else:
+                    turn()
+                self._idle = False
+            if unread or poll():
+                self._take_in()
+        hooks.unload()
+
+    def _take_in(self) -> None:
+        """Priorities, cancels and newer frames can only count if they have been read."""
+        for _ in range(MAX_MESSAGES):
+            if self._unread:
+                self._unread.pop()()
+            elif not self._loop.poll():
+                return
+
+    def _on_job(self, job: Job) -> None:
+        idle, self._idle = self._idle, False
+        session = job.session
+        if idle and self._accepting and not session.watcher and job.arrived < job.call.deadline:
+            self._run(job)
+        elif self._accepting:
+            session.enqueue(job)
+            self._schedule(session)
+        elif self._life.state is State.SAID_GOODBYE and not (session.lane or session.prepared):
+            # The goodbye is this call's answer, and ZeroMQ drops one to a client that has yet to
+            # connect.
+            session.wire.send(Bye(self._life.reason))
+
+    def _run(self, job: Job) -> None:
+        self._hooks.run(job)
+        if job.arrived - self._latest_call < BACK_TO_BACK:
+            self._polling = job.session.order.request.poll
+        self._latest_call = job.arrived
+        if self._has_limits:
+            self._after_work(job.session)
+
+    def _run_next(self) -> None:
+        session = self._scheduler.pop()
+        if session.ended:
+            self._close(session)
+        elif session.queue and not session.waits and self._life.starts_calls:
+            job = session.queue[0]
+            if session.running and job.call.op is Op.RELEASE:
+                return  # `_on_answered` brings the session back
+            if job.call.deadline < monotonic():
+                session.drop(job, DeadlineExceeded("the deadline passed while the call was queued"))
+            else:
+                session.dequeue(job)
+                self._run(job)
+            self._schedule(session)
+
+    def _schedule(self, session: Session) -> None:
+        if session.queue or session.ended:
+            self._scheduler.add(session, session.order.request.priority)
+
+    def _on_answered(self, session: Session) -> None:
+        self._schedule(session)
+        self._after_work(session)
+
+    def _after_work(self, session: Session) -> None:
+        self._life.last_used = monotonic()
+        # Every worker serves a request, or a session that is too big once prepared would get none.
+        if self._statm and session.served and self._life.on_memory(self._private_memory()):
+            self._control.send(c.Leaving(self._life.reason, idle=False))
+
+    def _private_memory(self) -> int:
+        _, resident, shared = map(int, os.pread(self._statm, 128, 0).split()[:3])
+        return (resident - shared) * mmap.PAGESIZE
+
+    def _check_idle(self) -> None:
+        sessions, now = self._sessions.values(), monotonic()
+        has_state = bool(sessions) and not self._info.stateless
+        under_way = any(session.waits or not session.prepared for session in sessions)
+        in_use = has_state or under_way or bool(self._hooks.held or self._scheduler.waiting)
+        if self._life.on_idle_check(now, in_use):
+            self._control.send(c.Leaving(self._life.reason, idle=True))
+        elif self._life.state is _SERVING:
+            self._loop.call_later(self._life.idle_at - now, self._check_idle)
+
+    def _has_left(self) -> bool:
+        self._accepting = False  # only now, so that calls sent before the order to drain got in
+        if not (self._hooks.held or self._scheduler.waiting) and self._life.on_no_work():
+            for session in self._sessions.values():
+                session.wire.send(Bye(self._life.reason))
+                self._loop.call_later(0 if session.lane else RELAY_TIME, session.stop_writing)
+            self._loop.call_later(GOODBYE_TIME, self._end_all)
+        return self._life.state is State.SAID_GOODBYE and not self._sessions
+
+    def _end_all(self) -> None:
+        """These may have missed the goodbye, so the server tells them of the exit as of a death."""
+        self._unheard = {session for session in self._sessions.values() if not session.ended}
+        for session in self._unheard:
+            session.end()
+
+    def _tidy(self) -> bool:
+        now, more = monotonic(), False
+        for session in self._sessions.values():
+            if not session.ended:
+                more |= session.pool.trim(now)
+                more |= not session.wire.tidy()
+        return more
+
+    def _on_control(self, message: c.ToWorker, fds: Sequence[int]) -> None:
+        match message:
+            case c.Attach() if self._life.state is _SERVING:
+                self._attach(message, fds[0])
+            case c.Attach():  # the server gives the session to another worker
+                os.close(fds[0])
+            case c.Detach() if message.session in self._sessions:
+                self._sessions[message.session].end()
+            case c.Ping() if not self._hooks.held:
+                self._page.show_progress()
+            case c.Drain():
+                self._life.on_drain(message.reason)
+
+    def _attach(self, order: c.Attach, link_fd: int) -> None:
+        address, transmit = "", None
+        try:
+            if order.request.channel == "zmq":
+                address, transmit = self._route().admit(order.token, order.guest)
+        except Exception as error:
+            os.close(link_fd)
+            self._control.send(c.Detached(order.session, str(error)))
+            return
+        pool = Pool(SessionBudget(self._account, order.session), self._events.poke)
+        limit = self._config.max_in_flight
+        session = Session(order, link_fd, transmit, pool, self._page, limit, self._events)
+        self._sessions[session.id] = session
+        self._loop.watch(link_fd, session.on_link)
+        if transmit is not None:
+            self._route().receivers[order.token] = session.on_packet
+        self._control.send(c.Attached(session.id, address))
+
+    def _route(self) -> "Routing":
+        if self._routing is None:
+            from inferd.runtime.worker.routing import Routing  # the lane does not load libzmq
+
+            self._routing = Routing(self._loop, self._order, self._unread)
+        return self._routing
+
+    def _on_segment(self, order: c.Attach, fd: int, size: int) -> Segment:
+        siblings = (each for each in self._sessions.values() if each.order.client == order.client)
+        if sum(len(each.link.segments) for each in siblings) >= MAX_CLIENT_SEGMENTS:
+            os.close(fd)
+            raise LimitExceeded(
+                f"a client can share at most {MAX_CLIENT_SEGMENTS} segments with one worker"
+            )
+        segment = Segment.adopt(fd, size, self._config.trust_named_segments)
+        segment.close_fd()
+        return segment
+
+    def _on_dump(self, session: Session, order: Dump) -> None:
+        if session.watcher is None:
+            from inferd.runtime.worker.dumps import Dumper
+
+            resume = partial(self._schedule, session)
+            session.watcher = Dumper(session, self._config, self._loop, resume)
+        session.watcher.follow(order)
+
+    def _on_ended(self, session: Session) -> None:
+        if session.fault:
+            log.warning("dropping a session of client %d: %s", session.order.pid, session.fault)
+        self._loop.unwatch(session.link.fd)
+        if self._routing is not None:
+            self._routing.receivers.pop(session.order.token, None)
+        self._schedule(session)
+
+    def _close(self, session: Session) -> None:
+        if session.running or session.id not in self._sessions:
+            return
+        if session.prepared:
+            self._hooks.release(session)
+        del self._sessions[session.id]
+        if session not in self._unheard:
+            self._control.send(c.Detached(session.id, session.fault))
+        session.watcher = None
+        session.close()
+        self._life.last_used = monotonic()

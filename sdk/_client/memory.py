@@ -1,0 +1,162 @@
+"""A client's pool, its streams' slots, and its list of live buffers."""
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from inferd.ipc import named
+from inferd.ipc.block import Block, Span, Spans, span_of
+from inferd.ipc.codec import form_of, layout_for
+from inferd.ipc.datainfo import DataInfo
+from inferd.ipc.errors import LimitExceeded
+from inferd.ipc.messages import MAX_INLINE, BufferCount
+from inferd.ipc.pool import Pool, Quota
+from inferd.sdk._client.call import Result
+
+Kind = Literal["allocated", "named", "result"]
+
+
+class BufferInfo(NamedTuple):
+    """A live buffer. `origin` is the file and line that asked for it, if the client traces."""
+
+    kind: Kind
+    length: int
+    origin: str | None
+
+
+class Slot(Struct):
+    """Shared memory that has the header for arrays of these forms, and views to fill."""
+
+    forms: list[Any]
+    views: tuple[NDArray[Any], ...]
+    spans: Spans
+    used: bool = True
+
+
+class Memory:
+    def __init__(
+        self, quota: int, trace: bool, poke: Callable[[], None], poke_idle: Callable[[], None]
+    ) -> None:
+        self.pool = Pool(Quota(quota), poke)
+        self.trace = trace
+        #: Each session's latest. A call takes it out, and puts it back only if it was answered.
+        self.slots: dict[int, Slot | None] = {}
+        self._poke_idle = poke_idle
+        self._ledger: dict[weakref.ref[Block], tuple[Kind, str | None]] = {}
+        self._strike = self._ledger.pop
+
+    def fill_slot(self, key: int, values: Sequence[Any]) -> Slot | None:
+        """A slot with the values, if they are a few arrays that must be copied anyway."""
+        try:
+            forms = [*map(form_of, values)]
+            for value in values:
+                if value.base is not None and span_of(value):
+                    return None
+        except AttributeError:
+            return None
+        slot = self.slots.pop(key, None)
+        if slot is None or slot.forms != forms:
+            del slot  # so that its memory can serve
+            if (layout := layout_for(*forms)) is None:
+                return None
+            block = self._allocate(layout.length)
+            slot = Slot(forms, layout.prepare(block.memory), ((block, 0, layout.length),))
+        for view, value in zip(slot.views, values):  # noqa: B905
+            view[...] = value
+        slot.used = True
+        self._poke_idle()
+        return slot
+
+    def drop_idle_slots(self) -> bool:
+        """Those that were not used since the last time. Says whether any are left."""
+        for key, slot in tuple(self.slots.items()):
+            if slot is not None and slot.used:
+                slot.used = False
+            else:
+                self.slots.pop(key, None)
+        return bool(self.slots)
+
+    def block(self, length: int) -> Block:
+        block = self._allocate(length)
+        self.record(block, "allocated", self.origin())
+        return block
+
+    def result(self, result: Result, origin: str | None, must_free: bool = True) -> DataInfo:
+        if isinstance(result, bytes):
+            result = ((Block(memoryview(result)), 0, len(result)),)
+        for block, _, _ in result:
+            self.record(block, "result", origin)
+        return DataInfo(result, must_free)
+
+    def origin(self) -> str | None:
+        """If the client traces, the innermost line outside the SDK."""
+        if not self.trace:
+            return None
+        frame = sys._getframe(1)
+        ours = ("inferd.sdk", "inferd.ipc")
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
+            frame = frame.f_back
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+    def record(self, block: Block, kind: Kind, origin: str | None) -> None:
+        self._ledger[weakref.ref(block, self._strike)] = (kind, origin)
+
+    def buffers(self) -> list[BufferInfo]:
+        return [BufferInfo(kind, len(block.memory), origin) for block, kind, origin in self._live()]
+
+    def close(self, why: str) -> None:
+        self.pool.close(why)
+        self.slots.clear()
+
+    def count(self) -> BufferCount:
+        lengths = [
+            len(block.memory)
+            for block, kind, _ in self._live()
+            if kind != "result" or block.segment is None
+        ]
+        return BufferCount(len(lengths), sum(lengths))
+
+    def stage(self, spans: Spans, trust_named: bool) -> Spans:
+        """What to send for `spans`: the same memory where a worker may read it, or else a copy."""
+        segment = spans[0][0].segment
+        if len(spans) == 1 and segment is not None and segment.name is None:
+            return spans
+        first = self._stage(spans[0], MAX_INLINE, trust_named)
+        return (first, *[self._stage(span, 0, trust_named) for span in spans[1:]])
+
+    def _allocate(self, length: int) -> Block:
+        try:
+            return self.pool.block(length)
+        except LimitExceeded:
+            self.slots.clear()
+            return self.pool.block(length)
+
+    def _live(self) -> list[tuple[Block, Kind, str | None]]:
+        entries = self._ledger.copy().items()
+        return [(block, *entry) for ref, entry in entries if (block := ref()) is not None]
+
+    def _stage(self, span: Span, inline: int, trust_named: bool) -> Span:
+        block, start, length = span
+        segment = block.segment
+        if segment is None:
+            if length <= inline:
+                return span if type(block.memory.obj) is bytes else private_copy(span)
+        elif segment.name is None:
+            return span
+        elif trust_named:
+            named.check_size(segment)
+            return span
+        copy = self._allocate(length)
+        named.copy_out(copy.memory, block, start)
+        return copy, 0, length
+
+
+def private_copy(span: Span) -> Span:
+    block, start, length = span
+    copy = memoryview(bytearray(length))
+    named.copy_out(copy, block, start)
+    return Block(copy), 0, length

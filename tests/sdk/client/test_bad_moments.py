@@ -1,0 +1,138 @@
+"""Closing, forking, interrupting and replacing, each when it is least welcome."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from inferd.sdk import Client, Service, ServiceDead, WorkerDied
+from tests.support import is_gone, wait_until
+from tests.support.rig import answer, config, engine_status, script, submit
+
+BIG = 100_000
+LIMIT = 60_000_000
+
+
+@pytest.fixture(scope="module")
+def service():
+    engines = {"rig": {"memory_limit": LIMIT}, "threaded": {"plugin": "threaded"}}
+    with Service(config=config({"max_client_sessions": 4}, **engines)) as service:
+        yield service
+
+
+def test_a_result_outlives_a_session_that_closed_while_the_plugin_held_a_request(client, gate):
+    session = client.prepare("threaded", channel="lane")
+    kept = session.infer("echo", np.ones(BIG, "uint8"))
+    gate.hold(session, then=np.zeros(BIG, "uint8"))
+    session.close(timeout=0)
+    wait_until(lambda: not engine_status(client, "threaded")["workers"][0]["buffers"]["live"])
+    gate.open()
+    wait_until(lambda: not engine_status(client, "threaded")["sessions"])
+    assert kept.all()
+
+
+def test_a_forked_child_never_sees_later_data_in_its_arrays(service):
+    code = """
+import time
+import numpy as np
+with Client(dir) as client, client.prepare("rig", channel="lane") as session:
+    result, frame = session.infer("echo", np.ones(9999)), client.empty(9999)
+    frame[:] = 1
+    readable, writable = os.pipe()
+    if not (child := os.fork()):
+        os.read(readable, 1)
+        print(result.all(), frame.all())
+        os._exit(0)
+    del result, frame
+    for _ in range(2):
+        session.infer("echo", np.zeros(9999))
+    os.write(writable, b"x")
+    os.waitpid(child, 0)
+    while client.buffers():
+        time.sleep(0.005)
+    print("returned")
+"""
+    with script(code, service.dir) as parent:
+        assert parent.stdout.read() == "True True\nreturned\n"
+
+
+def test_interrupts_at_any_moment_leave_a_session_whole(service, channel):
+    code = """
+import random, signal
+
+def interrupt(number, frame):
+    while frame and frame.f_code.co_name != "call":
+        frame = frame.f_back
+    if frame:
+        raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
+with Client(dir) as client, client.prepare("rig", channel=sys.argv[2]) as session:
+    with client.encode("pid") as request:
+        for number in range(100):
+            try:
+                while True:
+                    if not signal.getitimer(signal.ITIMER_REAL)[0]:
+                        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+                    session.process(request).free()
+            except KeyboardInterrupt:
+                assert session.infer("echo", number) == number
+        print(request.wait_returned(10))
+"""
+    with script(code, service.dir, channel) as caller:
+        assert caller.stdout.read() == "True\n"
+
+
+def test_sessions_that_gave_up_on_an_absent_service_are_not_opened_later(service, tmp_path):
+    with Client(tmp_path / "later") as client:
+        for _ in range(50):
+            with pytest.raises(ServiceDead):
+                client.prepare("rig", timeout=0)
+        (tmp_path / "later").symlink_to(service.dir)
+        assert client.prepare("rig").infer("echo", 1) == 1
+
+
+@pytest.mark.parametrize("fate", ["killed", "leaving", "left"])
+def test_a_client_that_is_slow_to_meet_its_worker_gets_the_next(service, client, fate):
+    code = """
+with Client(dir) as client, client.prepare("rig", timeout=10) as session:
+    print(session.infer("echo", "served"))
+"""
+    session = client.prepare("rig", channel="lane")
+    worker = psutil.Process(session.infer("pid"))
+    worker.suspend()
+    with script(code, service.dir) as slow:
+        wait_until(lambda: engine_status(client, "rig")["sessions"] == 2)
+        slow.send_signal(signal.SIGSTOP)
+        worker.resume()
+        client.prepare("rig", channel="lane").close()  # so the slow one has its introduction too
+        if fate == "killed":
+            worker.kill()
+        else:
+            session.infer("leak", LIMIT)
+        if fate != "leaving":
+            wait_until(lambda: is_gone(worker))
+            session.infer("pid")
+        slow.send_signal(signal.SIGCONT)
+        assert slow.stdout.read() == "served\n"
+
+
+def test_closing_waits_for_calls_that_move_to_another_worker(client, gate):
+    session = client.prepare("rig", channel="lane")
+    worker = session.infer("pid")
+    fatal, queued = gate.hold(session), submit(session, "echo", "served")
+    with ThreadPoolExecutor(1) as pool:
+        closing = pool.submit(session.close)
+        wait_until(lambda: len(session._rules.calls) == 3)
+        os.kill(worker, signal.SIGKILL)
+        closing.result()
+    assert isinstance(fatal.exception(), WorkerDied)
+    assert answer(queued) == "served"
+
+
+def test_a_session_that_outgrows_the_memory_limit_as_it_is_prepared_is_served(client):
+    with client.prepare("rig", b"hoard", channel="lane") as session:
+        assert session.infer("echo", "served", timeout=10) == "served"
