@@ -89,6 +89,7 @@ class Op(IntEnum):
     SET_OPTION = 2
     GET_OPTION = 3
     RELEASE = 4
+    RESET = 5
 
 
 class Ref(Message):

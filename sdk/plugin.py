@@ -231,6 +231,11 @@ class Plugin(Component):
     def release(self, session: PluginSession, data: DataInfo, is_full_unload: bool) -> None:
         """End a session, also one whose client died. `is_full_unload` marks the worker's last."""
 
+    def reset(self, session: PluginSession) -> None:
+        """Start the session's own state afresh. Its options stay. Its models are reset for it."""
+        if not self.stateless:
+            raise InvalidInput(f"plugin {self.declaration.name!r} cannot reset a session")
+
     def sync_process(self, request: Request) -> Response:
         raise NotImplementedError
 

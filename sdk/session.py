@@ -12,7 +12,7 @@ from typing import Any, Self
 from inferd.ipc.block import Spans
 from inferd.ipc.codec import InlineDecoder, decode, encode_spans
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
-from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
+from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, StateLost
 from inferd.ipc.messages import EngineInfo, Op, TensorSpec
 from inferd.sdk._client.call import Outcome, Result
 from inferd.sdk._client.callbacks import ResultFuture, interrupted
@@ -138,6 +138,11 @@ class Session:
         self._memory.slots[self._key] = slot
         values = self._inline(result) if type(result) is bytes else self._decode(result)
         return values[0] if len(values) == 1 else values
+
+    def reset(self, timeout: float | None = None) -> None:
+        """Start this session's state afresh, after the calls in flight. Its options stay."""
+        with suppress(StateLost):  # which leaves it as fresh
+            self._call(Op.RESET, 0, spans_of(b""), timeout)
 
     def set_option(self, option: int | str, data: Data = b"", timeout: float | None = None) -> None:
         """Set an option of this session. Its last value is set again on every new worker."""

@@ -117,20 +117,20 @@ class BackendChoice:
             self._pass_over(describe(error))
 
     def _score(self, node: Node) -> Assignment:
-        each = Assignment(node, {}, {})
+        scored = Assignment(node, {}, {})
         if node.custom and node.operator in self.layers:
-            each.scores[LAYERS] = LAYERS_SCORE
+            scored.scores[LAYERS] = LAYERS_SCORE
         for name, backend in list(self.backends.items()):
             try:
                 if (score := backend.score(node, self._target)) is not None:
-                    each.scores[name] = int(score)
+                    scored.scores[name] = int(score)
             except Exception as error:
                 del self.backends[name]
                 self._pass_over(f"the backend {name!r} cannot score: {describe(error)}")
-        for name in each.scores:
+        for name in scored.scores:
             if override := self._heuristics.override(name, node):
-                each.overrides[name], each.scores[name] = override
-        return each
+                scored.overrides[name], scored.scores[name] = override
+        return scored
 
     def _best(self, group: Sequence[Assignment], whole: bool) -> str:
         """A tie goes to a layers plugin, then to a built-in backend."""

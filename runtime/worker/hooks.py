@@ -1,29 +1,37 @@
 """The one place that calls a plugin's hooks. It keeps the status page true while they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
 from inferd.ipc.loop import Loop
-from inferd.ipc.messages import Op, sendable
+from inferd.ipc.messages import EngineInfo, Op, sendable
 from inferd.runtime.log import log
 from inferd.runtime.page import Page
 from inferd.runtime.worker.session import Answer, Job, Session
-from inferd.sdk.plugin import Plugin, Request, Response
+from inferd.sdk.plugin import Model, Plugin, Request, Response
+
+
+class LoadedPlugin(NamedTuple):
+    plugin: Plugin
+    info: EngineInfo
+    models: Sequence[Model]  # those that it has opened
 
 
 class Hooks:
     """`on_answered` hears of each answer of an asynchronous plugin."""
 
     def __init__(
-        self, plugin: Plugin, page: Page, loop: Loop, on_answered: Callable[[Session], None]
+        self, loaded: LoadedPlugin, page: Page, loop: Loop, on_answered: Callable[[Session], None]
     ) -> None:
+        plugin, self._models = loaded.plugin, loaded.models
         self.held: dict[Job, None] = {}  # by an asynchronous plugin, oldest first
         self.concurrency = max(plugin.concurrency, 1)
         self._plugin, self._page, self._loop, self._on_answered = plugin, page, loop, on_answered
-        self._asynchronous = type(plugin).async_process is not Plugin.async_process
+        self._asynchronous = loaded.info.asynchronous
         self._prepared: set[Session] = set()
 
     def run(self, job: Job) -> None:
@@ -82,6 +90,10 @@ class Hooks:
             result = plugin.prepare(session.public, job.input)
             session.prepared = True
             self._prepared.add(session)
+        elif call.op is Op.RESET:
+            plugin.reset(session.public)
+            for model in self._models:
+                model.forget(session.public)
         elif call.op is Op.SET_OPTION:
             plugin.set_option(session.public, call.option, job.input)
         elif call.op is Op.GET_OPTION:

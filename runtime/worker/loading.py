@@ -14,8 +14,9 @@ from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo, TensorSpec, pack
 from inferd.runtime import sealed
 from inferd.runtime.config.tables import check_table
-from inferd.runtime.control import Accepted, Load
+from inferd.runtime.control import Accepted, Load, Loaded
 from inferd.runtime.loader.registry import Registry
+from inferd.runtime.worker.hooks import LoadedPlugin
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin
 
@@ -53,13 +54,16 @@ def load_worker(control: socket.socket, order: Load, fds: Sequence[int]) -> Work
     model_fd, sha256 = fds[0] if fds else None, None
     if model_fd is None and order.engine.model is not None:
         model_fd, sha256 = take_model(order.engine.model, order.service.plugin_path)
-    plugin, info = load_plugin(order, None if model_fd is None else sealed.path_of(model_fd))
+    loaded = load_plugin(order, None if model_fd is None else sealed.path_of(model_fd))
     if model_fd is not None and sha256 is not None:
         packets.send(control, pack(Accepted(order.name, sha256)), [model_fd])
-    return Worker(control, order, plugin, info)
+    worker = Worker(control, order, loaded)
+    code = getattr(sys.modules.get(type(loaded.plugin).__module__), "__file__", None)
+    worker.announce(Loaded(loaded.info, sealed.stamp(code or "")))
+    return worker
 
 
-def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
+def load_plugin(order: Load, model: Path | None) -> LoadedPlugin:
     engine, base, cache_dir = order.engine, Path(order.base), order.service.cache_dir
     registry = _registry(*order.service.plugin_path)
     cls = registry.plugin(Plugin, engine.plugin, engine.version)
@@ -95,7 +99,7 @@ def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
     )
     if not isinstance(plugin.concurrency, int):
         raise LoadFailed(f"the plugin's concurrency must be an integer, not {plugin.concurrency!r}")
-    return plugin, EngineInfo(
+    info = EngineInfo(
         plugin=cls.declaration.name,
         version=cls.declaration.version,
         stateless=bool(plugin.stateless) and not any(each.stateful for each in models),
@@ -104,6 +108,7 @@ def load_plugin(order: Load, model: Path | None) -> tuple[Plugin, EngineInfo]:
         outputs=_checked(plugin.outputs),
         backend=models[0].backend if models else "",
     )
+    return LoadedPlugin(plugin, info, models)
 
 
 def _checked(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:

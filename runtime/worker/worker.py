@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from inferd.ipc.errors import DeadlineExceeded, LimitExceeded, LoadFailed
 from inferd.ipc.loop import Loop, Ticker
-from inferd.ipc.messages import Bye, Dump, EngineInfo, Op
+from inferd.ipc.messages import Bye, Dump, Op
 from inferd.ipc.packets import Peer
 from inferd.ipc.pool import Pool
 from inferd.ipc.segment import Segment
@@ -20,13 +20,11 @@ from inferd.ipc.wire import MAX_SEGMENTS
 from inferd.runtime import control as c
 from inferd.runtime.log import log
 from inferd.runtime.page import Page
-from inferd.runtime.sealed import stamp
 from inferd.runtime.worker.budget import Account, SessionBudget
-from inferd.runtime.worker.hooks import Hooks
+from inferd.runtime.worker.hooks import Hooks, LoadedPlugin
 from inferd.runtime.worker.life import State, WorkerLife
 from inferd.runtime.worker.scheduler import Scheduler
 from inferd.runtime.worker.session import Events, Job, Session
-from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
     from inferd.runtime.worker.routing import Routing
@@ -41,13 +39,11 @@ _SERVING = State.SERVING
 
 
 class Worker:
-    def __init__(
-        self, control: socket.socket, order: c.Load, plugin: Plugin, info: EngineInfo
-    ) -> None:
-        self._order, self._config, self._info = order, order.engine, info
+    def __init__(self, control: socket.socket, order: c.Load, loaded: LoadedPlugin) -> None:
+        self._order, self._config, self._info = order, order.engine, loaded.info
         self._loop, self._page, self._account = Loop(), Page.create(), Account()
         self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
-        self._hooks = Hooks(plugin, self._page, self._loop, self._on_answered)
+        self._hooks = Hooks(loaded, self._page, self._loop, self._on_answered)
         self._scheduler: Scheduler[Session] = Scheduler()
         self._sessions: dict[int, Session] = {}
         poke = Ticker(self._loop, TICK, self._tidy).poke
@@ -66,9 +62,11 @@ class Worker:
             raise LoadFailed(f"right after loading, {self._life.reason}")
         decoder = c.decoder(c.ToWorker)
         self._control = Peer(self._loop, control, decoder, self._on_control, lambda _: sys.exit())
-        code = getattr(sys.modules.get(type(plugin).__module__), "__file__", None)
+
+    def announce(self, loaded: c.Loaded) -> None:
+        """Tell the server that sessions may come."""
         fds = os.dup(self._page.segment.fd), self._account.servers_end.detach()
-        self._control.send(c.Loaded(info, stamp(code or "")), *fds)
+        self._control.send(loaded, *fds)
 
     def run(self) -> None:
         if self._config.idle_unload:
@@ -127,7 +125,7 @@ class Worker:
             self._close(session)
         elif session.queue and not session.waits and self._life.starts_calls:
             job = session.queue[0]
-            if session.running and job.call.op is Op.RELEASE:
+            if session.running and job.call.op in (Op.RELEASE, Op.RESET):
                 return  # `_on_answered` brings the session back
             if job.call.deadline < monotonic():
                 session.drop(job, DeadlineExceeded("the deadline passed while the call was queued"))
