@@ -132,6 +132,11 @@ class Model(Protocol):
         """Drop the session's state. Otherwise that happens some time after the session ends."""
 
 
+class ModelOpener(Protocol):
+    def __call__(self, name: str | None = None, /) -> Model:
+        """Open the engine's `model`, or the one with this name in its `models`."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What `load` is told about its engine."""
@@ -145,8 +150,9 @@ class Context:
     folder: Path  # where relative paths in the configuration start
     cache_dir: Path | None
     service_dir: Path  # for a plugin that is itself a client of another engine
-    open_model: Callable[[], Model]
+    open_model: ModelOpener
     find: Finder  # gives a plugin of another kind
+    max_batch: int = 1  # the most requests that `batch_process` gets at once
 
 
 @dataclass(eq=False)
@@ -237,6 +243,14 @@ class Plugin(Component):
             raise InvalidInput(f"plugin {self.declaration.name!r} cannot reset a session")
 
     def sync_process(self, request: Request) -> Response:
+        raise NotImplementedError
+
+    def batch_process(self, requests: Sequence[Request]) -> Sequence[Response | Exception]:
+        """Answer several queued requests at once, in order, each as `sync_process` would.
+
+        It is called only if the engine sets `max_batch`. If it raises, each request goes to
+        `sync_process` alone.
+        """
         raise NotImplementedError
 
     def async_process(self, request: Request, callback: Callback) -> None:

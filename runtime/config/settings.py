@@ -1,6 +1,6 @@
 """Every setting, declared once. The reference in the manual is generated from these."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -26,6 +26,31 @@ class EngineConfig(Struct, kw_only=True):
     )
     version: Annotated[int | None, _doc("The plugin's version, if several are installed.")] = None
     model: Annotated[str | None, _doc("The model file.")] = None
+    models: Annotated[
+        dict[str, str], _doc("Further model files, by the names that the plugin opens them with.")
+    ] = {}
+    signature: Annotated[
+        str | None, _doc("The TFLite signature to serve. The default is `serving_default`.")
+    ] = None
+    state: Annotated[
+        Literal["keep", "reset"] | None,
+        _doc("Whether a model's variables outlive a request. By default the model decides."),
+    ] = None
+    feedback: Annotated[
+        dict[str, str], _doc("Outputs, each with the input that it becomes in the next request.")
+    ] = {}
+    providers: Annotated[
+        tuple[str, ...], _doc("ONNX Runtime's execution providers, the preferred one first.")
+    ] = ()
+    provider_options: Annotated[
+        dict[str, dict[str, str | int | float | bool]], _doc("Their settings, by provider.")
+    ] = {}
+    session_options: Annotated[
+        dict[str, str | int | float | bool], _doc("ONNX Runtime's session options.")
+    ] = {}
+    max_batch: Annotated[
+        int, _doc("Run up to this many requests that are already queued as one.", ge=1, le=1024)
+    ] = 1
     device: Annotated[str, _doc("Where the model runs.")] = "cpu"
     accelerator: Annotated[
         str | None, _doc('The Ethos-U configuration to compile for, such as "ethos-u65-256".')

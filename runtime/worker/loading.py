@@ -73,10 +73,10 @@ def load_plugin(order: Load, model: Path | None) -> LoadedPlugin:
         options = check_table(options, cls.Options, f"engines.{order.name}.options", base)
     models: list[Model] = []
 
-    def open_model() -> Model:
+    def open_model(name: str | None = None) -> Model:
         from inferd.runtime.model.opening import open_model  # a plugin with no model does without
 
-        if model is None:
+        if model is None or name is not None:
             raise LoadFailed(f"plugin {engine.plugin!r} needs the engine to name a `model`")
         models.append(open_model(order, model, registry))
         return models[-1]
@@ -95,6 +95,7 @@ def load_plugin(order: Load, model: Path | None) -> LoadedPlugin:
             service_dir=Path(order.folder),
             open_model=open_model,
             find=registry.find,
+            max_batch=engine.max_batch,
         )
     )
     if not isinstance(plugin.concurrency, int):
