@@ -133,8 +133,12 @@ class Model(Protocol):
 
 
 class ModelOpener(Protocol):
-    def __call__(self, name: str | None = None, /) -> Model:
-        """Open the engine's `model`, or the one with this name in its `models`."""
+    def __call__(self, which: str | Path | None = None, /, **settings: Any) -> Model:
+        """Open the engine's `model`, the one with this name in its `models`, or the one at a Path.
+
+        `settings` take the place of the engine's, as in `feedback={"stateN": "state"}`. The
+        engine's own `feedback`, `signature` and `state` are for its `model` alone.
+        """
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,10 @@ class Context:
     open_model: ModelOpener
     find: Finder  # gives a plugin of another kind
     max_batch: int = 1  # the most requests that `batch_process` gets at once
+    models: Mapping[str, Path] = field(default_factory=dict)  # the configured files, by name
+
+    #: Gives the path to read a file from: that of its accepted bytes, which only a reload changes.
+    accept: Callable[[str | Path], Path] = Path
 
 
 @dataclass(eq=False)

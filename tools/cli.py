@@ -21,6 +21,7 @@ COMMANDS = (
     "dump",
     "deploy",
     "gateway",
+    "bridge",
 )
 
 
