@@ -208,6 +208,7 @@ class Open(Message, tag=19):
     priority: Annotated[int, Meta(ge=-100, le=100)] = 0
     latest_only: bool = False
     poll: bool = True
+    clock: float | None = None  # the client's CLOCK_MONOTONIC, which a time namespace shifts
 
 
 class Opened(Message, tag=20):
