@@ -1,8 +1,8 @@
 /* The C client of inferd.
  *
  * A function that can fail returns AIE_SUCCESS or a code, and aie_last_error() then says why.
- * Outputs come first. Only functions that end in _sync wait. A timeout is in seconds: 0 takes the
- * client's, and INFINITY waits for good.
+ * Outputs come first. Only aie_infer and the functions that end in _sync wait. A timeout is in
+ * seconds: 0 takes the client's, and INFINITY waits for good.
  *
  * A client, with its sessions and buffers, is for one thread at a time and for the process that
  * made it. The library starts no thread, installs no signal handler and never raises SIGPIPE.
@@ -111,6 +111,11 @@ typedef struct aie_tensor {
     aie_data data;    /* row-major and dense */
     size_t item_size; /* need only be given for AIE_CHARS and AIE_UTF32 */
 } aie_tensor;
+
+typedef struct aie_tensors {
+    const aie_tensor *items;
+    size_t count;
+} aie_tensors;
 
 typedef enum aie_kind {
     AIE_NIL,
@@ -255,6 +260,9 @@ AIE_API int aie_client_set_option_sync(aie_session *session, aie_option option, 
 AIE_API int aie_client_get_option_sync(aie_data *dst, aie_session *session, aie_option option,
                                        const aie_data *src, double timeout);
 
+/* Starts the session's state afresh, after the requests in flight. Its options stay. */
+AIE_API int aie_client_reset_sync(aie_session *session, double timeout);
+
 /* Lets the requests in flight finish and runs their callbacks. Whatever the worker answers, the
  * session is gone. Its results stay yours. */
 AIE_API int aie_client_release_sync(aie_session *session, const aie_data *src, double timeout);
@@ -265,6 +273,11 @@ AIE_API int aie_client_destroy(aie_client *client);
 
 /* What the latest worker said of itself, or NULL before the first. Valid until the release. */
 AIE_API const aie_engine_info *aie_session_info(const aie_session *session);
+
+/* Runs a model on `count` tensors, and waits for its outputs. These are read-only and need no
+ * freeing. They last until the session's next aie_infer has succeeded, or until its release. */
+AIE_API int aie_infer(aie_tensors *dst, aie_session *session, const aie_tensor *src, size_t count,
+                      double timeout);
 
 /* ---- The event loop ---- */
 

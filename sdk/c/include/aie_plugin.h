@@ -21,7 +21,7 @@ extern "C" {
 #define AIE_EXPORT AIE_API
 #endif
 
-/* It changes with the layout of any struct here, and a worker loads only its own version. */
+/* A worker loads only its own version. Within one, only aie_plugin changes: it grows at its end. */
 #define AIE_PLUGIN_API "1.0"
 
 /* What `load` is told. It stays valid for the worker's life. */
@@ -91,11 +91,17 @@ typedef struct aie_plugin {
     int (*async_process)(aie_response *response, const aie_request *request);
     int (*set_option)(aie_response *response, const aie_request *request);
     int (*get_option)(aie_response *response, const aie_request *request);
+    /* Starts the session's state afresh, and keeps its options. A stateless plugin needs none. */
+    int (*reset)(aie_response *response, const aie_request *request);
 } aie_plugin;
 
 /* Exports an aie_plugin under a name, which is an ASCII literal. Workers find the label in the
  * file, and so load no shared object but their own. Its form is the same in every API version. */
 #define PLUGIN_INTERFACE_IMPL(name, plugin)                                                        \
+    AIE_EXPORT size_t PLUGIN_INTERFACE_SIZE(void)                                                  \
+    {                                                                                              \
+        return sizeof(aie_plugin);                                                                 \
+    }                                                                                              \
     AIE_EXPORT const aie_plugin *PLUGIN_INTERFACE(const char **label)                              \
     {                                                                                              \
         *label = AIE_PLUGIN_API " inferd-plugin:" name;                                            \
@@ -104,6 +110,7 @@ typedef struct aie_plugin {
     AIE_EXPORT const aie_plugin *PLUGIN_INTERFACE(const char **label)
 
 AIE_EXPORT const aie_plugin *PLUGIN_INTERFACE(const char **label);
+AIE_EXPORT size_t PLUGIN_INTERFACE_SIZE(void);
 
 /* Sets the text that the caller reads, and returns `code`. */
 __attribute__((format(printf, 3, 4))) static inline int

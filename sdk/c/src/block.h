@@ -2,7 +2,7 @@
  *
  * Whatever may still read a block holds a reference to it: its owner, a call in flight, an encoded
  * value that refers to it. So there is one rule for reuse. A block goes back when the last
- * reference does.
+ * reference does, unless a forked child may still read it.
  */
 #ifndef AIE_BLOCK_H
 #define AIE_BLOCK_H
@@ -41,6 +41,7 @@ struct block {
     struct segment *segment; /* NULL for private memory */
     struct range *range;     /* set if it is the pool's */
     uint64_t handle;         /* that frees a worker's result */
+    unsigned long forks;     /* that had finished when it was made */
     bool counted;            /* in what `inferd status` shows */
     struct payload parts;    /* the blocks that its encoded values refer to */
     aie_data *visible_parts; /* the same, for `aie_decode` */

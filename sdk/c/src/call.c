@@ -137,10 +137,11 @@ static int check_session(const aie_session *session)
 
 static int admit(aie_session *session, enum op op, bool queued)
 {
-    int owed = session->owed_code;
-    session->owed_code = 0;
-    if (owed && op != OP_RELEASE)
-        return aie__fail(owed, "%s", session->owed_text ? session->owed_text : "state was lost");
+    enum loss loss = session->untold, harmless = op == OP_RESET ? STATE_LOST : NO_LOSS;
+    session->untold = NO_LOSS;
+    if (loss > harmless && op != OP_RELEASE)
+        return aie__fail(AIE_STATE_LOST, "%s",
+                         session->untold_text ? session->untold_text : "state was lost");
     size_t count = queued ? session->undelivered : 0;
     for (struct call *call = session->calls; call; call = call->next)
         count++;
@@ -223,6 +224,11 @@ int aie_client_process_sync(aie_data *dst, aie_session *session, const aie_data 
                             int64_t operation, double timeout)
 {
     return aie__call_sync(dst, session, OP_PROCESS, (aie_option){NULL, operation}, src, timeout);
+}
+
+int aie_client_reset_sync(aie_session *session, double timeout)
+{
+    return aie__call_sync(NULL, session, OP_RESET, (aie_option){0}, NULL, timeout);
 }
 
 int aie_client_set_option_sync(aie_session *session, aie_option option, const aie_data *src,

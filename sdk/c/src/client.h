@@ -63,6 +63,9 @@ struct link {
 
 enum state { DETACHED, OPENING, REPLAYING, READY, CLOSED };
 
+/* Each includes the one before it. */
+enum loss { NO_LOSS, STATE_LOST, TENSORS_CHANGED };
+
 struct aie_session {
     aie_session *next;
     aie_client *client;
@@ -79,8 +82,9 @@ struct aie_session {
     struct block *prepared;
     struct setting *settings, *next_setting;
     struct call *step; /* the part of the replay that is in flight */
-    int owed_code;     /* what the next call must be told */
-    char *owed_text;
+    enum loss untold;  /* what the next call must hear of */
+    char *untold_text;
+    struct inference *inference; /* the outputs of the latest aie_infer */
     struct spinner spinner;
 };
 
@@ -137,7 +141,7 @@ int aie__link_open(aie_session *session, int fd);
 void aie__link_leave(struct link *link, struct call *lent);
 void aie__link_close(struct link *link);
 int aie__link_send(struct link *link, const struct call *call);
-void aie__link_free_result(struct link *link, uint64_t handle);
+void aie__link_free_result(struct link *link, uint64_t handle, bool reusable);
 void aie__links_retire(aie_client *client, uint64_t segment);
 
 /* Settles every reply that has arrived. */
@@ -157,6 +161,10 @@ void aie__finish(aie_session *session, struct call *call, int code, struct block
 void aie__expire_calls(aie_session *session, double now);
 int aie__call_sync(aie_data *dst, aie_session *session, enum op op, aie_option option,
                    const aie_data *src, double timeout);
+
+/* infer.c */
+
+void aie__inference_free(aie_client *client, struct inference *inference);
 
 /* recovery.c */
 

@@ -240,9 +240,12 @@ int aie__link_send(struct link *link, const struct call *call)
 }
 
 /* At once and not with the next call, because the caller may never come back to the library. */
-void aie__link_free_result(struct link *link, uint64_t handle)
+void aie__link_free_result(struct link *link, uint64_t handle, bool reusable)
 {
-    aie__pack_tidy(&link->peer.loop->packet, &handle, NULL);
+    if (reusable)
+        aie__pack_tidy(&link->peer.loop->packet, &handle, NULL);
+    else
+        aie__pack_forsake(&link->peer.loop->packet, handle);
     aie__peer_send(&link->peer, -1);
 }
 

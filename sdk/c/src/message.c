@@ -57,6 +57,12 @@ void aie__pack_cancel(struct packet *dst, uint64_t id)
     pack_numbers(dst, TAG_CANCEL, &id, 1);
 }
 
+void aie__pack_forsake(struct packet *dst, uint64_t handle)
+{
+    msgpack_packer packer = begin(dst, TAG_FORSAKE, 1);
+    pack_list(&packer, &handle, 1);
+}
+
 void aie__pack_share(struct packet *dst, uint64_t segment, uint64_t size)
 {
     pack_numbers(dst, TAG_SHARE, (uint64_t[]){segment, size}, 2);

@@ -13,6 +13,7 @@ enum tag {
     TAG_TIDY,
     TAG_SHARE,
     TAG_BYE,
+    TAG_FORSAKE = 9,
     TAG_HELLO = 16,
     TAG_WELCOME,
     TAG_REFUSED,
@@ -24,7 +25,7 @@ enum tag {
 };
 
 /* OP_READY is never sent: such a call only waits for its session to be prepared. */
-enum op { OP_PROCESS, OP_PREPARE, OP_SET_OPTION, OP_GET_OPTION, OP_RELEASE, OP_READY };
+enum op { OP_PROCESS, OP_PREPARE, OP_SET_OPTION, OP_GET_OPTION, OP_RELEASE, OP_RESET, OP_READY };
 
 /* A part of a payload: bytes inside the message, or if there are none a range of a segment. */
 struct part {
@@ -44,6 +45,7 @@ void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes);
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,
                     const struct part *parts, size_t count);
 void aie__pack_cancel(struct packet *dst, uint64_t id);
+void aie__pack_forsake(struct packet *dst, uint64_t handle);
 void aie__pack_share(struct packet *dst, uint64_t segment, uint64_t size);
 
 /* Either may be NULL. */

@@ -1,5 +1,7 @@
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,6 +21,30 @@ struct range {
     struct range *next;
     size_t start, end;
 };
+
+/* Nothing tells a parent when its child lets go of a block, so one that was live at a fork is
+ * never reused. Its memory goes with its segment. Two counters cover a fork in another thread. */
+static atomic_ulong forks_started, forks_finished;
+
+static void before_fork(void)
+{
+    forks_started++;
+}
+
+static void in_parent(void)
+{
+    forks_finished++;
+}
+
+static void in_child(void)
+{
+    forks_finished = forks_started;
+}
+
+__attribute__((constructor)) static void count_forks(void)
+{
+    pthread_atfork(before_fork, in_parent, in_child);
+}
 
 static int map(struct segment **dst, aie_client *client, int fd, size_t size, int protection)
 {
@@ -55,7 +81,8 @@ void aie__segment_drop(aie_client *client, struct segment *segment)
     aie__links_retire(client, segment->id);
     munmap(segment->base, segment->size);
     close(segment->fd);
-    free(segment->holes);
+    for (struct range *hole; (hole = segment->holes); free(hole))
+        segment->holes = hole->next;
     free(segment);
 }
 
@@ -187,7 +214,7 @@ int aie__block_shared(struct block **dst, aie_client *client, size_t length)
     struct block *block = malloc(sizeof *block);
     if (!block)
         return aie__no_memory();
-    *block = (struct block){.references = 1, .length = length};
+    *block = (struct block){.references = 1, .length = length, .forks = forks_finished};
     block->range = malloc(sizeof *block->range);
     int code = block->range ? place(block, client, length) : aie__no_memory();
     if (code) {
@@ -224,7 +251,8 @@ int aie__block_result(struct block **dst, struct segment *segment, const struct 
                            .data = segment->base + part->offset,
                            .length = (size_t)part->length,
                            .segment = segment,
-                           .handle = part->handle};
+                           .handle = part->handle,
+                           .forks = forks_finished};
     return AIE_SUCCESS;
 }
 
@@ -244,13 +272,17 @@ void aie__block_drop(aie_client *client, struct block *block)
         client->memory.live--;
         client->memory.live_bytes -= block->length;
     }
+    bool reusable = block->forks == forks_started;
     if (block->range) {
-        put_back(segment, block->range);
+        if (reusable)
+            put_back(segment, block->range);
+        else
+            free(block->range);
         segment->idle_since = aie__now();
         if (segment->references == 2) /* the pool's and this block's */
             aie__wake_by(&client->loop, segment->idle_since + IDLE_SECONDS);
     } else if (segment && segment->origin) {
-        aie__link_free_result(segment->origin, block->handle);
+        aie__link_free_result(segment->origin, block->handle, reusable);
     }
     if (segment)
         aie__segment_drop(client, segment);

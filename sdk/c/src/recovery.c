@@ -20,22 +20,25 @@ static bool has_state(const aie_session *session)
 }
 
 /* The next call fails with the latest error. */
-static void owe(aie_session *session, int code)
+static void tell_next_call(aie_session *session, enum loss loss)
 {
-    free(session->owed_text);
-    session->owed_code = code;
-    session->owed_text = strdup(aie_last_error());
+    if (loss < session->untold)
+        return;
+    free(session->untold_text);
+    session->untold = loss;
+    session->untold_text = strdup(aie_last_error());
 }
 
 /* State is being lost. If no caller is waiting to hear of it, the next one will. */
-static void owe_if_unheard(aie_session *session, const char *text)
+static void lose_state(aie_session *session, const char *text)
 {
     if (!has_state(session))
         return;
     for (struct call *call = session->calls; call; call = call->next)
         if (call->ending)
             return;
-    owe(session, aie__fail(AIE_STATE_LOST, AFRESH, text));
+    aie__fail(0, AFRESH, text);
+    tell_next_call(session, STATE_LOST);
 }
 
 /* Leaves the worker. What stays are the calls that still need an ending or another worker.
@@ -119,7 +122,7 @@ static void check_tensors(aie_session *session, const aie_engine_info *old)
     aie__fail(0, "engine '%s' has other inputs or outputs now; aie_session_info lists them",
               session->name);
     if (!session->calls)
-        owe(session, AIE_STATE_LOST);
+        tell_next_call(session, TENSORS_CHANGED);
     for (struct call *call = session->calls, *next; call; call = next) {
         next = call->next;
         if (call->op != OP_READY)
@@ -192,7 +195,7 @@ static bool is_lone_release(const aie_session *session, const struct call *call)
 static void on_death(aie_session *session, const char *text, uint64_t running)
 {
     bool in_use = session->state == READY, resend = !has_state(session);
-    owe_if_unheard(session, text);
+    lose_state(session, text);
     detach(session, AIE_SUCCESS);
     for (struct call *call = session->calls, *next; call; call = next) {
         next = call->next;
@@ -234,11 +237,11 @@ void aie__on_bye(aie_session *session, const char *reason)
     snprintf(text, sizeof text, "the worker of engine '%s' was replaced (%s)", session->name,
              reason);
     bool resend = !has_state(session);
-    owe_if_unheard(session, text);
+    lose_state(session, text);
     detach(session, AIE_SUCCESS);
     for (struct call *call = session->calls, *next; call; call = next) {
         next = call->next;
-        if (!resend || is_lone_release(session, call))
+        if ((!resend && call->op != OP_RESET) || is_lone_release(session, call))
             aie__finish(session, call, aie__fail(AIE_STATE_LOST, AFRESH, text), NULL);
     }
     if (session->calls)
@@ -249,7 +252,7 @@ void aie__on_broken(aie_session *session, int code)
 {
     char text[MAX_ERROR];
     strcpy(text, aie_last_error());
-    owe_if_unheard(session, text);
+    lose_state(session, text);
     aie__fail_all(session, aie__fail(code, "%s", text));
 }
 

@@ -69,7 +69,8 @@ void aie__session_close(aie_session *session)
     for (struct description *each; (each = session->descriptions); description_free(each))
         session->descriptions = each->next;
     aie__payload_drop(client, &session->prepare_input);
-    free(session->owed_text);
+    aie__inference_free(client, session->inference);
+    free(session->untold_text);
     free(session);
 }
 

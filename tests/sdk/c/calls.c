@@ -323,3 +323,78 @@ CASE(a_forked_child_cannot_disturb_its_parent)
     CHECK(!held.code && answers(session, HISTORY, "prepare:3"));
     end();
 }
+
+CASE(what_was_live_at_a_fork_never_shows_later_data)
+{
+    aie_session *session = begin("stateless");
+    aie_data buffer, result;
+    int go[2], status;
+    OK(aie_alloc(&buffer, client, 10000));
+    memset(buffer.data, 'a', buffer.length);
+    OK(aie_client_process_sync(&result, session, &buffer, ECHO, 0));
+    CHECK(!pipe(go));
+    pid_t child = fork();
+    if (!child) {
+        for (int fd = 3; fd < 64; fd++) /* as a daemon does */
+            if (fd != go[0])
+                close(fd);
+        CHECK(read(go[0], &(char){0}, 1) == 0);
+        CHECK(*(char *)buffer.data == 'a');
+        CHECK(*(char *)result.data == 'a');
+        _exit(0);
+    }
+    void *places[2];
+    for (int i = 0; i < 20; i++) {
+        OK(aie_free(client, &buffer));
+        OK(aie_free(client, &result));
+        OK(aie_alloc(&buffer, client, 10000));
+        memset(buffer.data, 'b', buffer.length);
+        OK(aie_client_process_sync(&result, session, &buffer, ECHO, 0));
+        CHECK(!i || (buffer.data == places[0] && result.data == places[1])); /* later ones are */
+        places[0] = buffer.data;
+        places[1] = result.data;
+    }
+    CHECK(!close(go[0]) && !close(go[1]) && waitpid(child, &status, 0) == child && status == 0);
+    end();
+}
+
+CASE(a_process_that_forks_often_does_not_grow)
+{
+    begin_with((aie_client_config){.quota = 1 << 20});
+    aie_session *session = prepare("stateless");
+    aie_data kept, buffer, result;
+    OK(aie_alloc(&kept, client, 1));
+    for (int i = 0; i < 60; i++) {
+        OK(aie_alloc(&buffer, client, 30000));
+        OK(aie_client_process_sync(&result, session, &buffer, ECHO, 0));
+        pid_t child = fork();
+        if (!child)
+            _exit(0);
+        CHECK(waitpid(child, NULL, 0) == child);
+        OK(aie_free(client, &buffer));
+        OK(aie_free(client, &result));
+    }
+    UNTIL(count_mappings() <= 3);
+    end();
+}
+
+CASE(the_outputs_of_infer_may_be_its_next_inputs)
+{
+    aie_session *session = begin("add");
+    float numbers[] = {1, 2, 3, 4};
+    aie_tensor input = {AIE_FLOAT32, 2, (int64_t[]){1, 4}, aie_bytes(numbers, sizeof numbers), 0};
+    aie_tensors outputs = {&input, 1}, none;
+    for (int i = 0; i < 10; i++)
+        OK(aie_infer(&outputs, session, outputs.items, outputs.count, 0));
+    input.dtype = AIE_INT32;
+    FAILS(AIE_INVALID_PARAM, "int32", aie_infer(&none, session, &input, 1, 0));
+    FAILS(AIE_NULL_PARAM, "src", aie_infer(&none, session, NULL, 1, 0));
+    CHECK(!none.count && outputs.count == 1 && outputs.items->shape[1] == 4);
+    CHECK(((float *)outputs.items->data.data)[3] == 14);
+    ask_python("buffers 1");
+    OK(aie_client_release_sync(session, NULL, 0));
+    FAILS(AIE_INVALID_PARAM, "output 1 of engine 'mixed'",
+          aie_infer(&none, prepare("mixed"), &input, 1, 0));
+    ask_python("buffers 0");
+    end();
+}

@@ -51,6 +51,19 @@ CASE(a_stateful_session_hears_once_and_gets_its_options_back)
     end();
 }
 
+CASE(a_reset_keeps_the_options_and_does_not_mind_lost_state)
+{
+    aie_session *session = begin("stateful");
+    OK(aie_client_set_option_sync(session, (aie_option){.name = "a"}, TEXT("1"), 0));
+    OK(aie_client_reset_sync(session, 0));
+    CHECK(answers(session, HISTORY, "prepare:3 a=1 reset"));
+    kill(worker_of(session), SIGKILL);
+    UNTIL(worker_deaths);
+    OK(aie_client_reset_sync(session, 0));
+    CHECK(answers(session, HISTORY, "prepare:3 a=1 reset"));
+    end();
+}
+
 CASE(a_client_that_never_dispatches_recovers_too)
 {
     aie_session *other, *session = begin("stateless");
@@ -81,7 +94,7 @@ CASE(a_session_hears_that_its_tensors_changed_while_it_had_no_worker)
     for (pid_t worker = worker_of(session); !kill(worker, 0); usleep(5000))
         OK(aie_client_dispatch(client));
     ask_python("widen");
-    FAILS(AIE_STATE_LOST, "other inputs", aie_client_process_sync(NULL, session, NULL, ECHO, 0));
+    FAILS(AIE_STATE_LOST, "other inputs", aie_client_reset_sync(session, 0));
     CHECK(aie_session_info(session)->input_count == 1000 && answers(session, ECHO, "now"));
     end();
 }

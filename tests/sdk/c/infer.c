@@ -1,4 +1,5 @@
-/* Sends the bytes on standard input as a model's one input, and writes its first output. */
+/* Sends the bytes on standard input as a model's one input, and writes its
+ * first output. */
 #include "rig.h"
 
 CASE(infer)
@@ -9,14 +10,10 @@ CASE(infer)
     for (int i = 0; i < spec->rank; i++)
         shape[i] = spec->shape[i] < 0 ? 1 : spec->shape[i];
     static char bytes[1 << 20];
-    aie_data input, output, read = aie_bytes(bytes, fread(bytes, 1, sizeof bytes, stdin));
-    aie_value value = {AIE_TENSOR, .tensor = {spec->dtype, spec->rank, shape, read, 0}};
-    aie_values values;
-    OK(aie_encode(&input, client, &value, 1));
-    OK(aie_client_process_sync(&output, session, &input, 0, 0));
-    OK(aie_decode(&values, &output));
-    fwrite(values.items->tensor.data.data, 1, values.items->tensor.data.length, stdout);
-    aie_values_free(&values);
+    aie_data read = aie_bytes(bytes, fread(bytes, 1, sizeof bytes, stdin));
+    aie_tensors outputs;
+    OK(aie_infer(&outputs, session, &(aie_tensor){spec->dtype, spec->rank, shape, read, 0}, 1, 0));
+    fwrite(outputs.items->data.data, 1, outputs.items->data.length, stdout);
     end();
 }
 

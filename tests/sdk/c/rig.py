@@ -30,6 +30,9 @@ class Rig(Plugin):
         if data.length:
             raise PluginError(f"released with {bytes(data).decode()}")
 
+    def reset(self, session):
+        session.state.append("reset")
+
     def set_option(self, session, option, data):
         if option == "bad":
             raise ValueError("no such option")
@@ -79,3 +82,9 @@ class Wide(Rig):
 
     inputs = tuple(TensorSpec(f"input {i:040}", "int8", (1, None), 0.5, -3) for i in range(1000))
     outputs = (TensorSpec("any", "float32", None),)
+
+
+@plugin_interface_impl(name="mixed", version=1, api="1.0")
+class Mixed(Rig):
+    def sync_process(self, request):
+        return Response(request.encode(*decode(request.msg), "no tensor"))

@@ -17,8 +17,9 @@ def library(tmp_path_factory):
     return c.Library(tmp_path_factory, "sanitized")
 
 
-def example(page, path):
-    (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+def example(page, path, language="c"):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    (source,) = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
     path.write_text(source)
     return path
 
@@ -62,6 +63,32 @@ def test_the_manuals_examples_work(library, tmp_path):
             with pytest.raises(InvalidInput, match="the frame is empty"):
                 session.process(b"")
     assert printed.split() == [b"2", b"3", b"4", b"5"]
+
+
+PROJECT = """
+cmake_minimum_required(VERSION 3.16)
+project(user C CXX)
+{}
+add_executable(infer_cpp infer.cc)
+set_target_properties(infer_cpp PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF)
+target_link_libraries(infer_cpp PRIVATE aie::aie_static)
+"""
+
+
+def test_cmake_finds_it_and_the_manuals_example_is_cpp_too(library, tmp_path):
+    c.require("g++")
+    example("c.md", tmp_path / "infer.c")
+    example("c.md", tmp_path / "infer.cc")
+    lines = example("c.md", tmp_path / "CMakeLists.txt", "cmake").read_text()
+    (tmp_path / "CMakeLists.txt").write_text(PROJECT.format(lines))
+    flags = " ".join(["-Wall", "-Wpedantic", "-Werror", *library.flags])
+    settings = {"PREFIX_PATH": library.folder, "C_FLAGS": flags, "CXX_FLAGS": flags}
+    c.run("cmake", ".", *(f"-DCMAKE_{name}={x}" for name, x in settings.items()), cwd=tmp_path)
+    c.run("cmake", "--build", tmp_path)
+    with Service([add_constant(tmp_path / "model.tflite")]) as service:
+        for program in ("infer", "infer_cpp"):
+            printed = c.run(tmp_path / program, env={**c.ENVIRONMENT, "INFERD_DIR": service.dir})
+            assert printed.split() == [b"2", b"3", b"4", b"5"]
 
 
 def test_the_benchmark_reports_a_round_trip_and_a_small_process():

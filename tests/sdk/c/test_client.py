@@ -27,6 +27,7 @@ plugin_path = ["."]
 [engines]
 stateless = {plugin = "stateless", max_in_flight = 200}
 stateful = {plugin = "stateful"}
+mixed = {plugin = "mixed"}
 wide = {plugin = "wide"}
 drowsy = {plugin = "stateless", idle_unload = 0.3}
 fickle = {idle_unload = 0.3, plugin = "stateless"}
@@ -63,7 +64,7 @@ def service(library, config):
 def do(client, config, what, *numbers):
     """What a case asks for with `ask_python`."""
     if what == "buffers":
-        wanted = dict(zip(("live", "bytes"), map(int, numbers), strict=True))
+        wanted = dict(zip(("live", "bytes"), map(int, numbers), strict=False))
         wait_until(lambda: wanted.items() <= client.status()["buffers"].items())
     elif what in EDITS:
         config.write_text(config.read_text().replace(*EDITS[what]))
