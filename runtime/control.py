@@ -9,6 +9,7 @@ from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.config.tables import convert_size
 from inferd.runtime.sealed import Stamp
+from inferd.runtime.snapshot import Snapshot
 
 CONTROL_FD = "INFERD_CONTROL_FD"
 
@@ -42,6 +43,7 @@ class Boot(Message, tag=True):
     source: ConfigSource
     config: Config
     restarts: int
+    snapshots: dict[str, Snapshot] = {}  # by engine
 
 
 class Up(Message, tag=True):
@@ -57,6 +59,7 @@ class Adopted(Message, tag=True):
 
     config: Config
     stale: list[str]
+    snapshots: dict[str, Snapshot] = {}
 
 
 class Spawn(Message, tag=True):
