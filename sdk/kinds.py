@@ -17,7 +17,7 @@ an entry point named KIND.NAME in the group `inferd.plugins`. Import libraries i
 not at the top of the module. Raise `LoadFailed` for a model or setting that you cannot take.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Protocol, TypeVar
@@ -110,6 +110,9 @@ class Graph:
     outputs: Sequence[Tensor]
     metadata: Mapping[str, memoryview] = field(default_factory=dict)
     stateful: bool = False  # a run depends on earlier ones, so each session gets its own kernels
+    resets: bool = False  # its state is meant to start afresh in each run, unless `state` is set
+    input_names: Sequence[str] = ()  # what clients call them, if not by their tensors' names
+    output_names: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,9 @@ class Target:
     vela: Mapping[str, Any] = field(default_factory=dict)
     delegate: str | None = None
     delegate_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    providers: Sequence[str] = ()
+    provider_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    session_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
 
 
 class Kernel:
@@ -135,6 +141,15 @@ class Kernel:
     #: For a whole model, these replace the graph's descriptions of its inputs and outputs.
     inputs: Sequence[TensorSpec] | None = None
     outputs: Sequence[TensorSpec] | None = None
+
+    #: The inputs, by name, that a request may leave out. They then come as None.
+    optional: Collection[str] = ()
+
+    #: Further inputs, whose values the model has. If a request gives any, they follow the others.
+    defaults: Sequence[TensorSpec] = ()
+
+    #: True if its runtime takes a list for an array, and an array of any shape for a scalar.
+    lenient: bool = False
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> Sequence[NDArray[Any]]:
         """Return the outputs, in arrays that no later run changes. The inputs are only lent.
@@ -149,6 +164,13 @@ class Kernel:
         With None, the kernel is shown as a single layer. This must not change later results.
         """
         return None
+
+    def reset(self) -> bool:
+        """Go back to the state after loading, and return True. Otherwise it is loaded again."""
+        return False
+
+    def trim(self) -> None:
+        """Give back the memory that large requests have left. This must not change results."""
 
 
 class Jit(Component):
@@ -241,6 +263,12 @@ class Framework(Component):
 
         The service keeps that in the model's place, so that the parts cannot change under it.
         """
+        return None
+
+    def select(self, path: Path, signature: str | None) -> Iterable[bytes | memoryview] | None:
+        """A model whose main graph is this signature, or None if the one at `path` is that."""
+        if signature is not None:
+            raise LoadFailed("its format has no signatures, and `signature` names one")
         return None
 
     def cut(self, whole: Graph, part: Graph, file: BinaryIO) -> None:

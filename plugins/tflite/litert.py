@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.plugins.tflite import cutter, reader
+from inferd.plugins.tflite.flat import Table
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import (
     Backend,
@@ -112,7 +113,8 @@ class _Interpreter(Kernel):
         self.inputs = [_spec(detail) for detail in inputs]
         self.outputs = [_spec(detail) for detail in outputs]
         self._indices = [detail["index"] for detail in inputs]
-        self._shapes: list[tuple[int, ...]] | None = [tuple(each["shape"]) for each in inputs]
+        self._stored_shapes = [tuple(each["shape"].tolist()) for each in inputs]
+        self._shapes: list[tuple[int, ...]] | None = self._stored_shapes
         self._results = [
             (
                 each["index"],
@@ -125,6 +127,8 @@ class _Interpreter(Kernel):
         small = all(0 < size <= _COPIED_ANYWAY for size in sizes)
         self._small = [each["index"] for each in outputs] if small else []
         self._variables = {t.index for node in graph.nodes for t in node.inputs if t and t.variable}
+        model = Table.root(reader.contents(graph.path))
+        self._inner_state = graph.stateful and reader.has_inner_state(model)
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         interpreter = self._interpreter
@@ -147,6 +151,15 @@ class _Interpreter(Kernel):
             except ValueError:  # one is empty this time
                 pass
         return [self._copy_out(index, view_of, empty) for index, view_of in self._results]
+
+    def reset(self) -> bool:
+        """LiteRT resets neither resource variables nor those of inner subgraphs."""
+        if not self._graph.stateful:
+            return True
+        if self._shapes is None or self._delegated or self._inner_state:
+            return False
+        self._interpreter.reset_all_variables()
+        return True
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
         """A second run would lack the state, and a delegate's device may serve only one user."""
@@ -181,10 +194,26 @@ class _Interpreter(Kernel):
             interpreter.allocate_tensors()
             for index, value in self._state.items():
                 interpreter.set_tensor(index, value)
+            if self._delegated and shapes != self._stored_shapes:
+                self._check_delegate(shapes)
         except (ValueError, RuntimeError) as error:
             problem = _one_line(error)
             raise InvalidInput(f"the model cannot take the shapes {shapes}: {problem}") from None
         self._shapes = shapes
+
+    def _check_delegate(self, shapes: list[tuple[int, ...]]) -> None:
+        """Some delegates take any shapes, and then compute on those that they were loaded with."""
+        resolver = _library().OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        plain = _library().Interpreter(
+            str(self._graph.path), experimental_op_resolver_type=resolver
+        )
+        with suppress(RuntimeError):  # from an operator that only the delegate has
+            for index, shape in zip(self._indices, shapes, strict=True):
+                plain.resize_tensor_input(index, shape)
+            plain.allocate_tensors()
+            if _output_shapes(plain) == _output_shapes(self._interpreter):
+                return
+        raise ValueError(f"its delegate computes only on {self._stored_shapes}")
 
     def _view(self, index: int, view_of: Any) -> NDArray[Any]:
         try:
@@ -209,6 +238,10 @@ class _Interpreter(Kernel):
         copy = empty(shape, dtype)
         copy[...] = view_of()
         return copy
+
+
+def _output_shapes(interpreter: Any) -> list[list[int]]:
+    return [each["shape"].tolist() for each in interpreter.get_output_details()]
 
 
 def _readable(graph: Graph, xnnpack: bool) -> list[Tensor]:

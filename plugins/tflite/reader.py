@@ -18,6 +18,7 @@ SHAPE, TYPE, BUFFER, NAME, QUANTISATION, IS_VARIABLE, _, SHAPE_SIGNATURE = range
 DATA, OFFSET, SIZE = range(3)  # of a buffer
 
 _LAYOUTS = {2: "nc", 3: "nwc", 4: "nhwc", 5: "ndhwc"}
+_TIME_MAJOR = {"UNIDIRECTIONAL_SEQUENCE_LSTM": 3, "UNIDIRECTIONAL_SEQUENCE_RNN": 0}  # its slot
 
 T = TypeVar("T")
 
@@ -51,6 +52,13 @@ def operator_names(model: Table) -> list[tuple[str, bool]]:
     return names
 
 
+def has_inner_state(model: Table) -> bool:
+    """Whether it has state beside the variable tensors of its main subgraph."""
+    inner = (tensor for each in model.tables(SUBGRAPHS)[1:] for tensor in each.tables(TENSORS))
+    assigns = ("ASSIGN_VARIABLE", False) in operator_names(model)
+    return assigns or any(tensor.number(IS_VARIABLE, "B") for tensor in inner)
+
+
 def _graph(data: memoryview, path: Path) -> Graph:
     model = Table.root(data)
     buffers = [_stored(data, each, DATA, OFFSET) for each in model.tables(BUFFERS)]
@@ -66,15 +74,28 @@ def _graph(data: memoryview, path: Path) -> Graph:
     nodes = [
         _node(index, each, tensors, names, data) for index, each in enumerate(main.tables(NODES))
     ]
-    inner = (tensor for subgraph in subgraphs[1:] for tensor in subgraph.tables(TENSORS))
-    stateful = (
-        ("ASSIGN_VARIABLE", False) in names
-        or any(tensor.variable for tensor in tensors)
-        or any(tensor.number(IS_VARIABLE, "B") for tensor in inner)
-    )
+    inner = has_inner_state(model)
+    stateful = inner or any(tensor.variable for tensor in tensors)
+    users = [
+        (node, table)
+        for node, table in zip(nodes, main.tables(NODES), strict=True)
+        if any(tensor and tensor.variable for tensor in node.inputs)
+    ]
+    resets = bool(users) and not inner and all(_takes_sequence(*each) for each in users)
     inputs = [_item(tensors, index, "tensor") for index in main.integers(INPUTS)]
     outputs = [_item(tensors, index, "tensor") for index in main.integers(OUTPUTS)]
-    return Graph("tflite", path, nodes, inputs, outputs, metadata, stateful)
+    return Graph("tflite", path, nodes, inputs, outputs, metadata, stateful, resets)
+
+
+def _takes_sequence(node: Node, table: Table) -> bool:
+    """The converter fuses only stateless Keras layers. With one step at a time, it is a stream."""
+    if node.operator.startswith("BIDIRECTIONAL_SEQUENCE_"):
+        return True
+    if node.operator not in _TIME_MAJOR or node.inputs[0] is None:
+        return False
+    options, shape = table.table(4), node.inputs[0].spec.shape or ()
+    time_major = options is not None and options.number(_TIME_MAJOR[node.operator], "B")
+    return len(shape) == 3 and shape[0 if time_major else 1] != 1
 
 
 def _stored(data: memoryview, table: Table, inside: int, outside: int) -> memoryview:

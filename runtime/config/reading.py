@@ -119,6 +119,7 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
         engine.model = str(folder / engine.model)
     elif engine.plugin == "model":
         raise ConfigError(f"{where}: it needs a model or a plugin")
+    engine.models = {key: str(folder / path) for key, path in engine.models.items()}
     if engine.delegate is not None and "/" in engine.delegate:  # a bare name is for the linker
         engine.delegate = str(folder / engine.delegate)
     if engine.exclusive and engine.workers > 1:

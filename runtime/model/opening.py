@@ -10,24 +10,32 @@ from pathlib import Path
 from typing import BinaryIO
 
 from inferd.ipc.errors import LoadFailed
+from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.control import Load
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.log import TRACE, log
 from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
+from inferd.runtime.model.feedback import FedBack
 from inferd.runtime.model.pipeline import Part, Pipeline
 from inferd.runtime.sealed import path_of
 from inferd.sdk.kinds import Device, Framework, Graph, Kernel, Node, Target, Tensor
 from inferd.sdk.plugin import Model, Placement, Plan
 
+_STATES = {
+    "keep": "each session's variables outlive its requests",
+    "reset": "its variables start afresh in each request",
+}
 
-def open_model(order: Load, accepted: Path, registry: Registry) -> Model:
+
+def open_model(order: Load, accepted: Path, registry: Registry, prefix: str = "") -> Model:
+    """`prefix` goes before the names of its layers in a dump."""
     target = _target(order, registry)
     try:
         with ExitStack() as files:
-            model = _open(target, accepted, registry, order.engine.heuristics, files)
+            model = _open(target, accepted, registry, order.engine, prefix, files)
             weakref.finalize(model, files.pop_all().close)
-            return model
+            return FedBack(model, order.engine.feedback) if order.engine.feedback else model
     except LoadFailed as error:
         raise LoadFailed(f"cannot load {target.source}: {error}") from None
 
@@ -49,23 +57,35 @@ def _target(order: Load, registry: Registry) -> Target:
         vela=engine.vela,
         delegate=engine.delegate,
         delegate_options=engine.delegate_options,
+        providers=engine.providers,
+        provider_options=engine.provider_options,
+        session_options=engine.session_options,
     )
 
 
 def _open(
-    target: Target, accepted: Path, registry: Registry, heuristics: dict[str, int], files: ExitStack
-) -> Model:
+    target: Target,
+    accepted: Path,
+    registry: Registry,
+    engine: EngineConfig,
+    prefix: str,
+    files: ExitStack,
+) -> Pipeline:
     device, suffix = target.device, target.source.suffix.lower().removeprefix(".")
     if not registry.offers(Framework.kind, suffix):
         hint = suggest(suffix, registry.names(Framework.kind))
         raise LoadFailed(f"no framework reads files that end in {target.source.suffix!r}; {hint}")
     device.open(target)
     framework = registry.find(Framework, suffix)
-    graph, notes = framework.read(accepted), []
+    if (chunks := framework.select(accepted, engine.signature)) is not None:
+        accepted = _store(files, lambda file: file.writelines(chunks))
+    graph = given = framework.read(accepted)
+    notes = []
     if (rewritten := device.rewrite(graph, target)) is not None:
         notes.append(f"the device rewrote the model, which had {len(graph.nodes)} operators")
         graph = framework.read(_store(files, lambda file: file.write(rewritten)))
-    choice = BackendChoice(graph, target, registry, heuristics)
+        graph.input_names, graph.output_names = given.input_names, given.output_names
+    choice = BackendChoice(graph, target, registry, engine.heuristics)
     runs = _runs(choice.assign(whole=type(framework).cut is Framework.cut))
     if len(runs) > 1 or (runs and runs[0][0].backend == LAYERS):
         parts = list(_cut(graph, runs, framework, choice, target, files))
@@ -77,9 +97,13 @@ def _open(
         for at, run in enumerate(runs)
         for b in run
     ]
+    state = None
+    remembering = any(each.stateful for each in choice.layers.values())
+    if graph.stateful or remembering:
+        state = engine.state or ("reset" if given.resets and not remembering else "keep")
+        notes.append(f'state = "{state}"{"" if engine.state else ", by default"}: {_STATES[state]}')
     plan = Plan(graph.framework, device.declaration.name, placements, notes + choice.notes)
-    stateful = graph.stateful or any(each.stateful for each in choice.layers.values())
-    return Pipeline(graph, parts, plan, stateful, device.allocator(graph.framework))
+    return Pipeline(graph, parts, plan, state, device.allocator(graph.framework), prefix)
 
 
 def _runs(assignments: Sequence[Assignment]) -> list[list[Assignment]]:

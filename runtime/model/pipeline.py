@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -65,8 +66,10 @@ def _dtype_of(array: NDArray[Any] | np.generic) -> str:
     return {"S": "bytes", "U": "str"}.get(array.dtype.kind, array.dtype.name)
 
 
-def _distinct(specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+def _named(specs: Sequence[TensorSpec], names: Sequence[str]) -> Sequence[TensorSpec]:
     """Clients go by names, which a model that was stripped for size has lost."""
+    if len(names) == len(specs):
+        specs = [replace(spec, name=name) for spec, name in zip(specs, names, strict=True)]
     uses = Counter(spec.name for spec in specs)
     return [
         spec if uses[spec.name] == 1 else replace(spec, name=f"{spec.name}#{position}")
@@ -75,24 +78,38 @@ def _distinct(specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
 
 
 class Pipeline:
-    """The `Model` that plugins get. A stateful one has a set of kernels for each session."""
+    """The `Model` that plugins get.
+
+    `state` is None for a model that has none. One that keeps it has kernels for each session.
+    `prefix` goes before the names in a dump.
+    """
 
     def __init__(
-        self, graph: Graph, parts: Sequence[Part], plan: Plan, stateful: bool, empty: Empty | None
+        self,
+        graph: Graph,
+        parts: Sequence[Part],
+        plan: Plan,
+        state: Literal["keep", "reset"] | None,
+        empty: Empty | None,
+        prefix: str = "",
     ) -> None:
-        self.plan, self.stateful = plan, stateful
+        self.plan, self.stateful, self._prefix = plan, state == "keep", prefix
         self._graph, self._empty, self._whole = graph, empty, parts[0].whole
         self._steps = [_Step(part, graph) for part in parts]
         self.backend = "+".join(dict.fromkeys(step.name for step in self._steps))
         self._unused: list[Kernel] | None = self._load()
-        self._kernels = self._unused if not stateful else []
+        self._kernels = [] if state else self._unused
+        self._spent: list[Kernel] = []  # those of the latest run, if each run starts afresh
         self._sessions: WeakKeyDictionary[PluginSession, list[Kernel]] = WeakKeyDictionary()
         own = self._unused[0] if self._whole else Kernel()
-        self.inputs = _distinct(own.inputs or [tensor.spec for tensor in graph.inputs])
-        self.outputs = _distinct(own.outputs or [tensor.spec for tensor in graph.outputs])
+        self.inputs = _named(own.inputs or [t.spec for t in graph.inputs], graph.input_names)
+        self.outputs = _named(own.outputs or [t.spec for t in graph.outputs], graph.output_names)
+        self.signature_of = partial(
+            Signature, optional=own.optional, defaults=own.defaults, lenient=own.lenient
+        )
         read = [] if self._whole else [*graph.outputs, *(t for s in self._steps for t in s.inputs)]
         try:
-            self._signature = Signature(self.inputs)
+            self._signature = self.signature_of(self.inputs)
             self._constants = {t: t.value for t in read if t and t.data is not None}
         except (TypeError, ValueError) as error:
             raise LoadFailed(f"one of its tensors cannot be a numpy array: {error}") from None
@@ -105,7 +122,8 @@ class Pipeline:
             results = list(kernels[0].run(arrays, handing_out))
             if request and request.dumping:
                 given, made = zip(self.inputs, arrays), zip(self.outputs, results)  # noqa: B905
-                request.report(_layers(self._steps[0], kernels[0], arrays, [*given], [*made]))
+                layers = _layers(self._steps[0], kernels[0], arrays, [*given], [*made])
+                request.report(map(self._prefixed, layers))
             return results
         values: dict[Tensor | None, Any] = {None: None}
         values.update(self._constants.items())
@@ -118,24 +136,49 @@ class Pipeline:
             if request and request.dumping:
                 ins = [(t.spec, values[t]) for t in step.inputs if t and t in values]
                 outs = [(tensor.spec, values[tensor]) for tensor in step.outputs]
-                request.report(_layers(step, kernel, taken, ins, outs))
+                request.report(map(self._prefixed, _layers(step, kernel, taken, ins, outs)))
             for tensor in step.part.spent:
                 del values[tensor]
         return [values[tensor] for tensor in self._graph.outputs]
 
     def forget(self, session: PluginSession) -> None:
-        self._sessions.pop(session, None)
+        """Kernels that can be reset serve the next request that needs new ones."""
+        kernels = self._sessions.pop(session, None)
+        if kernels and not self._unused and all(kernel.reset() for kernel in kernels):
+            self._unused = kernels
+
+    def trim(self) -> None:
+        for kernels in (self._unused or (), self._spent, *self._sessions.values()):
+            for kernel in kernels:
+                kernel.trim()
 
     def _load(self) -> list[Kernel]:
         return [step.part.load() for step in self._steps]
 
     def _kernels_of(self, request: Request | None) -> list[Kernel]:
+        if not self.stateful:
+            self._spent, self._unused = self._unused or self._renewed(self._spent), None
+            return self._spent
         if request is not None and request.session in self._sessions:
             return self._sessions[request.session]
         kernels, self._unused = self._unused or self._load(), None
         if request is not None:
             self._sessions[request.session] = kernels
         return kernels
+
+    def _renewed(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        pairs = zip(self._steps, kernels, strict=True)
+        return [kernel if kernel.reset() else step.part.load() for step, kernel in pairs]
+
+    def _prefixed(self, layer: Layer) -> Layer:
+        if not (prefix := self._prefix):
+            return layer
+        inputs, outputs = (
+            [(replace(spec, name=prefix + spec.name), value) for spec, value in side]
+            for side in (layer.inputs, layer.outputs)
+        )
+        name, part_of = prefix + layer.name, layer.part_of and prefix + layer.part_of
+        return replace(layer, name=name, part_of=part_of, inputs=inputs, outputs=outputs)
 
 
 def _layers(
