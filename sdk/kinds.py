@@ -188,6 +188,9 @@ class Device(Component):
 
     kind = "device"
 
+    #: Set by `rewrite` if the device will use the engine's `delegate` itself. Backends get none.
+    takes_delegate = False
+
     def absence(self) -> str | None:
         """Why this machine does not have the device, or None if it does."""
         return None

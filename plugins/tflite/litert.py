@@ -41,7 +41,7 @@ _XNNPACK = "litert-xnnpack"
 _shape_of = attrgetter("shape")
 
 
-def _library() -> Any:
+def library() -> Any:
     """A board's vendor often supplies the older `tflite_runtime`, built for its delegate."""
     try:
         return importlib.import_module("ai_edge_litert.interpreter")
@@ -59,7 +59,7 @@ class LiteRt(Backend):
 
     @classmethod
     def init(cls) -> Mapping[str, str]:
-        package = _library().__package__
+        package = library().__package__
         return {package: getattr(sys.modules[package], "__version__", "unknown")}
 
     def score(self, node: Node, target: Target) -> int | None:
@@ -70,7 +70,7 @@ class LiteRt(Backend):
     def load(self, graph: Graph, target: Target) -> Kernel:
         delegates = []
         if target.delegate:
-            delegates.append(_delegate(target.delegate, target.delegate_options))
+            delegates.append(load_delegate(target.delegate, target.delegate_options))
         return _Interpreter(graph, _XNNPACK, delegates, num_threads=target.threads)
 
 
@@ -82,17 +82,17 @@ class LiteRtReference(LiteRt):
         return 0 if node.custom else 10
 
     def load(self, graph: Graph, target: Target) -> Kernel:
-        resolver = _library().OpResolverType.BUILTIN_REF
+        resolver = library().OpResolverType.BUILTIN_REF
         settings = {"num_threads": 1, "experimental_op_resolver_type": resolver}
         return _Interpreter(graph, "litert-reference", [], **settings)
 
 
-def _delegate(library: str, options: Mapping[str, object]) -> Any:
+def load_delegate(file: str, options: Mapping[str, object]) -> Any:
     spelled = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in options.items()}
     try:
-        return _library().load_delegate(library, spelled)
+        return library().load_delegate(file, spelled)
     except (OSError, AttributeError, ValueError) as error:
-        raise LoadFailed(f"cannot load the delegate {library}: {_one_line(error)}") from None
+        raise LoadFailed(f"cannot load the delegate {file}: {_one_line(error)}") from None
 
 
 class _Interpreter(Kernel):
@@ -102,7 +102,7 @@ class _Interpreter(Kernel):
         self._graph, self._kernels, self._settings = graph, kernels, settings
         self._delegated = bool(delegates)
         try:
-            self._interpreter = _library().Interpreter(
+            self._interpreter = library().Interpreter(
                 model_path=str(graph.path), experimental_delegates=delegates, **settings
             )
             self._interpreter.allocate_tensors()
@@ -203,10 +203,8 @@ class _Interpreter(Kernel):
 
     def _check_delegate(self, shapes: list[tuple[int, ...]]) -> None:
         """Some delegates take any shapes, and then compute on those that they were loaded with."""
-        resolver = _library().OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        plain = _library().Interpreter(
-            str(self._graph.path), experimental_op_resolver_type=resolver
-        )
+        resolver = library().OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        plain = library().Interpreter(str(self._graph.path), experimental_op_resolver_type=resolver)
         with suppress(RuntimeError):  # from an operator that only the delegate has
             for index, shape in zip(self._indices, shapes, strict=True):
                 plain.resize_tensor_input(index, shape)

@@ -85,6 +85,8 @@ def _open(
         notes.append(f"the device rewrote the model, which had {len(graph.nodes)} operators")
         graph = framework.read(_store(files, lambda file: file.write(rewritten)))
         graph.input_names, graph.output_names = given.input_names, given.output_names
+    if device.takes_delegate:
+        target = replace(target, delegate=None)
     choice = BackendChoice(graph, target, registry, engine.heuristics)
     runs = _runs(choice.assign(whole=type(framework).cut is Framework.cut))
     if len(runs) > 1 or (runs and runs[0][0].backend == LAYERS):

@@ -1,9 +1,11 @@
+import subprocess
+
 import numpy as np
 import psutil
 import pytest
 
 from inferd.sdk import InvalidInput, LoadFailed, Service, TensorSpec
-from tests.support import worker_pid
+from tests.support import ROOT, worker_pid
 from tests.support.opening import opened
 from tests.support.tflite import Graph, add_constant, schema
 
@@ -111,6 +113,16 @@ def test_strings_keep_their_bytes(tmp_path):
 def test_a_missing_delegate_is_no_reason_to_run_without_it(tmp_path):
     with pytest.raises(LoadFailed, match=r"cannot load the delegate .*nothing\.so"):
         opened(add_constant(tmp_path / "m.tflite"), delegate=str(tmp_path / "nothing.so"))
+
+
+def test_a_delegate_that_cannot_resize_gets_no_batch(tmp_path):
+    source, library = ROOT / "tests/plugins/ethosu/delegate.c", tmp_path / "delegate.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    model = opened(add_constant(tmp_path / "m.tflite"), delegate=str(library))
+    for _ in range(2):
+        with pytest.raises(InvalidInput, match=r"delegate computes only on \[\(1, 4\)\]"):
+            model.run([np.zeros((8, 4), "float32")])
+    assert model.run([np.zeros((1, 4), "float32")])[0].shape == (1, 4)
 
 
 def test_an_output_may_come_out_empty(tmp_path):
