@@ -57,8 +57,8 @@ def command(
         npu.print_report(done.report)
         data = done.model
     files = deployment.package(data, name or _identifier(model.stem), registry.find)
-    for file, contents in files.items():
-        npu.write_file(output / file, contents, model)
+    npu.write_results({output / file: contents for file, contents in files.items()}, model)
+    for file in files:
         click.echo(f"wrote   {printable(str(output / file))}")
 
 

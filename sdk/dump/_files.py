@@ -3,10 +3,12 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import Dump
 from inferd.sdk.dump import _format as formats
 from inferd.sdk.dump._config import DumpConfig, Source, load
@@ -71,6 +73,7 @@ class Files:
         self._config, self._on_disk = config, on_disk
         self._folder = config.path / time.strftime("%Y%m%d%H%M%S") / "0"
         self._seen: set[str] = set()
+        self._unchecked = set(filter(None, config.models))
 
     @classmethod
     def of(cls, source: Source) -> "Files":
@@ -92,6 +95,14 @@ class Files:
                 return
         for layer in layers if self._on_disk else ():
             _write(*self._file(body, layer))
+
+    def warn_of_unknown(self, opened: str, engines: Callable[[], Collection[str]]) -> None:
+        """Once, when a session has opened, since a client may never close."""
+        names, self._unchecked = self._unchecked - {opened}, set()
+        with suppress(InferdError):  # the session will tell if the service has gone
+            if names and (unknown := sorted(names - set(known := engines()))):
+                problem = "dump_list names %s, but the service's engines are %s"
+                log.warning(problem, unknown, sorted(known))
 
     def warn_of_unseen(self) -> None:
         if unseen := [name for name in self._config.models if name and name not in self._seen]:

@@ -9,6 +9,7 @@ from inferd.sdk import InferdError
 from inferd.tools.dump import capture, page, report, show
 from inferd.tools.dump.compare import Comparison, Tolerances, compare
 from inferd.tools.dump.folder import open_run
+from inferd.tools.output import whole
 
 
 class _Trouble(click.ClickException):
@@ -73,7 +74,7 @@ def compare_command(
 def _write(found: Comparison, csv_file: str | None, html_file: str | None) -> None:
     for name, render in ((csv_file, report.as_csv), (html_file, page.as_html)):
         if name:
-            with click.open_file(name, "w", encoding="utf-8") as file:
-                file.write(render(found))
+            with click.open_file(name, "wb") if name == "-" else whole(Path(name)) as file:
+                file.write(render(found).encode())
     if "-" not in (csv_file, html_file):
         report.show(*report.as_text(found))
