@@ -20,8 +20,8 @@ def whole(path: Path) -> Iterator[BinaryIO]:
     """
     with _naming(path):
         if path.exists() and not path.is_file():
-            with path.open("wb") as file:
-                yield file
+            with path.open("wb") as stream:
+                yield stream
             return
         place = Path(os.path.realpath(path))
         draft = place.with_name(f".inferd-{secrets.token_hex(6)}.part")

@@ -5,6 +5,7 @@ import resource
 import signal
 import stat
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ def room_for(size):
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # or an import would leave a cut file
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
