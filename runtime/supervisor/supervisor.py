@@ -121,6 +121,7 @@ class Supervisor:
                 self._models[message.engine] = SealedFile(fds[0], message.sha256)
             case c.Adopted():
                 self._boot.config = message.config
+                self._boot.snapshots = message.snapshots
                 self._drop_models(message.stale)
             case c.Up():
                 self._notifier.send("READY=1")
