@@ -1,0 +1,26 @@
+"""What a model file says about itself, beside its graph."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+__all__ = ["Metadata"]
+
+
+class Metadata(Struct, kw_only=True):
+    """A `Framework` reads it. What the file leaves unsaid is None or empty."""
+
+    labels: Sequence[str] = ()  # by class
+    #: The input takes `(pixel - mean) / std`, for pixels from 0 to 255. One value, or three.
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    channels: Literal["rgb", "bgr"] | None = None
+    size: tuple[int, int] | None = None  # the width and height to use where the input's are free
+    output_shapes: Sequence[tuple[int | None, ...]] = ()
+    #: "classify", "detect", or the exporter's word for another task, such as "pose".
+    task: str | None = None
+    head: Literal["ssd", "end-to-end"] | None = None
+    classes: int | None = None  # how many a detector has, if its outputs do not show it
+    #: For "ssd": which outputs are the boxes, the classes, the scores and the count.
+    order: Sequence[int] = ()
