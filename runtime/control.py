@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from msgspec import field
 from msgspec.msgpack import Decoder
 
 from inferd.ipc.messages import EngineInfo, Message, Open
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.config.tables import convert_size
-from inferd.runtime.sealed import Stamp
 from inferd.runtime.snapshot import Snapshot
 
 CONTROL_FD = "INFERD_CONTROL_FD"
@@ -29,7 +29,7 @@ class Drain(Message, tag=True):
 
 
 class Accepted(Message, tag=True):
-    """Carries a sealed copy of a model that has loaded. The supervisor keeps it for the server."""
+    """Carries a sealed file of a snapshot. The supervisor keeps it for later servers."""
 
     engine: str
     sha256: str
@@ -43,7 +43,7 @@ class Boot(Message, tag=True):
     source: ConfigSource
     config: Config
     restarts: int
-    snapshots: dict[str, Snapshot] = {}  # by engine
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)  # by engine
 
 
 class Up(Message, tag=True):
@@ -55,11 +55,11 @@ class ReloadNow(Message, tag=True):
 
 
 class Adopted(Message, tag=True):
-    """The configuration for later servers. The models of the `stale` engines no longer hold."""
+    """What later servers start from. No snapshot has the `stale` files any more."""
 
     config: Config
     stale: list[str]
-    snapshots: dict[str, Snapshot] = {}
+    snapshots: dict[str, Snapshot]
 
 
 class Spawn(Message, tag=True):
@@ -93,20 +93,28 @@ FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | Ping | Drain
 
 
 class Load(Message, tag=True):
-    """Carries the engine's accepted model, if there is one yet."""
-
     name: str
     engine: EngineConfig
     service: Config  # without its engines
     folder: str  # of the sockets
     base: str  # of relative paths
+    snapshot: Snapshot | None = None  # once a worker of the engine has loaded
+
+
+class Share(Message, tag=True):
+    """A loading worker asks for the service's copy of a file, and may carry one to become that.
+
+    The answer is the same message, which carries the copy.
+    """
+
+    sha256: str
 
 
 class Loaded(Message, tag=True):
     """Carries the worker's status page, and the server's end of its budget socket."""
 
     info: EngineInfo
-    code: Stamp  # the plugin's file
+    snapshot: Snapshot | None  # if the worker was given none
 
 
 class LoadError(Message, tag=True):
@@ -149,7 +157,7 @@ class Leaving(Message, tag=True):
 
 
 ToWorker = Load | Attach | Detach | Ping | Drain
-FromWorker = Accepted | Loaded | LoadError | Attached | Detached | Leaving
+FromWorker = Share | Loaded | LoadError | Attached | Detached | Leaving
 
 
 class Reserve(Message, tag=True):

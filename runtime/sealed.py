@@ -1,20 +1,17 @@
-"""Sealed copies of models.
+"""Sealed copies of files. `snapshot` says what they are for."""
 
-A model file can be overwritten at any time, with anything. So the first worker loads a copy, and
-once that has worked the service keeps it for all later workers.
-"""
-
+import errno
 import fcntl
 import os
 import shutil
+import stat
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from inferd.ipc.errors import LoadFailed
+from inferd.ipc.segment import physical_memory
 
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SEAL
-
-Stamp = tuple[str, int, int]
 
 
 class SealedFile(NamedTuple):
@@ -22,17 +19,32 @@ class SealedFile(NamedTuple):
     sha256: str
 
 
-def take(model: str) -> SealedFile:
-    if not Path(model).is_file():
-        raise LoadFailed(f"the model {model} is not a file")
-    fd = os.memfd_create("inferd-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        with Path(model).open("rb") as source, os.fdopen(fd, "wb", closefd=False) as copy:
-            shutil.copyfileobj(source, copy)
-    except OSError as error:
-        raise LoadFailed(f"cannot read the model {model}: {error.strerror}") from None
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
-    return SealedFile(fd, digest(path_of(fd)))
+def take(path: str) -> SealedFile:
+    found = Path(path).stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise OSError(errno.EINVAL, "It is not a file", path)
+    if found.st_size > physical_memory() // 2:
+        raise OSError(errno.EFBIG, "It is larger than half of the machine's memory", path)
+    with Path(path).open("rb") as source, _blank() as copy:
+        shutil.copyfileobj(source, copy)
+        return _seal(copy)
+
+
+def hold(chunks: Iterable[bytes | memoryview]) -> SealedFile:
+    with _blank() as copy:
+        copy.writelines(chunks)
+        return _seal(copy)
+
+
+def _blank() -> BinaryIO:
+    return os.fdopen(os.memfd_create("inferd-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb")
+
+
+def _seal(copy: BinaryIO) -> SealedFile:
+    copy.flush()
+    fcntl.fcntl(copy, fcntl.F_ADD_SEALS, _SEALS)
+    sha256 = digest(path_of(copy.fileno()))
+    return SealedFile(os.dup(copy.fileno()), sha256)
 
 
 def path_of(fd: int) -> Path:
@@ -40,16 +52,14 @@ def path_of(fd: int) -> Path:
 
 
 def digest(path: Path) -> str:
-    import hashlib  # it loads OpenSSL, which a worker with no model does without
+    import hashlib  # it loads OpenSSL, which a worker that starts from a snapshot does without
 
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def stamp(file: str) -> Stamp:
-    """Enough to tell whether a plugin's file has changed."""
+def digest_if_any(path: str) -> str | None:
     try:
-        found = Path(file).stat()
+        return digest(Path(path)) if Path(path).is_file() else None
     except OSError:
-        return file, 0, 0
-    return file, found.st_mtime_ns, found.st_size
+        return None

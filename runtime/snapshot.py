@@ -5,6 +5,8 @@ and notes them in a snapshot. Once it has loaded, every later worker starts from
 reload compares it with the disk, and replaces it as a whole or not at all.
 """
 
+from collections.abc import Callable, Iterable
+
 from msgspec import Struct
 
 from inferd.runtime.loader.sources import Source
@@ -22,3 +24,9 @@ class Snapshot(Struct):
     sources: list[Source] = []  # the files in `plugin_path` that supplied them
     libraries: dict[str, list[str]] = {}  # what the linker loaded with each C plugin
     algorithm: tuple[int | None, int] = (None, 0)  # the plugin's algorithm type and version
+
+    def holds(self, digest: Callable[[str], str | None], plugins: Iterable[Source]) -> bool:
+        """Whether the disk has the same files, and no new one with a plugin that was sought."""
+        if any(each.place not in self.digests and each.answers(self.sought) for each in plugins):
+            return False
+        return all(digest(path) == sha256 for path, sha256 in self.digests.items())

@@ -3,7 +3,8 @@
 import mmap
 import os
 import sys
-from ctypes import CDLL, addressof, byref, c_char, c_char_p, c_long, c_size_t, c_void_p
+from collections.abc import Iterator
+from ctypes import CDLL, Structure, addressof, byref, c_char, c_char_p, c_long, c_size_t, c_void_p
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -32,12 +33,26 @@ _MAP_FIXED = 0x10
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
 
-def load(path: str) -> ModuleType:
-    """A module that stands for the shared object, whose file a reload then watches."""
+class _Link(Structure):
+    """The start of `struct link_map` in <link.h>, which is the same in glibc and musl."""
+
+    _fields_ = [("base", c_size_t), ("name", c_char_p), ("dynamic", c_void_p), ("next", c_void_p)]
+
+
+def load(path: str) -> tuple[ModuleType, list[str]]:
+    """A module that stands for the shared object, and the libraries that came in with it."""
+    try:
+        library = _open(path)
+    except OSError as error:
+        raise LoadFailed(str(error).removeprefix(f"{path}: ")) from None
     module = ModuleType(f"inferd_plugin_{Path(path).stem}_so")
-    vars(module).update(__file__=path, Native=_plugin_class(path, module.__name__))
+    vars(module).update(__file__=path, Native=_plugin_class(library, module.__name__))
     sys.modules[module.__name__] = module
-    return module
+    return module, list(_loaded_after(library))
+
+
+def preload(path: str) -> None:
+    CDLL(path, os.RTLD_LAZY | os.RTLD_LOCAL)
 
 
 def _open(path: str) -> CDLL:
@@ -47,6 +62,14 @@ def _open(path: str) -> CDLL:
     if threads.issuperset(Path("/proc/self/task").iterdir()):  # or its writes could be lost
         _detach(Path(path).resolve())
     return library
+
+
+def _loaded_after(library: CDLL) -> Iterator[str]:
+    link = _Link.from_address(library._handle)
+    while link.next:
+        link = _Link.from_address(link.next)
+        if link.name.startswith(b"/"):
+            yield os.fsdecode(link.name)
 
 
 def _detach(file: Path) -> None:
@@ -70,11 +93,9 @@ def _detach(file: Path) -> None:
                 raise LoadFailed("cannot map a copy of its pages")
 
 
-def _plugin_class(path: str, module: str) -> type[Plugin]:
+def _plugin_class(library: CDLL, module: str) -> type[Plugin]:
     try:
-        entry = abi.Entry((SYMBOL, _open(path)))
-    except OSError as error:
-        raise LoadFailed(str(error).removeprefix(f"{path}: ")) from None
+        entry = abi.Entry((SYMBOL, library))
     except AttributeError:
         raise LoadFailed(f"missing symbol {SYMBOL}, which PLUGIN_INTERFACE_IMPL defines") from None
     label = c_char_p()

@@ -1,11 +1,12 @@
 """Finding and importing plugins. Only workers and short-lived commands do this."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import cached_property
 from inspect import iscoroutinefunction
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 from msgspec import Struct
@@ -39,17 +40,17 @@ class Registry:
         sys.path += [folder for folder in plugin_path if folder not in sys.path]
         self._plugin_path = plugin_path
         self._cautious = cautious
-        self._files = sources.files(plugin_path)
         self._imported: dict[Source, list[type[Component]] | str] = {}
         self._libraries: dict[type[Component], Mapping[str, str]] = {}
 
     def names(self, kind: str) -> list[str]:
         """Those that are claimed, whether or not they load. Built-in ones come first."""
-        claims = (claim for each in (*self._installed, *self._files) for claim in each.claims)
+        places = (*self._installed, *self._in_plugin_path(kind, None))
+        claims = (claim for each in places for claim in each.claims)
         return list(dict.fromkeys(name for of, name in claims if of == kind and name))
 
     def offers(self, kind: str, name: str) -> bool:
-        return any(each.may_hold(kind, name) for tier in self._tiers() for each in tier)
+        return any(each.may_hold(kind, name) for tier in self._tiers(kind, name) for each in tier)
 
     def find(self, kind: type[K], name: str, /) -> K:
         cls = self.plugin(kind, name)
@@ -61,7 +62,7 @@ class Registry:
         log.log(TRACE, "looking for the %s %r", kind.kind, name)
         problems: list[str] = []
         versions: list[int] = []
-        for tier in self._tiers():
+        for tier in self._tiers(kind.kind, name):
             found = [
                 cls
                 for source in tier
@@ -89,9 +90,22 @@ class Registry:
     def _installed(self) -> list[Source]:
         return sources.installed()
 
-    def _tiers(self) -> Iterator[list[Source]]:
-        yield self._files
+    @cached_property
+    def _files(self) -> list[Source]:
+        return sources.files(self._plugin_path)
+
+    def _tiers(self, kind: str, name: str) -> Iterator[list[Source]]:
+        yield self._in_plugin_path(kind, name)
         yield self._installed
+
+    def _in_plugin_path(self, kind: str, name: str | None) -> list[Source]:
+        return self._files
+
+    def _is_proven(self, source: Source) -> bool:
+        return source.built_in
+
+    def _load(self, source: Source) -> ModuleType:
+        return source.load()
 
     def _accepted(
         self, source: Source, kind: type[K], name: str, problems: list[str]
@@ -113,22 +127,24 @@ class Registry:
                 yield cls
 
     def _import(self, source: Source, kind: str) -> list[type[Component]] | str:
-        if (self._cautious or kind == "backend") and not source.built_in:
+        if (self._cautious or kind == "backend") and not self._is_proven(source):
             from inferd.runtime.loader.inspection import inspect  # rarely needed
 
             if problem := inspect(source, self._plugin_path).problem:
                 return problem
         try:
-            return declared_in(source)
+            return declared_in(source, self._load)
         except LoadFailed as error:
             return str(error)
 
 
-def declared_in(source: Source) -> list[type[Component]]:
+def declared_in(
+    source: Source, load: Callable[[Source], ModuleType] = Source.load
+) -> list[type[Component]]:
     """Imports it. The error's text reads on from the source's name."""
     log.log(TRACE, "importing %s", source.place)
     try:
-        members = vars(source.load()).values()
+        members = vars(load(source)).values()
     except (Exception, SystemExit) as error:
         log.debug("importing %s failed", source.place, exc_info=True)
         raise LoadFailed(f"does not import: {describe(error)}") from None

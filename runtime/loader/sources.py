@@ -11,7 +11,8 @@ import importlib.util
 import mmap
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
@@ -40,11 +41,20 @@ class Source(Struct, frozen=True):
     def built_in(self) -> bool:
         return self.place.startswith(f"{GROUP}.")
 
+    @property
+    def module_name(self) -> str:
+        return f"inferd_plugin_{Path(self.place).stem}" if self.is_file else self.place
+
     def may_hold(self, kind: str, name: str) -> bool:
         if (kind, None) not in self.claims:
             return (kind, name) in self.claims
         text = _read(Path(self.place))
         return any(f"{quote}{name}{quote}".encode() in text for quote in "'\"")
+
+    def answers(self, sought: Iterable[tuple[str, str | None]]) -> bool:
+        """Whether it may hold one of these plugins. No name stands for any of that kind."""
+        kinds = {kind for kind, _ in self.claims}
+        return any(self.may_hold(kind, name) if name else kind in kinds for kind, name in sought)
 
     def load(self) -> ModuleType:
         if not self.is_file:
@@ -52,13 +62,17 @@ class Source(Struct, frozen=True):
         if self.place.endswith(".so"):
             from inferd.runtime.loader import native  # which the server and most workers do without
 
-            return native.load(self.place)
-        name = f"inferd_plugin_{Path(self.place).stem}"
-        spec = importlib.util.spec_from_file_location(name, self.place)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
+            return native.load(self.place)[0]
+        spec = importlib.util.spec_from_file_location(self.module_name, self.place)
+        assert spec is not None
+        return run(spec)
+
+
+def run(spec: ModuleSpec) -> ModuleType:
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def files(plugin_path: Sequence[str]) -> list[Source]:

@@ -1,8 +1,8 @@
 """Finding an engine by the algorithm type and version that its plugin declares.
 
-The server imports no plugin, so it asks for inspections, one plugin at a time and only until the
-wanted one turns up. What they find holds until the next reload. A failure may pass, so that plugin
-is tried again whenever no other one fits.
+The server imports no plugin. For engines that have not loaded yet it asks for inspections, one at a
+time and only until the wanted plugin turns up. What they find holds until the next reload. A
+failure may pass, so that plugin is tried again whenever no other one fits.
 """
 
 import os
@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 
 from inferd.ipc.errors import EngineNotFound, RetCode
 from inferd.ipc.messages import Algorithm
-from inferd.runtime.loader.inspection import MODULE, Findings, Inspection, Order
+from inferd.runtime.loader.inspection import MODULE, Findings, Found, Inspection, Order
+from inferd.runtime.loader.sources import ALGORITHM
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
@@ -62,7 +63,7 @@ class Algorithms:
             plugin = _plugin_of(engine)
             if plugin[0] == "model" or not who.may_use(config, engine.config):
                 continue
-            finding = self._findings.get(plugin)
+            finding = _accepted(engine) or self._findings.get(plugin)
             if finding is None:
                 untried.append(engine)
                 break
@@ -95,6 +96,14 @@ class Algorithms:
         if not self._surveying:
             _Lookup(self._context, engine, on_done)
             self._surveying = True
+
+
+def _accepted(engine: Engine) -> Findings | None:
+    if engine.snapshot is None:
+        return None
+    found = Found(kind=ALGORITHM, name=engine.config.plugin, source="")
+    found.algorithm_type, found.version = engine.snapshot.algorithm
+    return Findings([found])
 
 
 def _plugin_of(engine: Engine) -> tuple[str, int | None]:

@@ -1,7 +1,6 @@
 """What the parts of the server share, and their line to the supervisor."""
 
 import itertools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +11,8 @@ from inferd.ipc.packets import Peer
 from inferd.runtime import control as c
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config
-from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server.clients import SessionRecord, SharedMemory
+from inferd.runtime.server.store import Store
 
 
 class Child(Protocol):
@@ -29,8 +28,10 @@ class Context:
     folder: Path
     source: ConfigSource
     config: Config  # the accepted one
+    store: Store
     place: Callable[[SessionRecord], None]  # finds a session its engine
     on_engine_changed: Callable[[], None]
+    on_accepted: Callable[[], None]  # an engine that serves has got its snapshot
     memory: SharedMemory = field(default_factory=SharedMemory)
     children: dict[int, Child] = field(default_factory=dict)
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
@@ -43,7 +44,3 @@ class Context:
 
     def signal(self, child: int, number: int) -> None:
         self.supervisor.send(c.Signal(child, number))
-
-    def keep(self, engine: str, model: SealedFile) -> None:
-        """Have a model outlive this server."""
-        self.supervisor.send(c.Accepted(engine, model.sha256), os.dup(model.fd))

@@ -1,6 +1,5 @@
 """An engine: moves its workers towards the wanted number, and gives them sessions."""
 
-import os
 from functools import partial
 from time import monotonic
 
@@ -12,11 +11,12 @@ from inferd.runtime.config.settings import Config
 from inferd.runtime.control import Leaving, Load, Loaded
 from inferd.runtime.log import log
 from inferd.runtime.page import Tally
-from inferd.runtime.sealed import SealedFile, Stamp
+from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
 from inferd.runtime.server.worker import WorkerRecord
+from inferd.runtime.snapshot import Snapshot
 
 
 class Engine:
@@ -31,9 +31,8 @@ class Engine:
         self.waiting: list[SessionRecord] = []  # for want of a worker that is loading or ready
         self.error: str | None = None  # the latest
         self.on_trial = on_trial  # a reload's candidate, which no client sees yet
-        self.model: SealedFile | None = None
+        self.snapshot: Snapshot | None = None
         self.info: EngineInfo | None = None
-        self.code: Stamp | None = None
         self.tally = Tally()
         self._context = context
         self._ailing = False  # whether no worker has loaded since that error
@@ -51,6 +50,16 @@ class Engine:
         if self.life.state is not State.RUNNING:
             return "idle"
         return "restarting" if self._ailing else "loading"
+
+    @property
+    def files(self) -> dict[str, SealedFile]:
+        """Its sealed copies, by path."""
+        copies, fds = self.snapshot.copies if self.snapshot else {}, self._context.store.files
+        return {path: SealedFile(fds[sha256], sha256) for path, sha256 in copies.items()}
+
+    @property
+    def model(self) -> SealedFile | None:
+        return self.files.get(self.config.model or "")
 
     @property
     def sessions(self) -> int:
@@ -74,9 +83,8 @@ class Engine:
         """Drain every worker, for good."""
         self.life.on_retired()
         self.stop(reason)
-        if self.model is not None:
-            os.close(self.model.fd)
-            self.model = None
+        self.snapshot = None
+        self._context.store.release(self)
         for session in self.waiting:
             self._context.loop.post(partial(self._context.place, session))
         self.waiting.clear()
@@ -110,28 +118,28 @@ class Engine:
         if old is not None:
             old.tally.pages |= self.tally.pages
             self.tally = old.tally
-        if self.model is not None:
-            self._context.keep(self.name, self.model)
         if self.is_needed(old):
             self.start()
         else:
             self.stop("it is not in use")
 
-    def offer(self, model: SealedFile) -> bool:
-        """A worker has loaded its own copy of the model file. Says whether that is the engine's."""
-        if self.model is not None or self.life.state is State.RETIRED:
-            os.close(model.fd)
-            return self.model is not None and self.model.sha256 == model.sha256
-        self.model = model
-        if not self.on_trial:
-            self._context.keep(self.name, model)
-        return True
+    def hold(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._context.store.hold(self, snapshot.copies.values())
+
+    def offer(self, snapshot: Snapshot) -> bool:
+        """A worker has loaded from the disk. Says whether its files are the engine's."""
+        if self.snapshot is None and self.life.state is not State.RETIRED:
+            self.hold(snapshot)
+            if not self.on_trial:
+                self._context.on_accepted()
+        return self.snapshot is not None and self.snapshot.copies == snapshot.copies
 
     def on_loaded(self, worker: WorkerRecord, loaded: Loaded) -> None:
         assert worker.page is not None
         self.tally.pages.add(worker.page)
         if worker.state == "ready":
-            self.info, self.code, self._ailing = loaded.info, loaded.code, False
+            self.info, self._ailing = loaded.info, False
             log.info("%s is ready", worker)
             self.life.on_loaded()
             self._context.on_engine_changed()
@@ -163,16 +171,17 @@ class Engine:
             text = worker.load_error or f"the worker {cause} while it loaded"
             repeated = self._ailing and text == self.error
             self.note_error(text)
-            log.error("%s cannot load: %s", self, "for the same reason" if repeated else text)
+            who = f"the new version of {self}" if self.on_trial else self
+            log.error("%s cannot load: %s", who, "for the same reason" if repeated else text)
             kind: LoadFailure = "error" if worker.load_error else "crash"
             life.on_load_failure(
                 "timeout" if worker.life.hang else kind, now, self.state == "ready"
             )
-        if life.state is State.PARKED:
-            log.error("%s is parked as failed", self)
-        else:
+        if life.state is not State.PARKED:
             self.tally.restarts += 1
             self._context.loop.call_later(life.not_before - now, self._reconcile)
+        elif not self.on_trial:
+            log.error("%s is parked as failed", self)
 
     def _reconcile(self) -> None:
         if self.life.state is State.RETIRED or self._paused:

@@ -8,14 +8,14 @@ means stopping its old worker; if anything then fails, that starts again from it
 
 import threading
 from collections.abc import Callable, Generator, Mapping
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 from inferd.ipc.errors import ConfigError, InferdError, LoadFailed
 from inferd.runtime import sealed, sockets
 from inferd.runtime.config import reading
 from inferd.runtime.config.settings import Config
+from inferd.runtime.loader import sources
 from inferd.runtime.log import log
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
@@ -86,9 +86,9 @@ class Reload:
         try:
             new = reading.load(self._context.source)
             sockets.check_group(new.group)
-            digests: dict[str, str | None] = {}
-            yield self._hash_models(new, digests)
-            changed = [name for name in new.engines if self._differs(name, new, digests)]
+            outdated: set[str] = set()
+            yield self._compare_files(new, outdated)
+            changed = [name for name in new.engines if name in outdated or self._differs(name, new)]
             yield from self._try(changed, new)
         except InferdError as error:
             log.error("the reload is refused: %s", error)
@@ -115,29 +115,30 @@ class Reload:
             engine.resume()
         self._on_done(summary)
 
-    def _hash_models(self, new: Config, digests: dict[str, str | None]) -> Callable[[], bool]:
+    def _compare_files(self, new: Config, outdated: set[str]) -> Callable[[], bool]:
         """On a thread, because a large model on slow storage must not hold up the server."""
         context, done = self._context, threading.Event()
+        snapshots = {name: each.snapshot for name, each in self._engines.items() if each.snapshot}
 
         def work() -> None:
-            for model in {engine.model for engine in new.engines.values() if engine.model}:
-                try:
-                    digests[model] = sealed.digest(Path(model)) if Path(model).is_file() else None
-                except OSError:
-                    digests[model] = None
+            digest = cache(sealed.digest_if_any)
+            try:
+                plugins = sources.files(new.plugin_path)
+            except OSError:  # loading will say why
+                outdated.update(snapshots)
+            else:
+                outdated.update(n for n, s in snapshots.items() if not s.holds(digest, plugins))
             done.set()
             context.loop.post(context.on_engine_changed)
 
         threading.Thread(target=work, daemon=True).start()
         return done.is_set
 
-    def _differs(self, name: str, new: Config, digests: dict[str, str | None]) -> bool:
-        old, model = self._engines.get(name), new.engines[name].model
+    def _differs(self, name: str, new: Config) -> bool:
+        old = self._engines.get(name)
         if old is None or not _same_settings(old, new) or old.state in ("failed", "restarting"):
             return True
-        if old.code is not None and old.code != sealed.stamp(old.code[0]):
-            return True
-        return model is not None and (old.model is None or old.model.sha256 != digests[model])
+        return old.snapshot is None and bool(old.config.model or old.config.models)
 
     def _try(self, names: list[str], new: Config) -> Steps:
         old = self._engines
@@ -166,7 +167,7 @@ class Reload:
         candidate.start()
         yield lambda: candidate.settled
         if candidate.state != "ready":
-            worked = old and old.state != "failed" and (old.info or old.model)
+            worked = old and old.state != "failed" and old.snapshot
             if old is None or worked or not _same_settings(old, new):
                 raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
             self._failed[name] = str(candidate.error)

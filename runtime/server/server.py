@@ -21,16 +21,19 @@ from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.listener import Listener
 from inferd.runtime.server.reload import Reloader
 from inferd.runtime.server.status import Reporter
+from inferd.runtime.server.store import Store
 
 
 class Server:
-    """`kept` has the models that an earlier server accepted."""
+    """`kept` has the files of the snapshots that an earlier server accepted."""
 
     def __init__(
         self, loop: Loop, supervisor: Peer, boot: c.Boot, kept: dict[str, SealedFile]
     ) -> None:
+        store = Store(supervisor, {sha256: file.fd for sha256, file in kept.items()})
         settings = Path(boot.folder), boot.source, boot.config
-        context = Context(loop, supervisor, *settings, self._place, self._on_engine_changed)
+        callbacks = self._place, self._on_engine_changed, self._keep
+        context = Context(loop, supervisor, *settings, store, *callbacks)
         self._context = context
         self._engines = {name: Engine(context, name, boot.config) for name in boot.config.engines}
         self._listener = Listener(context, self._on_request, self._on_client_gone)
@@ -40,8 +43,9 @@ class Server:
         self._up = False
         self._stopping = False
         self._listener.listen()
+        for name, snapshot in boot.snapshots.items():
+            self._engines[name].hold(snapshot)
         for engine in self._engines.values():
-            engine.model = kept.pop(engine.name, None)
             if engine.config.preload:
                 engine.start()
         self._on_engine_changed()
@@ -74,12 +78,16 @@ class Server:
         engines.clear()
         engines.update({name: candidates.get(name) or old[name] for name in config.engines})
         stale = [engine for name, engine in old.items() if engines.get(name) is not engine]
-        self._context.supervisor.send(c.Adopted(config, [engine.name for engine in stale]))
+        self._keep()
         for name, candidate in candidates.items():
             candidate.succeed(old.get(name))
         self._algorithms = Algorithms(self._context, engines)
         self._listener.review_access()
         return stale
+
+    def _keep(self) -> None:
+        snapshots = {name: each.snapshot for name, each in self._engines.items() if each.snapshot}
+        self._context.store.keep(self._context.config, snapshots)
 
     def _on_request(self, client: ClientRecord, message: m.ToServer) -> None:
         match message:

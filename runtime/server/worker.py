@@ -11,6 +11,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Timer
@@ -19,10 +21,10 @@ from inferd.runtime import control as c
 from inferd.runtime import sockets
 from inferd.runtime.log import log
 from inferd.runtime.page import Page, Running
-from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
+from inferd.runtime.snapshot import Snapshot
 
 _decoder = c.decoder(c.FromWorker)
 _budget_decoder = c.decoder(c.Reserve)
@@ -31,9 +33,9 @@ _budget_decoder = c.decoder(c.Reserve)
 class Owner(Protocol):
     """What a record tells its engine."""
 
-    model: SealedFile | None
+    snapshot: Snapshot | None
 
-    def offer(self, model: SealedFile) -> bool: ...
+    def offer(self, snapshot: Snapshot) -> bool: ...
     def note_error(self, text: str) -> None: ...
     def on_loaded(self, worker: "WorkerRecord", loaded: c.Loaded) -> None: ...
     def on_leaving(self, notice: c.Leaving) -> None: ...
@@ -50,7 +52,6 @@ class WorkerRecord:
         self.load_error: str | None = None
         self._context, self._order, self._engine = context, order, engine
         self._timer: tuple[float | None, Timer | None] = None, None
-        self._outdated = False
         self._budget: packets.Peer | None = None
         ours, theirs = packets.pair()
         self._control = packets.Peer(context.loop, ours, _decoder, self._on_message, self._on_eof)
@@ -65,8 +66,8 @@ class WorkerRecord:
 
     def on_spawned(self, pid: int) -> None:
         # Plugin code runs only from here on, when the supervisor's death is sure to kill it.
-        self.pid, model = pid, self._engine.model
-        self._control.send(self._order, *([os.dup(model.fd)] if model else []))
+        self.pid = pid
+        self._control.send(replace(self._order, snapshot=self._engine.snapshot))
         self.life.on_work(monotonic())
         self._act()
 
@@ -88,6 +89,7 @@ class WorkerRecord:
         self.life.on_exit()
         self._act()
         self._control.close()
+        self._context.store.release(self)
         if self._budget is not None:
             self._budget.close()
         if self.pid is not None:
@@ -123,8 +125,8 @@ class WorkerRecord:
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         match message:
-            case c.Accepted():
-                self._outdated = not self._engine.offer(SealedFile(fds[0], message.sha256))
+            case c.Share():
+                self._share(message, fds)
             case c.Loaded():
                 self._on_loaded(message, fds)
             case c.LoadError():
@@ -143,11 +145,19 @@ class WorkerRecord:
         self.life.on_eof(monotonic())
         self._act()
 
+    def _share(self, request: c.Share, fds: Sequence[int]) -> None:
+        store = self._context.store
+        if fds:
+            store.add(request.sha256, fds[0])
+        if request.sha256 in store.files:  # or its engine has retired, and it is being killed
+            store.hold(self, [request.sha256])
+            self._control.send(request, os.dup(store.files[request.sha256]))
+
     def _on_loaded(self, loaded: c.Loaded, fds: Sequence[int]) -> None:
         self.info, self.page = loaded.info, Page.adopt(fds[0])
         loop, sock = self._context.loop, socket.socket(fileno=fds[1])
         self._budget = packets.Peer(loop, sock, _budget_decoder, self._on_reserve, lambda _: None)
-        if self._outdated:
+        if loaded.snapshot and not self._engine.offer(loaded.snapshot):
             self.drain("another worker loaded a different file")
         if self.life.on_loaded(monotonic()):
             for session in tuple(self.sessions.values()):

@@ -1,86 +1,137 @@
 """From an engine's configuration to its loaded plugin."""
 
 import os
+import select
 import socket
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from inferd.ipc import packets
 from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo, TensorSpec, pack
 from inferd.runtime import sealed
-from inferd.runtime.config.tables import check_table
-from inferd.runtime.control import Accepted, Load, Loaded
+from inferd.runtime.config.tables import check_table, suggest
+from inferd.runtime.control import Load, Loaded, Share
+from inferd.runtime.loader.accepted import AcceptedRegistry
+from inferd.runtime.loader.files import Files
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.worker.hooks import LoadedPlugin
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin
 
 
-@cache
-def _registry(*plugin_path: str) -> Registry:
-    """One for the worker, so that no plugin's file runs twice."""
-    return Registry(plugin_path)
-
-
-def take_model(source: str, plugin_path: Sequence[str]) -> sealed.SealedFile:
+def take_model(
+    source: str, plugin_path: Sequence[str], registry: Registry | None = None
+) -> sealed.SealedFile:
     """A sealed copy of a model, with whatever it keeps in other files."""
     from inferd.sdk.kinds import Framework  # a plugin with no model does without
 
-    alone, registry = sealed.take(source), _registry(*plugin_path)
+    alone, registry = sealed.take(source), registry or Registry(plugin_path)
     suffix = Path(source).suffix.lower().removeprefix(".")
     if not registry.offers(Framework.kind, suffix):
         return alone
-    with os.fdopen(os.memfd_create("inferd-model"), "wb") as file:
-        try:
-            framework = registry.find(Framework, suffix)
-            if (chunks := framework.gather(sealed.path_of(alone.fd), Path(source))) is None:
-                return alone
-            file.writelines(chunks)
-            file.flush()
-        except (LoadFailed, OSError) as error:
-            raise LoadFailed(f"cannot load {source}: {error}") from None
-        os.close(alone.fd)
-        return sealed.take(str(sealed.path_of(file.fileno())))
+    try:
+        framework = registry.find(Framework, suffix)
+        if (chunks := framework.gather(sealed.path_of(alone.fd), Path(source))) is None:
+            return alone
+        whole = sealed.hold(chunks)
+    except (LoadFailed, OSError) as error:
+        raise LoadFailed(f"cannot load {source}: {error}") from None
+    os.close(alone.fd)
+    return whole
 
 
-def load_worker(control: socket.socket, order: Load, fds: Sequence[int]) -> Worker:
-    """`fds` has the engine's accepted model, if there is one yet."""
+def load_worker(control: socket.socket, order: Load, fds: Sequence[int] = ()) -> Worker:
     sys.dont_write_bytecode = True  # the service does not write to plugin_path
-    model_fd, sha256 = fds[0] if fds else None, None
-    if model_fd is None and order.engine.model is not None:
-        model_fd, sha256 = take_model(order.engine.model, order.service.plugin_path)
-    loaded = load_plugin(order, None if model_fd is None else sealed.path_of(model_fd))
-    if model_fd is not None and sha256 is not None:
-        packets.send(control, pack(Accepted(order.name, sha256)), [model_fd])
+    service = order.service
+    elsewhere = [*(set(sys.path) - {"", *service.plugin_path}), *filter(None, [service.cache_dir])]
+    files = Files(order.snapshot, partial(_share, control))
+    registry = AcceptedRegistry(service.plugin_path, files, order.folder)
+    with files.watching(except_in=elsewhere):
+        loaded = load_plugin(order, files, registry)
+    registry.finish()
+    declared = loaded.plugin.declaration
+    files.snapshot.algorithm = declared.algorithm_type, declared.version
+    snapshot = files.finish()
     worker = Worker(control, order, loaded)
-    code = getattr(sys.modules.get(type(loaded.plugin).__module__), "__file__", None)
-    worker.announce(Loaded(loaded.info, sealed.stamp(code or "")))
+    worker.announce(Loaded(loaded.info, snapshot))
     return worker
 
 
-def load_plugin(order: Load, model: Path | None) -> LoadedPlugin:
+def _share(control: socket.socket, sha256: str, offered: int | None) -> int:
+    """The server sends a loading worker nothing but the answers to these."""
+    fds = [] if offered is None else [offered]
+    packets.send(control, pack(Share(sha256)), fds)
+    packets.close_all(fds)
+    answer = select.poll()
+    answer.register(control, select.POLLIN)
+    answer.poll()
+    if not (shared := packets.receive(control)[1]):
+        raise LoadFailed("the server has gone")
+    return shared[0]
+
+
+class _Models:
+    """Opens the models of one engine."""
+
+    def __init__(self, order: Load, files: Files, registry: Registry) -> None:
+        self._order, self._files, self._registry = order, files, registry
+        self.opened: list[Model] = []
+        self.named = {name: Path(order.base, path) for name, path in order.engine.models.items()}
+
+    def accept(self, source: Path) -> Path:
+        take = partial(take_model, plugin_path=(), registry=self._registry)
+        try:
+            return self._files.accept(str(source), take)
+        except OSError as error:
+            if not source.is_file():
+                raise LoadFailed(f"the model {source} is not a file") from None
+            raise LoadFailed(f"cannot read the model {source}: {error.strerror}") from None
+
+    def open(self, which: str | Path | None = None, /, **settings: Any) -> Model:
+        from inferd.runtime.model.opening import open_model  # a plugin with no model does without
+
+        order, source = self._order, self._source(which)
+        if which is not None:
+            settings = {"feedback": {}, "signature": None, "state": None, **settings}
+        engine = replace(order.engine, model=str(source), **settings)
+        if engine.delegate and "/" in engine.delegate:
+            self._files.watch(engine.delegate)
+        model = open_model(replace(order, engine=engine), self.accept(source), self._registry)
+        self.opened.append(model)
+        return model
+
+    def _source(self, which: str | Path | None) -> Path:
+        engine = self._order.engine
+        if isinstance(which, Path):
+            return Path(self._order.base, which)
+        if which is None and engine.model is not None:
+            return Path(engine.model)
+        if which in self.named:
+            return self.named[which]
+        needs = f"plugin {engine.plugin!r} needs the engine to name"
+        if which is None:
+            raise LoadFailed(f"{needs} a `model`")
+        raise LoadFailed(f"{needs} {which!r} in its `models`; {suggest(which, self.named)}")
+
+
+def load_plugin(order: Load, files: Files, registry: Registry) -> LoadedPlugin:
     engine, base, cache_dir = order.engine, Path(order.base), order.service.cache_dir
-    registry = _registry(*order.service.plugin_path)
+    opener = _Models(order, files, registry)
+    model, models = opener.accept(Path(engine.model)) if engine.model else None, opener.opened
+    for source in opener.named.values():
+        opener.accept(source)
     cls = registry.plugin(Plugin, engine.plugin, engine.version)
     registry.initialise(cls)
     options = engine.options
     if cls.Options is not None:
         options = check_table(options, cls.Options, f"engines.{order.name}.options", base)
-    models: list[Model] = []
-
-    def open_model(name: str | None = None) -> Model:
-        from inferd.runtime.model.opening import open_model  # a plugin with no model does without
-
-        if model is None or name is not None:
-            raise LoadFailed(f"plugin {engine.plugin!r} needs the engine to name a `model`")
-        models.append(open_model(order, model, registry))
-        return models[-1]
-
     plugin = cls()
     plugin.load(
         Context(
@@ -93,9 +144,11 @@ def load_plugin(order: Load, model: Path | None) -> LoadedPlugin:
             folder=base,
             cache_dir=Path(cache_dir) if cache_dir else None,
             service_dir=Path(order.folder),
-            open_model=open_model,
+            open_model=opener.open,
             find=registry.find,
             max_batch=engine.max_batch,
+            models=opener.named,
+            accept=lambda path: files.accept(str(base / path)),
         )
     )
     if not isinstance(plugin.concurrency, int):
@@ -107,7 +160,7 @@ def load_plugin(order: Load, model: Path | None) -> LoadedPlugin:
         asynchronous=cls.async_process is not Plugin.async_process,
         inputs=_checked(plugin.inputs),
         outputs=_checked(plugin.outputs),
-        backend=models[0].backend if models else "",
+        backend=", ".join(dict.fromkeys(each.backend for each in models)),
     )
     return LoadedPlugin(plugin, info, models)
 

@@ -5,6 +5,7 @@ import pytest
 from inferd.runtime.config.reading import ConfigSource, load
 from inferd.runtime.control import Load
 from inferd.runtime.loader import sources
+from inferd.runtime.loader.files import Files
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.worker.loading import load_plugin
 from inferd.sdk import Client, InferdError, LoadFailed, Service
@@ -131,5 +132,6 @@ def test_an_attribute_of_the_wrong_type_fails_the_load(tmp_path, monkeypatch, li
     (tmp_path / "a.py").write_text(algorithm("a", body=f"sync_process = None; {line}"))
     table = {"plugin_path": [str(tmp_path)], "engines": {"a": {"plugin": "a"}}}
     config = load(ConfigSource.of(None, table, []))
+    files, registry = Files(None, lambda sha256, fd: fd), Registry(config.plugin_path)
     with pytest.raises(LoadFailed, match=message):
-        load_plugin(Load("a", config.engines["a"], config, ".", "."), None)
+        load_plugin(Load("a", config.engines["a"], config, ".", "."), files, registry)

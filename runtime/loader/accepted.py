@@ -1,0 +1,89 @@
+"""A worker's registry, which finds the same plugins for as long as its snapshot holds."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+
+from inferd.runtime import sealed
+from inferd.runtime.loader import sources
+from inferd.runtime.loader.files import Files
+from inferd.runtime.loader.modules import OwnModules
+from inferd.runtime.loader.registry import Registry
+from inferd.runtime.loader.sources import Source
+
+
+class AcceptedRegistry(Registry):
+    """`scratch` is a folder that it may write to."""
+
+    def __init__(self, plugin_path: Sequence[str], files: Files, scratch: str) -> None:
+        self._modules = OwnModules(files, plugin_path)
+        sys.meta_path.insert(0, self._modules)
+        super().__init__(plugin_path)
+        self._accepted_files, self._snapshot, self._scratch = files, files.snapshot, scratch
+        self._settled = [*self._snapshot.sought]
+        self._kept = [*self._snapshot.sources]
+
+    def finish(self) -> None:
+        """Note the files that hold what was sought, with no claim that depends on their text."""
+        sought = self._snapshot.sought
+        for source in self._files if self._accepted_files.is_new else ():
+            if source.answers(sought):
+                self._accepted_files.watch(source.place)
+            if isinstance(declared := self._imported.get(source), list):
+                claims = tuple((cls.kind, str(cls.declaration.name)) for cls in declared)
+                held = tuple(claim for claim in claims if source.may_hold(*claim))
+                self._snapshot.sources.append(Source(source.place, held))
+
+    def _in_plugin_path(self, kind: str, name: str | None) -> list[Source]:
+        if (kind, name) in self._settled or (kind, None) in self._settled:
+            return self._kept
+        if (kind, name) not in self._snapshot.sought:
+            self._snapshot.sought.append((kind, name))
+        kept = {source.place for source in self._kept}
+        return self._kept + [source for source in self._files if source.place not in kept]
+
+    def _is_proven(self, source: Source) -> bool:
+        known = source in self._kept or source.place in self._snapshot.modules
+        return known or source.built_in
+
+    def _load(self, source: Source) -> ModuleType:
+        if source.place.endswith(".so") and source.is_file:
+            return self._load_native(source.place)
+        if source.is_file:
+            return sources.run(self._modules.spec(source.module_name, source.place))
+        if not source.built_in:
+            self._modules.add_package(source.place)
+        return source.load()
+
+    def _load_native(self, place: str) -> ModuleType:
+        """From its own path if that still has the accepted bytes, and otherwise from copies."""
+        from inferd.runtime.loader import native  # which most workers do without
+
+        files, libraries = self._accepted_files, self._snapshot.libraries
+        files.accept(place)
+        if place not in libraries:
+            module, libraries[place] = native.load(place)
+            for path in self._own(libraries[place]):
+                files.accept(path)
+            return module
+        own = [*self._own(libraries[place]), place]
+        if all(sealed.digest_if_any(path) == self._snapshot.copies[path] for path in own):
+            return native.load(place)[0]
+        # The linker looks for libraries beside the path that it is given, so rebuild that tree.
+        with TemporaryDirectory(dir=self._scratch) as root:
+            for path in (place, *libraries[place]):
+                Path(root + path).parent.mkdir(parents=True, exist_ok=True)
+                Path(root + path).symlink_to(files.accept(path) if path in own else path)
+            for path in reversed(own[:-1]):  # for a plugin that names their folder outright
+                with suppress(OSError):
+                    native.preload(root + path)
+            return native.load(root + place)[0]
+
+    def _own(self, libraries: Sequence[str]) -> Iterator[str]:
+        folders = [Path(folder).resolve() for folder in self._plugin_path]
+        for path in libraries:
+            if any(Path(path).parent.resolve().is_relative_to(folder) for folder in folders):
+                yield path

@@ -1,0 +1,103 @@
+"""Importing a plugin's own Python modules from their accepted text.
+
+Its own modules are those under `plugin_path`, and those in the package of an installed plugin.
+Libraries are imported as usual. No bytecode cache is read, since that goes by times and sizes.
+"""
+
+import ast
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import resolve_name, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from inferd.runtime.loader.files import Files
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, text: bytes) -> None:
+        super().__init__(name, path)
+        self._text = text
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self._text, self.path)
+
+
+class OwnModules:
+    """A finder for `sys.meta_path`. Make it before `plugin_path` is added to `sys.path`."""
+
+    def __init__(self, files: Files, plugin_path: Sequence[str]) -> None:
+        self._files, self._modules = files, files.snapshot.modules
+        self._plugin_path = plugin_path
+        self._libraries = {Path(folder) for folder in sys.path} - set(map(Path, plugin_path))
+        self._packages: set[str] = set()
+
+    def add_package(self, module: str) -> None:
+        self._packages.add(module.partition(".")[0])
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._modules:
+            others = (finder for finder in sys.meta_path if finder is not self)
+            spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+            if spec is None or (place := self._own_place(spec)) is None:
+                return spec
+            if spec.origin and not place.endswith(".py"):  # an extension needs its neighbours
+                self._files.watch(place)
+                return spec
+            self._modules[name] = place
+        place = self._modules[name]
+        if place.endswith(".py"):
+            return self.spec(name, place)
+        namespace = ModuleSpec(name, None, is_package=True)
+        namespace.submodule_search_locations = [place]
+        return namespace
+
+    def spec(self, name: str, path: str) -> ModuleSpec:
+        known = self._files.has_code(path)
+        text = self._files.code(path)
+        spec = spec_from_file_location(name, path, loader=_Loader(name, path, text))
+        assert spec is not None
+        if not known:  # a function may import a module long after the plugin has loaded
+            for imported in _imports(text, spec.parent or ""):
+                with suppress(ImportError, KeyError, OSError):
+                    self._take(imported)
+        return spec
+
+    def _take(self, name: str) -> None:
+        """Find a module and its packages, and run none of them."""
+        parts, path = name.split("."), None
+        for depth in range(1, len(parts) + 1):
+            so_far = ".".join(parts[:depth])
+            if so_far in sys.modules and so_far not in self._modules:
+                return
+            spec = self.find_spec(so_far, path)
+            if spec is None or so_far not in self._modules:
+                return
+            if not (path := spec.submodule_search_locations):
+                return
+
+    def _own_place(self, spec: ModuleSpec) -> str | None:
+        folders = list(spec.submodule_search_locations or ())
+        if not spec.has_location and len(folders) != 1:
+            return None
+        place, top = spec.origin or folders[0], spec.name.partition(".")[0]
+        if top in self._packages or top in self._modules:
+            return place
+        home = Path(folders[0] if folders else place).parent
+        inside = any(home.is_relative_to(folder) for folder in self._plugin_path)
+        return place if top == spec.name and inside and home not in self._libraries else None
+
+
+def _imports(text: bytes, package: str) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError, RecursionError):  # importing it will say why
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+                with suppress(ImportError):
+                    module = resolve_name("." * node.level + (node.module or ""), package)
+                    yield from (f"{module}.{each.name}" for each in node.names)
