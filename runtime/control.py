@@ -131,6 +131,8 @@ class Attach(Message, tag=True):
     guest: bool  # admitted by the engine's `allow` alone
     token: bytes
     request: Open
+    clock_offset: float  # what to add to its deadlines
+    after_death: bool  # it may send again what a dead worker had
 
 
 class Attached(Message, tag=True):

@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -59,6 +60,7 @@ class ClientRecord:
     reserved: int = 0  # bytes of workers' segments
     buffers: BufferCount = field(default_factory=lambda: BufferCount(0, 0))
     counting: bool = False  # asked for a `BufferCount` that has not come
+    bereaved: Counter[str] = field(default_factory=Counter)  # sessions yet to reopen, by engine
     crashes: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def refuse(self, question: int, error: InferdError) -> None:
@@ -100,6 +102,12 @@ class SessionRecord:
     token: bytes = b""
     introduced: bool = False
     reserved: int = 0
+    clock_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        """A time namespace shifts the client's clock. A little lag is only the message's."""
+        lag = 0.0 if self.request.clock is None else monotonic() - self.request.clock
+        self.clock_offset = 0.0 if 0 <= lag < 0.25 else lag
 
     def drop_link(self) -> None:
         if self.link is not None:

@@ -3,7 +3,7 @@
 import os
 import signal
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -187,9 +187,12 @@ class WorkerRecord:
             session.refuse(LimitExceeded(f"the server cannot make a link: {error} (ulimit -n)"))
             return
         session.token = os.urandom(16).hex().encode()
-        client, who = session.client.id, session.client.who
+        client, who = session.client, session.client.who
         attach = c.Attach(
-            session.id, client, who.uid, who.pid, session.guest, session.token, session.request
+            *(session.id, client.id, who.uid, who.pid, session.guest, session.token),
+            session.request,
+            session.clock_offset,
+            after_death=client.bereaved[self._order.name] > 0,
         )
         self._control.send(attach, theirs.detach())
         self.life.on_work(monotonic())
@@ -209,6 +212,7 @@ class WorkerRecord:
         )
         session.client.peer.send(opened, session.link.detach())
         session.link, session.introduced = None, True
+        session.client.bereaved -= Counter([self._order.name])
 
     def _on_detached(self, session: SessionRecord, fault: str | None) -> None:
         self._forget(session)
@@ -254,6 +258,7 @@ class WorkerRecord:
             if culprit and culprit.client is client:
                 lost.running_session, lost.running_call = culprit.request.id, running.call
                 client.blame(self._order.name, first_request=not running.served)
+            client.bereaved[self._order.name] += len(sessions)
             client.peer.send(lost)
         return culprit is not None
 
