@@ -72,7 +72,7 @@ class Files:
                 (written if set(mode) & set("wax+") else read).add(str(Path(file).absolute()))
             return opened
 
-        builtins.open = io.open = noting if self.is_new else real  # type: ignore[assignment]
+        builtins.open = io.open = noting if self.is_new else real
         try:
             yield
         finally:

@@ -1,0 +1,94 @@
+"""Several models in one plugin, and one copy of each for all engines."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from inferd.sdk import Client, LoadFailed, Service
+from tests.support import wait_until, worker_pid
+from tests.support.rig import Listening
+from tests.support.tflite import add_constant
+
+ZEROS = np.zeros((1, 4), "float32")
+
+CHAIN = """
+from pathlib import Path
+from inferd.sdk.plugin import *
+
+@plugin_interface_impl(name="chain", version=1, api="1.0")
+class Chain(Plugin):
+    stateless = True
+
+    def load(self, context):
+        manifest = Path(context.model.read_text())
+        self.models = [context.open_model(each) for each in ("first", "second", manifest)]
+
+    def sync_process(self, request):
+        values = decode(request.msg)
+        for model in self.models:
+            values = model.run(values, request)
+        return Response(request.encode(*values))
+"""
+
+
+def chain(folder, models='first = "a.tflite", second = "b.tflite"'):
+    for name, constant in (("a", 1), ("b", 10), ("c", 100)):
+        add_constant(folder / f"{name}.tflite", constant)
+    (folder / "manifest.txt").write_text("c.tflite")
+    (folder / "chain.py").write_text(CHAIN)
+    table = f'plugin = "chain"\nmodel = "manifest.txt"\nmodels = {{ {models} }}'
+    (folder / "inferd.toml").write_text(f'plugin_path = ["."]\n[engines.chain]\n{table}')
+    return Service(config=folder / "inferd.toml")
+
+
+def test_a_plugins_models_are_accepted_together_or_not_at_all(tmp_path):
+    with chain(tmp_path) as service, Listening(service.dir) as client:
+        session = client.prepare("chain")
+        assert session.infer(ZEROS)[0, 0] == 111
+        assert client.reload()["replaced"] == []
+        add_constant(tmp_path / "c.tflite", 200)
+        assert client.reload()["replaced"] == ["chain"]
+        assert session.infer(ZEROS)[0, 0] == 211
+        add_constant(tmp_path / "a.tflite", 2)
+        (tmp_path / "b.tflite").write_bytes(b"cut")
+        with pytest.raises(LoadFailed, match=r"b\.tflite"):
+            client.reload()
+        (tmp_path / "c.tflite").unlink()
+        for victim in (worker_pid(client, "chain"), client.status()["server"]["pid"]):
+            os.kill(victim, signal.SIGKILL)
+            client.next_event()
+            assert session.infer(ZEROS)[0, 0] == 211
+
+
+def test_a_model_that_the_engine_does_not_name_is_an_error(tmp_path):
+    with (
+        chain(tmp_path, 'first = "a.tflite", secnod = "b.tflite"') as service,
+        Client(service.dir) as client,
+        pytest.raises(LoadFailed, match="name 'second' in its `models`; did you mean 'secnod'"),
+    ):
+        client.prepare("chain")
+
+
+def sealed_copies(service):
+    supervisor = psutil.Process(service.pid)
+    inodes = set()
+    for process in (supervisor, *supervisor.children(recursive=True)):
+        for fd in Path(f"/proc/{process.pid}/fd").glob("*"):
+            if fd.exists() and "inferd-model" in str(fd.readlink()):
+                inodes.add(fd.stat().st_ino)
+    return len(inodes)
+
+
+def test_engines_with_the_same_model_hold_one_copy_and_old_copies_go(tmp_path):
+    model = add_constant(tmp_path / "add.tflite", 1)
+    engines = {name: {"model": str(model), "preload": True} for name in "ab"}
+    with Service(config={"engines": engines}) as service, Client(service.dir) as client:
+        assert sealed_copies(service) == 1
+        add_constant(model, 2)
+        assert client.reload()["replaced"] == ["a", "b"]
+        assert [client.prepare(name).infer(ZEROS)[0, 0] for name in "ab"] == [2, 2]
+        wait_until(lambda: sealed_copies(service) == 1)
