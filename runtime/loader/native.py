@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from inferd.ipc.block import Block
 from inferd.ipc.codec import encode_spans
-from inferd.ipc.datainfo import Data, DataInfo
+from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LoadFailed
 from inferd.ipc.messages import TensorSpec
 from inferd.runtime.loader import native_abi as abi
@@ -114,6 +114,9 @@ def _plugin_class(library: CDLL, module: str) -> type[Plugin]:
         members["sync_process"] = NativePlugin.process_now
     if hooks.async_process:
         members["async_process"] = NativePlugin.process_later
+    size = getattr(library, f"{SYMBOL}_SIZE", None)  # without it, the struct ends before `reset`
+    if size and size() > abi.Plugin.reset.offset and hooks.reset:
+        members["reset"] = NativePlugin.reset_session
     return type("Native", (NativePlugin,), members)
 
 
@@ -163,6 +166,9 @@ class NativePlugin(Plugin):
         if not self.hooks.get_option:
             return super().get_option(session, option, data)
         return _run(self.hooks.get_option, session, data, option)
+
+    def reset_session(self, session: PluginSession) -> None:
+        _drop(_run(self.hooks.reset, session, Borrowed(spans_of(b""))))
 
     def process_now(self, request: Request) -> Response:
         call, address = _call_for(request)

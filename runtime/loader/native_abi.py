@@ -131,6 +131,7 @@ class Plugin(Structure):
         ("async_process", _Hook),
         ("set_option", _Hook),
         ("get_option", _Hook),
+        ("reset", _Hook),
     )
 
 

@@ -53,6 +53,13 @@ static int release(aie_response *response, const aie_request *request, bool is_f
     return AIE_SUCCESS;
 }
 
+static int reset(aie_response *response, const aie_request *request)
+{
+    (void)response;
+    strcpy(request->session->state, "afresh");
+    return AIE_SUCCESS;
+}
+
 static int set_option(aie_response *response, const aie_request *request)
 {
     (void)response;
@@ -185,6 +192,7 @@ static aie_plugin plugin = {
     .release = release,
     .set_option = set_option,
     .get_option = get_option,
+    .reset = reset,
 #ifdef LATER
     .concurrency = 1,
     .async_process = start,

@@ -191,6 +191,13 @@ def test_sessions_have_their_own_state_until_their_release(client):
         assert option(third, 1).decode() == "größe/0=1  1"
 
 
+def test_reset_reaches_its_hook_if_there_is_one(client, session):
+    session.reset()
+    assert option(session, 0) == b"afresh"
+    with client.prepare("bare") as bare, pytest.raises(InvalidInput, match="cannot reset"):
+        bare.reset()
+
+
 def test_what_c_cannot_hold_is_refused(service):
     """Neither library sends such calls, so this is a client written from docs/protocol.md."""
 
