@@ -68,6 +68,7 @@ class Spawn(Message, tag=True):
     child: int
     module: str
     label: str
+    preload: tuple[str, ...] = ()  # modules to share through the template; none means exec
 
 
 class Spawned(Message, tag=True):

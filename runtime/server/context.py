@@ -36,10 +36,12 @@ class Context:
     children: dict[int, Child] = field(default_factory=dict)
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
-    def spawn(self, child: Child, module: str, label: str, fd: int) -> int:
+    def spawn(
+        self, child: Child, module: str, label: str, fd: int, preload: tuple[str, ...] = ()
+    ) -> int:
         number = next(self.ids)
         self.children[number] = child
-        self.supervisor.send(c.Spawn(number, module, label), fd)
+        self.supervisor.send(c.Spawn(number, module, label, preload), fd)
         return number
 
     def signal(self, child: int, number: int) -> None:

@@ -18,7 +18,7 @@ from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Timer
 from inferd.ipc.messages import EngineInfo, Lost, Opened
 from inferd.runtime import control as c
-from inferd.runtime import sockets
+from inferd.runtime import preload, sockets
 from inferd.runtime.log import log
 from inferd.runtime.page import Page, Running
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
@@ -52,10 +52,12 @@ class WorkerRecord:
         self.load_error: str | None = None
         self._context, self._order, self._engine = context, order, engine
         self._timer: tuple[float | None, Timer | None] = None, None
+        self._killed_for: str | None = None
         self._budget: packets.Peer | None = None
         ours, theirs = packets.pair()
         self._control = packets.Peer(context.loop, ours, _decoder, self._on_message, self._on_eof)
-        self._child = context.spawn(self, "inferd.runtime.worker", order.name, theirs.detach())
+        module, shared = "inferd.runtime.worker", preload.modules_for(order.engine)
+        self._child = context.spawn(self, module, order.name, theirs.detach(), shared)
 
     def __str__(self) -> str:
         return f"worker {self.pid} of engine {self._order.name!r}"
@@ -83,6 +85,12 @@ class WorkerRecord:
             self._hand_back_waiting()
         self._act(action)
 
+    def kill(self, why: str) -> None:
+        """It counts as a death, unless the worker was leaving anyway."""
+        if action := self.life.on_condemned(monotonic()):
+            self._killed_for = why
+            self._act(action)
+
     def on_exit(self, cause: str) -> None:
         while self._control.read():
             pass
@@ -95,7 +103,8 @@ class WorkerRecord:
         if self.pid is not None:
             sockets.remove_worker_sockets(self._context.folder, self.pid)
         self._hand_back_waiting()
-        cause = f"{self.life.hang} and {cause}" if self.life.hang else cause
+        if why := self.life.hang or self._killed_for:
+            cause = f"{why} and {cause}"
         self._engine.on_exit(self, cause, self._announce(cause))
         self.page = None
 

@@ -60,6 +60,9 @@ class RecordLife:
             return self._kill(now)
         return Do.DRAIN if self.on_leaving(now) else None
 
+    def on_condemned(self, now: float) -> Do | None:
+        return self._kill(now) if self.state in ALIVE else None
+
     def on_leaving(self, now: float) -> bool:
         if self.state is not State.READY:
             return False
