@@ -5,11 +5,7 @@ and notes them in a snapshot. Once it has loaded, every later worker starts from
 reload compares it with the disk, and replaces it as a whole or not at all.
 """
 
-from collections.abc import Callable, Iterable
-
 from msgspec import Struct
-
-from inferd.runtime.loader.sources import Source
 
 CODE = "code"  # stands in for a path: all the Python files together have one copy
 
@@ -21,12 +17,6 @@ class Snapshot(Struct):
     copies: dict[str, str] = {}  # what later workers read
     modules: dict[str, str] = {}  # the path of each module that is not a library's
     sought: list[tuple[str, str | None]] = []  # plugins by kind and name; None for all of a kind
-    sources: list[Source] = []  # the files in `plugin_path` that supplied them
+    sources: dict[str, tuple[tuple[str, str], ...]] = {}  # what files in `plugin_path` supplied
     libraries: dict[str, list[str]] = {}  # what the linker loaded with each C plugin
     algorithm: tuple[int | None, int] = (None, 0)  # the plugin's algorithm type and version
-
-    def holds(self, digest: Callable[[str], str | None], plugins: Iterable[Source]) -> bool:
-        """Whether the disk has the same files, and no new one with a plugin that was sought."""
-        if any(each.place not in self.digests and each.answers(self.sought) for each in plugins):
-            return False
-        return all(digest(path) == sha256 for path, sha256 in self.digests.items())

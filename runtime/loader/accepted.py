@@ -24,7 +24,7 @@ class AcceptedRegistry(Registry):
         super().__init__(plugin_path)
         self._accepted_files, self._snapshot, self._scratch = files, files.snapshot, scratch
         self._settled = [*self._snapshot.sought]
-        self._kept = [*self._snapshot.sources]
+        self._kept = [Source(*each) for each in self._snapshot.sources.items()]
 
     def finish(self) -> None:
         """Note the files that hold what was sought, with no claim that depends on their text."""
@@ -35,7 +35,7 @@ class AcceptedRegistry(Registry):
             if isinstance(declared := self._imported.get(source), list):
                 claims = tuple((cls.kind, str(cls.declaration.name)) for cls in declared)
                 held = tuple(claim for claim in claims if source.may_hold(*claim))
-                self._snapshot.sources.append(Source(source.place, held))
+                self._snapshot.sources[source.place] = held
 
     def _in_plugin_path(self, kind: str, name: str | None) -> list[Source]:
         if (kind, name) in self._settled or (kind, None) in self._settled:

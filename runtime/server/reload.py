@@ -20,6 +20,7 @@ from inferd.runtime.log import log
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.engine_life import State
+from inferd.runtime.snapshot import Snapshot
 
 Summary = dict[str, Any] | InferdError
 Steps = Generator[Callable[[], bool], None, None]  # yields what it waits for
@@ -127,7 +128,7 @@ class Reload:
             except OSError:  # loading will say why
                 outdated.update(snapshots)
             else:
-                outdated.update(n for n, s in snapshots.items() if not s.holds(digest, plugins))
+                outdated.update(n for n, s in snapshots.items() if _outdated(s, digest, plugins))
             done.set()
             context.loop.post(context.on_engine_changed)
 
@@ -176,6 +177,16 @@ class Reload:
         if self._check_only or not candidate.is_needed(old):
             candidate.stop("it was only tried")
             yield lambda: not candidate.workers
+
+
+def _outdated(
+    snapshot: Snapshot, digest: Callable[[str], str | None], plugins: list[sources.Source]
+) -> bool:
+    """Whether a file differs, or a new one has a plugin that the engine has looked for."""
+    added = (each for each in plugins if each.place not in snapshot.digests)
+    if any(each.answers(snapshot.sought) for each in added):
+        return True
+    return any(digest(path) != sha256 for path, sha256 in snapshot.digests.items())
 
 
 def _same_settings(old: Engine, new: Config) -> bool:

@@ -103,7 +103,10 @@ class _Models:
         engine = replace(order.engine, model=str(source), **settings)
         if engine.delegate and "/" in engine.delegate:
             self._files.watch(engine.delegate)
-        model = open_model(replace(order, engine=engine), self.accept(source), self._registry)
+        name = which.stem if isinstance(which, Path) else which
+        prefix = f"{name}/" if name else ""  # of its layers in a dump
+        order = replace(order, engine=engine)
+        model = open_model(order, self.accept(source), self._registry, prefix)
         self.opened.append(model)
         return model
 
