@@ -1,16 +1,19 @@
 """ONNX models, and ONNX Runtime, which reads its inputs where they are."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+import struct
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins import onnx_file
-from inferd.sdk import InvalidInput, LimitExceeded
+from inferd.plugins import onnx_file, ort_file
+from inferd.plugins.onnx_session import CPU, library, open_session, options_for
+from inferd.sdk import InvalidInput, LimitExceeded, PluginError
 from inferd.sdk.kinds import (
     Backend,
     Empty,
@@ -27,6 +30,11 @@ from inferd.sdk.kinds import (
 )
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+_DTYPES |= {name: name for name in ("bool", "float16")}
+_DTYPES |= {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
+
+_WEIGHTS = "the model itself"  # the name under which its own bytes are lent as external data
+_IN_PLACE = "session.use_external_initializer_file_buffers_directly"
 
 
 @register_framework(name="onnx", api="1.0")
@@ -47,32 +55,32 @@ class Onnx(Framework):
         return onnx_file.chunks(pieces) if pieces and fits else None
 
 
+@register_framework(name="ort", api="1.0")
+class Ort(Framework):
+    """Reads models in ONNX Runtime's own format."""
+
+    def read(self, path: Path) -> Graph:
+        with _reading():
+            return Graph("ort", path, ort_file.nodes(memoryview(onnx_file.mapped(path))), (), ())
+
+
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, RecursionError):
+    except (ValueError, LookupError, RecursionError, struct.error):
         raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
-
-
-def _library() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise LoadFailed(f"{error}; run: pip install 'inferd[onnx]'") from None
-    return onnxruntime
 
 
 @register_backend(name="onnxruntime", api="1.0")
 class OnnxRuntime(Backend):
-    """ONNX Runtime on the CPU."""
+    """ONNX Runtime, on the CPU or with the engine's providers."""
 
-    frameworks = ("onnx",)
+    frameworks = ("onnx", "ort")
 
     @classmethod
     def init(cls) -> Mapping[str, str]:
-        return {"onnxruntime": _library().__version__}
+        return {"onnxruntime": library().__version__}
 
     def score(self, node: Node, target: Target) -> int | None:
         return 100
@@ -81,27 +89,6 @@ class OnnxRuntime(Backend):
         if target.delegate:
             raise LoadFailed("a `delegate` is for TFLite models")
         return _Session(graph, target)
-
-
-def _open(model: bytes | Path, target: Target, optimise: bool) -> Any:
-    onnxruntime = _library()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = target.threads  # a stated number keeps threads unpinned
-    options.inter_op_num_threads = 1
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    folder = "session.model_external_initializers_file_folder_path"
-    options.add_session_config_entry(folder, str(target.source.parent))
-    options.log_severity_level = 4  # errors reach the caller instead
-    if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    except Exception as error:  # its errors have no common base
-        raise LoadFailed(f"ONNX Runtime says: {error}") from None
-
-
-def _fed(names: Sequence[str], inputs: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(names, map(_native, inputs), strict=True))
 
 
 def _native(value: Any) -> Any:
@@ -114,29 +101,55 @@ def _native(value: Any) -> Any:
 
 
 class _Session(Kernel):
+    lenient = True
+
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        # ONNX Runtime keeps the bytes that it is given, but only with them takes a weights folder.
+        self._data = data = memoryview(onnx_file.mapped(graph.path))
+        self._is_ort = graph.framework == "ort"
+        options = options_for(target)
         with _reading():
-            split = onnx_file.with_weights(graph.path, target.source) is not None
-        self._session = _open(
-            graph.path.read_bytes() if split else graph.path, target, optimise=True
-        )
-        self.inputs = [_spec(each) for each in self._session.get_inputs()]
-        self.outputs = [_spec(each) for each in self._session.get_outputs()]
-        self._names = [spec.name for spec in self.inputs]
+            scalars = ort_file.scalars(data) if self._is_ort else onnx_file.scalars(data)
+            model = self._model(options)
+        self._session = session = open_session(model, options, target)
+        self.inputs = [_spec(each, scalars) for each in session.get_inputs()]
+        self.outputs = [_spec(each, scalars) for each in session.get_outputs()]
+        self.optional = [a.name for a in session.get_inputs() if a.type.startswith("optional(")]
+        defaults = session.get_overridable_initializers()
+        self.defaults = [_spec(each, scalars) for each in defaults if _is_array(each.type)]
+        self._names = [spec.name for spec in (*self.inputs, *self.defaults)]
         self._output_names = [spec.name for spec in self.outputs]
-        self._numbers_in, self._numbers_out = (
+        plain_in, self._numbers_out = (
             all(spec.dtype not in ("str", "object") for spec in side)
             for side in (self.inputs, self.outputs)
         )
-        errors = _library().capi.onnxruntime_pybind11_state
-        self._refusals = errors.InvalidArgument, errors.Fail, errors.RuntimeException, RuntimeError
+        self._numbers_in = plain_in and not self.optional and not self.defaults
+        errors = library().capi.onnxruntime_pybind11_state
+        self._refusals = (
+            *(errors.InvalidArgument, errors.Fail, errors.RuntimeException, errors.NotImplemented),
+            *(RuntimeError, ValueError, TypeError),
+        )
+
+    def _model(self, options: Any) -> bytes | Path:
+        """What to load. `options` learn where the rest of it is."""
+        path = self._graph.path
+        if self._is_ort:
+            options.add_session_config_entry("session.load_model_format", "ORT")
+            return path
+        if onnx_file.with_weights(path, self._target.source) is not None:
+            return path.read_bytes()  # which it keeps, but only with them takes a weights folder
+        lend = getattr(options, "add_external_initializers_from_files_in_memory", None)
+        on_cpu = set(self._target.providers) <= {CPU}
+        if not (lend and on_cpu and (small := onnx_file.without_weights(self._data, _WEIGHTS))):
+            return path
+        lend([_WEIGHTS], [self._data], [len(self._data)])
+        options.add_session_config_entry(_IN_PLACE, "1")
+        return small
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         try:
             names = self._names
-            fed = dict(zip(names, inputs)) if self._numbers_in else _fed(names, inputs)  # noqa: B905
+            fed = dict(zip(names, inputs)) if self._numbers_in else self._fed(inputs)  # noqa: B905
             outputs: list[NDArray[Any]] = self._session.run(self._output_names, fed)
         except self._refusals as error:  # the model has loaded, and has no state to blame
             text = " ".join(str(error).split())
@@ -145,7 +158,27 @@ class _Session(Kernel):
             raise InvalidInput(f"the model cannot run on these inputs: {text}") from None
         return outputs if self._numbers_out else list(map(_portable, outputs))
 
-    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer]:
+    def trim(self) -> None:
+        """The arena shrinks only at the end of a run, so this starts one that stops at once."""
+        options, binding = library().RunOptions(), self._session.io_binding()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options.terminate, options.log_severity_level = True, 4
+        binding.bind_output(self._output_names[0])
+        with suppress(*self._refusals):
+            self._session.run_with_iobinding(binding, options)
+
+    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
+        return None if self._is_ort else self._layers(inputs)
+
+    def _fed(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        given = zip(self._names, inputs, strict=False)
+        return {
+            name: _native(value)
+            for at, (name, value) in enumerate(given)
+            if value is not None or at < len(self.inputs or ())
+        }
+
+    def _layers(self, inputs: Sequence[Any]) -> Iterator[Layer]:
         """From a second run, with no operators fused and with every tensor as an output."""
         model = self._graph.path.read_bytes()
         ends = [
@@ -154,12 +187,15 @@ class _Session(Kernel):
         ]
         shown = {spec.name for spec in self.outputs or ()}
         hidden = [name for _, made in ends for name in made if name not in shown]
-        second = _open(onnx_file.with_outputs(model, hidden), self._target, optimise=False)
+        plain = replace(self._target, providers=(), session_options={})
+        options, fed = options_for(plain), self._fed(inputs)
+        options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
+        second = open_session(onnx_file.with_outputs(model, hidden), options, plain)
         names = [each.name for each in second.get_outputs() if _is_array(each.type)]
-        results = map(_portable, second.run(names, _fed(self._names, inputs)))
+        results = map(_portable, second.run(names, fed))
         values = {
             name: (TensorSpec(name, value.dtype.name, value.shape), value)
-            for name, value in zip([*self._names, *names], [*inputs, *results], strict=True)
+            for name, value in zip([*fed, *names], [*fed.values(), *results], strict=True)
             if isinstance(value, np.ndarray)
         }
         for node, sides in zip(self._graph.nodes, ends, strict=True):
@@ -169,29 +205,26 @@ class _Session(Kernel):
 
 def _portable(output: Any) -> Any:
     """Strings come as Python objects. Sequences and maps go on as lists and dicts."""
-    return (
-        output.astype(str) if isinstance(output, np.ndarray) and output.dtype == object else output
-    )
-
-
-def _dtype(kind: str) -> str:
-    """Of a tensor's elements. Empty for a sequence or a map."""
-    element = kind.removeprefix("tensor(")[:-1] if kind.startswith("tensor(") else ""
-    return _DTYPES.get(element, element)
+    if isinstance(output, list):
+        return list(map(_portable, output))
+    if not isinstance(output, np.ndarray) or output.dtype != object:
+        return output
+    if any(each.endswith("\0") for each in output.flat):
+        raise PluginError("a string of an output ends in a zero byte, which an array would drop")
+    return output.astype(str)
 
 
 def _is_array(kind: str) -> bool:
-    """Other libraries add types such as bfloat16 to numpy, and ONNX Runtime cannot fill those."""
-    element = np.sctypeDict.get(_dtype(kind), object)
-    return issubclass(element, np.number | np.bool_ | np.character)
+    return kind.startswith("tensor(") and kind[len("tensor(") : -1] in _DTYPES
 
 
-def _spec(argument: Any) -> TensorSpec:
-    dtype = _dtype(argument.type)
-    if not dtype:
-        return TensorSpec(argument.name, "object", None)
-    if dtype not in np.sctypeDict:
-        raise LoadFailed(f"tensor {argument.name!r} has the type {dtype}, which numpy lacks")
-    # ONNX Runtime shows a scalar and a tensor of unknown rank alike, and checks both itself.
-    shape = tuple(size if isinstance(size, int) else None for size in argument.shape) or None
-    return TensorSpec(argument.name, dtype, shape)
+def _spec(argument: Any, scalars: Collection[str]) -> TensorSpec:
+    name, kind = argument.name, argument.type
+    for element in re.findall(r"tensor\((\w+)\)", kind):
+        if element not in _DTYPES or "sparse" in kind:
+            raise LoadFailed(f"tensor {name!r} has the type {kind}, which numpy lacks")
+    if not (match := re.fullmatch(r"(?:optional\()?tensor\((\w+)\)\)?", kind)):
+        return TensorSpec(name, "object", None)
+    # ONNX Runtime shows a scalar and a tensor of unknown rank alike.
+    shape = tuple(size if isinstance(size, int) else None for size in argument.shape)
+    return TensorSpec(name, _DTYPES[match[1]], shape if shape or name in scalars else None)

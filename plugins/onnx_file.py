@@ -3,18 +3,30 @@
 Reading what is no protobuf message raises `ValueError` or `LookupError`.
 """
 
+import math
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from inferd.sdk.kinds import LoadFailed, Node
 
 INPUT, OUTPUT, _NAME, _OPERATOR, _DOMAIN = 1, 2, 3, 4, 7  # of a node
 _GRAPH = 7  # of a model
-_NODE, _GRAPH_OUTPUT = 1, 12  # of a graph
-_VALUE_NAME = 1  # of a graph's output
-_RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14  # of a tensor
+_NODE, _INITIALISER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 5, 11, 12  # of a graph
+_VALUE_NAME, _VALUE_TYPE = 1, 2  # of a graph's input or output
+_TENSOR_TYPE, _OPTIONAL_TYPE = 1, 9  # of a type
+_ELEMENT, _SHAPE = 1, 2  # of those two
+_DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = (
+    1,
+    2,
+    8,
+    9,
+    13,
+    14,
+)  # of a tensor
 _KEY, _VALUE = 1, 2  # of an entry of external data
 
 # The fields of each message that lead to tensors.
@@ -27,8 +39,40 @@ _WAYS = {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 
+# The bits of an element, by the number of its type. Strings are never kept outside.
+_BITS = [
+    0,
+    32,
+    8,
+    8,
+    16,
+    16,
+    32,
+    64,
+    0,
+    8,
+    16,
+    64,
+    32,
+    64,
+    64,
+    128,
+    16,
+    8,
+    8,
+    8,
+    8,
+    4,
+    4,
+    4,
+    8,
+    2,
+    2,
+]
+
 MAX_SIZE = 2**31 - 1  # of a protobuf message
 _CHUNK = 2**20
+_LARGE = 2**14  # bytes of a tensor that is worth reading in place
 
 
 @dataclass
@@ -52,8 +96,53 @@ def mapped(path: Path) -> mmap.mmap:
 
 
 def nodes(model: memoryview) -> list[memoryview]:
-    graph = {number: value for number, value, _ in _fields(model)}[_GRAPH]
-    return [value for number, value, _ in _fields(graph) if number == _NODE]
+    return [value for number, value, _ in _fields(_parts(model)[_GRAPH]) if number == _NODE]
+
+
+def scalars(model: memoryview) -> set[str]:
+    """The inputs and outputs that have a shape with no dimensions, as opposed to no shape."""
+    found = set()
+    for number, value, _ in _fields(_parts(model)[_GRAPH]):
+        if number in (_GRAPH_INPUT, _GRAPH_OUTPUT):
+            kind = _parts(_parts(value).get(_VALUE_TYPE))
+            if _OPTIONAL_TYPE in kind:
+                kind = _parts(_parts(kind[_OPTIONAL_TYPE]).get(_ELEMENT))
+            if _parts(kind.get(_TENSOR_TYPE)).get(_SHAPE) == b"":
+                found.update(_texts(value, [_VALUE_NAME]))
+    return found
+
+
+def without_weights(model: memoryview, location: str) -> bytes | None:
+    """A model that refers to this one, as the file `location`, for its large tensors.
+
+    Protobuf aligns nothing. A tensor that is not aligned stays inside, unless it is only copied.
+    """
+    computed_on = set()
+    for node in nodes(model):
+        table = describe(0, node).operator == "Gather"
+        computed_on.update(names(node, INPUT)[table:])
+    start, moved = _address(model), []
+
+    def outside(tensor: memoryview) -> list[bytes | memoryview]:
+        parts = _parts(tensor)
+        if len(raw := parts.get(_RAW_DATA, b"")) < _LARGE:
+            return [tensor]
+        offset, (name,) = _address(raw) - start, _texts(tensor, [_TENSOR_NAME])
+        if offset % max(_bits(tensor) // 8, 1) and name in computed_on:
+            return [tensor]
+        moved.append(name)
+        entries = {"location": location, "offset": offset, "length": len(raw)}
+        return [
+            *(whole for at, _, whole in _fields(tensor) if at not in (_RAW_DATA, _DATA_LOCATION)),
+            *(
+                _field(_EXTERNAL_DATA, _field(_KEY, k.encode()) + _field(_VALUE, str(v).encode()))
+                for k, v in entries.items()
+            ),
+            bytes([_DATA_LOCATION << 3, 1]),
+        ]
+
+    pieces = _amended(model, _GRAPH, lambda graph: _amended(graph, _INITIALISER, outside))
+    return b"".join(pieces) if moved else None
 
 
 def names(node: memoryview, field: int) -> list[str]:
@@ -114,12 +203,12 @@ def _tensor(message: memoryview, source: Path) -> list[Piece]:
     if not any(at == _DATA_LOCATION and bytes(value) == b"\1" for at, value, _ in fields):
         return [message]
     entries = (_texts(value, (_KEY, _VALUE)) for at, value, _ in fields if at == _EXTERNAL_DATA)
-    outside = _outside(dict(entries), source)
+    outside = _outside(dict(entries), source, -(-math.prod(_dims(message)) * _bits(message) // 8))
     kept = [whole for at, _, whole in fields if at not in (_EXTERNAL_DATA, _DATA_LOCATION)]
     return [*kept, _head(_RAW_DATA, len(outside)), outside]
 
 
-def _outside(entries: dict[str, str], source: Path) -> Outside:
+def _outside(entries: dict[str, str], source: Path, needed: int) -> Outside:
     """In a download cache, the model and its weights are links into one other folder."""
     file = source.parent / entries["location"]
     if not file.is_file():
@@ -128,10 +217,45 @@ def _outside(entries: dict[str, str], source: Path) -> Outside:
     if not any(map(file.resolve().is_relative_to, folders)):
         raise LoadFailed(f"it keeps weights in {file}, which is outside its folder")
     size, offset = file.stat().st_size, int(entries.get("offset", 0))
-    end = offset + int(entries["length"]) if "length" in entries else size
+    end = offset + (int(entries.get("length", 0)) or needed)
     if not 0 <= offset <= end <= size:
         raise LoadFailed(f"it needs the bytes {offset} to {end} of {file}, which has {size}")
     return Outside(file, offset, end - offset)
+
+
+def _dims(tensor: memoryview) -> Iterator[int]:
+    """Each in a field of its own, or packed into one."""
+    for number, value, _ in _fields(tensor):
+        at = 0
+        while number == _DIMS and at < len(value):
+            size, at = _varint(value, at)
+            yield size
+
+
+def _bits(tensor: memoryview) -> int:
+    kind, _ = _varint(_parts(tensor)[_DATA_TYPE], 0)
+    return _BITS[kind] if kind < len(_BITS) else 0
+
+
+def _address(data: bytes | memoryview) -> int:
+    return int(np.frombuffer(data, np.uint8).ctypes.data)
+
+
+def _amended(
+    message: memoryview, field: int, change: Callable[[memoryview], list[bytes | memoryview]]
+) -> list[bytes | memoryview]:
+    pieces: list[bytes | memoryview] = []
+    for number, value, whole in _fields(message):
+        if number == field:
+            inside = change(value)
+            pieces += [_head(number, sum(map(len, inside))), *inside]
+        else:
+            pieces.append(whole)
+    return pieces
+
+
+def _parts(message: memoryview | None) -> dict[int, memoryview]:
+    return {number: value for number, value, _ in _fields(message)} if message else {}
 
 
 def _texts(message: memoryview, numbers: Sequence[int]) -> list[str]:

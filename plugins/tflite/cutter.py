@@ -1,4 +1,4 @@
-"""Writing a part of a TFLite model as a model.
+"""Writing a part of a TFLite model, or one of its signatures, as a model.
 
 The part is the old file with a new root in front. That root lists only the part's operators and
 points into the old file for everything else, so no operator's options need to be understood.
@@ -27,15 +27,10 @@ def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
     used += [tensor for subgraph in others for tensor in subgraph.tables(r.TENSORS)]
     kept = {tensor.number(r.BUFFER, "I") for tensor in used}
 
-    room = 256 + 4 * (len(ends) + len(part.nodes) + len(others)) + 48 * len(buffers)
-    prefix = Prefix(room + -room % mmap.PAGESIZE)
-    positions, holes = [], []
+    prefix = _prefix(model, len(ends) + len(part.nodes))
+    holes = []
     for index, buffer in enumerate(buffers):
         offset, size = buffer.number(r.OFFSET, "Q"), buffer.number(r.SIZE, "Q")
-        if offset > 1:  # it counts from the start of the file
-            positions.append(prefix.table({r.OFFSET: prefix.size + offset, r.SIZE: size}, {}))
-        else:
-            positions.append(buffer.position)
         holes.append(((offset, offset + size) if offset > 1 else buffer.extent(r.DATA), index))
     subgraph = {
         r.TENSORS: main.target(r.TENSORS),
@@ -44,13 +39,7 @@ def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
         r.NODES: prefix.offsets([nodes[node.index].position for node in part.nodes]),
     }
     subgraphs = [prefix.table({}, subgraph), *(each.position for each in others)]
-    root = {
-        r.OPERATOR_CODES: model.target(r.OPERATOR_CODES),
-        r.SUBGRAPHS: prefix.offsets(subgraphs),
-        r.BUFFERS: prefix.offsets(positions),
-    }
-    version = {r.VERSION: model.number(r.VERSION, "I")}
-    file.write(prefix.finish(prefix.table(version, root), r.IDENTIFIER))
+    file.write(_finish(prefix, model, subgraphs, []))
 
     needed = {extent for extent, index in holes if index in kept}  # buffers may share their bytes
     done = 0
@@ -59,6 +48,41 @@ def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
         file.write(data[done:start])
         done = max(done, end)
     file.truncate(prefix.size + len(data))
+
+
+def front_for(model: Table, signature: Table) -> bytes:
+    """What goes before the old file, so that this signature is its main subgraph and only one."""
+    subgraphs = [each.position for each in model.tables(r.SUBGRAPHS)]
+    if (index := signature.number(r.SIGNATURE_SUBGRAPH, "I")) >= len(subgraphs):
+        raise ValueError(f"it refers to subgraph {index}, and has {len(subgraphs)}")
+    prefix, slots = _prefix(model, 0), (r.SIGNATURE_INPUTS, r.SIGNATURE_OUTPUTS, r.SIGNATURE_KEY)
+    only = prefix.table({}, {slot: signature.target(slot) for slot in slots})
+    # Operators call subgraphs by position, so the others stay where they are.
+    return _finish(prefix, model, [subgraphs[index], *subgraphs[1:]], [only])
+
+
+def _prefix(model: Table, items: int) -> Prefix:
+    subgraphs, buffers = (len(model.integers(slot)) for slot in (r.SUBGRAPHS, r.BUFFERS))
+    room = 384 + 4 * (items + subgraphs) + 48 * buffers
+    return Prefix(room + -room % mmap.PAGESIZE)
+
+
+def _finish(prefix: Prefix, model: Table, subgraphs: list[int], signatures: list[int]) -> bytes:
+    buffers = []
+    for buffer in model.tables(r.BUFFERS):
+        offset, size = buffer.number(r.OFFSET, "Q"), buffer.number(r.SIZE, "Q")
+        if offset > 1:  # it counts from the start of the file
+            buffers.append(prefix.table({r.OFFSET: prefix.size + offset, r.SIZE: size}, {}))
+        else:
+            buffers.append(buffer.position)
+    root = {
+        r.OPERATOR_CODES: model.target(r.OPERATOR_CODES),
+        r.SUBGRAPHS: prefix.offsets(subgraphs),
+        r.BUFFERS: prefix.offsets(buffers),
+        r.SIGNATURES: prefix.offsets(signatures) if signatures else 0,
+    }
+    version = {r.VERSION: model.number(r.VERSION, "I")}
+    return bytes(prefix.finish(prefix.table(version, root), r.IDENTIFIER))
 
 
 def _check_resources(whole: Graph, part: Graph, model: Table) -> None:

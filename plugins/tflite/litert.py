@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.tflite import cutter, reader
+from inferd.plugins.tflite import cutter, reader, types
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import (
@@ -31,7 +31,6 @@ from inferd.sdk.kinds import (
     Node,
     Target,
     Tensor,
-    TensorSpec,
     register_backend,
 )
 
@@ -99,47 +98,56 @@ class _Interpreter(Kernel):
     """`kernels` names what `settings` select when there is no delegate."""
 
     def __init__(self, graph: Graph, kernels: str, delegates: list[Any], **settings: Any) -> None:
+        types.check(graph)
         self._graph, self._kernels, self._settings = graph, kernels, settings
         self._delegated = bool(delegates)
+        self._variables = {t.index for node in graph.nodes for t in node.inputs if t and t.variable}
+        self._state: dict[int, NDArray[Any]] = {}
+        model = Table.root(reader.contents(graph.path))
+        self._inner_state = graph.stateful and reader.has_inner_state(model)
+        self._packed = {t.index for t in graph.outputs if t.spec.dtype in types.PACKED}
+        self._narrow = [
+            (at, t.spec) for at, t in enumerate(graph.inputs) if t.spec.dtype in types.PACKED
+        ]
+        self._open(delegates)
+
+    def _open(self, delegates: list[Any]) -> None:
+        graph = self._graph
         try:
-            self._interpreter = library().Interpreter(
-                model_path=str(graph.path), experimental_delegates=delegates, **settings
+            interpreter = library().Interpreter(
+                model_path=str(graph.path), experimental_delegates=delegates, **self._settings
             )
-            self._interpreter.allocate_tensors()
-            inputs = self._interpreter.get_input_details()
-            outputs = self._interpreter.get_output_details()
+            interpreter.allocate_tensors()
+            inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         except (ValueError, RuntimeError) as error:
             raise LoadFailed(f"LiteRT says: {_one_line(error)}") from None
-        self.inputs = [_spec(detail) for detail in inputs]
-        self.outputs = [_spec(detail) for detail in outputs]
+        self._interpreter, self._resized = interpreter, False
+        self.inputs = [*map(types.spec, inputs, graph.inputs)]
+        self.outputs = [*map(types.spec, outputs, graph.outputs)]
         self._indices = [detail["index"] for detail in inputs]
         self._stored_shapes = [tuple(each["shape"].tolist()) for each in inputs]
         self._shapes: list[tuple[int, ...]] | None = self._stored_shapes
         self._results = [
-            (
-                each["index"],
-                None if spec.dtype == "bytes" else self._interpreter.tensor(each["index"]),
-            )
+            (each["index"], None if spec.dtype == "bytes" else interpreter.tensor(each["index"]))
             for each, spec in zip(outputs, self.outputs, strict=True)
         ]
         # The outputs' indices, if none gains from being written straight into shared memory.
         sizes = [each["shape"].prod() * np.dtype(each["dtype"]).itemsize for each in outputs]
-        small = all(0 < size <= _COPIED_ANYWAY for size in sizes)
+        small = all(0 < size <= _COPIED_ANYWAY for size in sizes) and not self._packed
         self._small = [each["index"] for each in outputs] if small else []
-        self._variables = {t.index for node in graph.nodes for t in node.inputs if t and t.variable}
-        model = Table.root(reader.contents(graph.path))
-        self._inner_state = graph.stateful and reader.has_inner_state(model)
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         interpreter = self._interpreter
         shapes = [*map(_shape_of, inputs)]
         if shapes != self._shapes:
             self._resize(shapes)
-        for index, array in zip(self._indices, inputs):  # noqa: B905
-            interpreter.set_tensor(index, array)
+        if self._narrow:
+            types.check_ranges(self._narrow, inputs)
         try:
+            for index, array in zip(self._indices, inputs):  # noqa: B905
+                interpreter.set_tensor(index, array)
             interpreter.invoke()
-        except RuntimeError as error:
+        except (ValueError, RuntimeError) as error:
             if self._delegated:  # then the device may be at fault
                 raise
             raise InvalidInput(
@@ -161,6 +169,16 @@ class _Interpreter(Kernel):
         self._interpreter.reset_all_variables()
         return True
 
+    def trim(self) -> None:
+        """LiteRT's memory only grows, so this takes a new interpreter."""
+        graph = self._graph
+        given = any(None in (tensor.spec.shape or ()) for tensor in graph.inputs)
+        made = any(None in (t.spec.shape or ()) for node in graph.nodes for t in node.outputs)
+        if (self._resized or (made and not given)) and not (self._delegated or self._inner_state):
+            self._save_variables()
+            self._open([])
+            self._restore_variables()
+
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
         """A second run would lack the state, and a delegate's device may serve only one user."""
         if self._graph.stateful or any(node.operator == "ethos-u" for node in self._graph.nodes):
@@ -171,7 +189,7 @@ class _Interpreter(Kernel):
             own = reader.parse(reader.contents(graph.path), graph.path)  # numbered as it is stored
             cutter.write(own, replace(own, outputs=made), file)
             file.flush()
-            exposed = replace(graph, path=Path(f"/proc/self/fd/{file.fileno()}"))
+            exposed = replace(graph, path=Path(f"/proc/self/fd/{file.fileno()}"), outputs=made)
             second = _Interpreter(exposed, self._kernels, [], **self._settings)
         results, second._results, second._small = second._results, [], []  # the run copies none
         second.run(inputs, np.empty)
@@ -184,22 +202,28 @@ class _Interpreter(Kernel):
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
         interpreter = self._interpreter
-        if self._shapes is not None:  # allocating sets variables to zero
-            self._state = {index: interpreter.get_tensor(index) for index in self._variables}
-        self._small = []
+        self._save_variables()  # allocating sets them to zero
+        self._small, self._resized = [], True
         self._shapes = None  # a resize that fails leaves no shape allocated
         try:
             for index, shape in zip(self._indices, shapes, strict=True):
                 interpreter.resize_tensor_input(index, shape)
             interpreter.allocate_tensors()
-            for index, value in self._state.items():
-                interpreter.set_tensor(index, value)
+            self._restore_variables()
             if self._delegated and shapes != self._stored_shapes:
                 self._check_delegate(shapes)
         except (ValueError, RuntimeError) as error:
             problem = _one_line(error)
             raise InvalidInput(f"the model cannot take the shapes {shapes}: {problem}") from None
         self._shapes = shapes
+
+    def _save_variables(self) -> None:
+        if self._shapes is not None:
+            self._state = {index: self._interpreter.get_tensor(index) for index in self._variables}
+
+    def _restore_variables(self) -> None:
+        for index, value in self._state.items():
+            self._interpreter.set_tensor(index, value)
 
     def _check_delegate(self, shapes: list[tuple[int, ...]]) -> None:
         """Some delegates take any shapes, and then compute on those that they were loaded with."""
@@ -226,7 +250,9 @@ class _Interpreter(Kernel):
 
     def _copy_out(self, index: int, view_of: Any, empty: Empty) -> NDArray[Any]:
         if view_of is None:  # strings, which come as Python objects
-            return np.array(self._interpreter.get_tensor(index), bytes)
+            return types.strings(self._interpreter.get_tensor(index))
+        if index in self._packed:
+            return types.unpacked(self._view(index, view_of))
         # LiteRT refuses to run while a view of its memory exists, as one would in a traceback.
         view = self._view(index, view_of)
         if view.nbytes <= _COPIED_ANYWAY:
@@ -250,7 +276,7 @@ def _readable(graph: Graph, xnnpack: bool) -> list[Tensor]:
         if unpacks and all(t.data is not None or t in unpacked for t in node.inputs if t):
             unpacked.update(node.outputs)
     made = [tensor for node in graph.nodes for tensor in node.outputs if tensor not in unpacked]
-    return [tensor for tensor in made if tensor.spec.dtype in np.sctypeDict]
+    return [tensor for tensor in made if tensor.spec.dtype in types.PLAIN]
 
 
 def _layers(graph: Graph, values: dict[Tensor, NDArray[Any]], kernels: str) -> Iterator[Layer]:
@@ -266,13 +292,6 @@ def _constant(tensor: Tensor) -> NDArray[Any] | None:
     with suppress(TypeError, ValueError):
         return tensor.value
     return None
-
-
-def _spec(detail: dict[str, Any]) -> TensorSpec:
-    scale, zero_point = detail["quantization"]
-    shape = tuple(None if size < 0 else int(size) for size in detail["shape_signature"])
-    dtype = np.dtype(detail["dtype"]).name
-    return TensorSpec(detail["name"], dtype, shape, float(scale) or None, int(zero_point))
 
 
 def _one_line(error: Exception) -> str:

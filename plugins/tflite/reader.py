@@ -2,9 +2,12 @@
 
 import mmap
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.names import OPERATORS, TYPES
@@ -12,9 +15,11 @@ from inferd.sdk.kinds import Graph, LoadFailed, Node, Tensor, TensorSpec
 
 IDENTIFIER = b"TFL3"
 
-VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, METADATA = 0, 1, 2, 4, 6  # of the model
+VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, METADATA, SIGNATURES = 0, 1, 2, 4, 6, 7  # of the model
 TENSORS, INPUTS, OUTPUTS, NODES = range(4)  # of a subgraph
 SHAPE, TYPE, BUFFER, NAME, QUANTISATION, IS_VARIABLE, _, SHAPE_SIGNATURE = range(8)  # of a tensor
+HAS_RANK = 8  # of a tensor
+SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, _, SIGNATURE_SUBGRAPH = range(5)
 DATA, OFFSET, SIZE = range(3)  # of a buffer
 
 _LAYOUTS = {2: "nc", 3: "nwc", 4: "nhwc", 5: "ndhwc"}
@@ -31,10 +36,17 @@ def contents(path: Path) -> memoryview:
 
 def parse(data: bytes | memoryview, path: Path = Path()) -> Graph:
     """The main subgraph. Its constants are views of `data`."""
+    with reading(data):
+        return _graph(memoryview(data), path)
+
+
+@contextmanager
+def reading(data: bytes | memoryview) -> Iterator[None]:
     if data[4:8] != IDENTIFIER:
         raise LoadFailed(f"it is not a TFLite model: it starts with {bytes(data[:24])!r}")
     try:
-        return _graph(memoryview(data), path)
+        yield
+        return
     except struct.error:
         problem = "it points past its own end"
     except ValueError as error:
@@ -50,6 +62,17 @@ def operator_names(model: Table) -> list[tuple[str, bool]]:
         name = OPERATORS.get(number, f"BUILTIN_{number}")
         names.append((code.text(1), True) if name == "CUSTOM" else (name, False))
     return names
+
+
+def signatures(model: Table) -> dict[str, Table]:
+    return {each.text(SIGNATURE_KEY): each for each in model.tables(SIGNATURES)}
+
+
+def main_signature(model: Table) -> Table | None:
+    """The first of those that run the main subgraph."""
+    return next(
+        (s for s in model.tables(SIGNATURES) if not s.number(SIGNATURE_SUBGRAPH, "I")), None
+    )
 
 
 def has_inner_state(model: Table) -> bool:
@@ -84,7 +107,25 @@ def _graph(data: memoryview, path: Path) -> Graph:
     resets = bool(users) and not inner and all(_takes_sequence(*each) for each in users)
     inputs = [_item(tensors, index, "tensor") for index in main.integers(INPUTS)]
     outputs = [_item(tensors, index, "tensor") for index in main.integers(OUTPUTS)]
-    return Graph("tflite", path, nodes, inputs, outputs, metadata, stateful, resets)
+    stored = main.tables(TENSORS)
+    for tensor in (*inputs, *outputs):
+        if tensor.spec.shape == () and not (
+            tensor.data or stored[tensor.index].number(HAS_RANK, "B")
+        ):
+            tensor.spec = replace(tensor.spec, shape=None)
+    graph = Graph("tflite", path, nodes, inputs, outputs, metadata, stateful, resets)
+    if signature := main_signature(model):
+        graph.input_names = _names(inputs, signature.tables(SIGNATURE_INPUTS))
+        graph.output_names = _names(outputs, signature.tables(SIGNATURE_OUTPUTS))
+    return graph
+
+
+def _names(tensors: Sequence[Tensor], entries: Sequence[Table]) -> list[str]:
+    """A tensor that is returned twice has two names."""
+    names: dict[int, list[str]] = {}
+    for entry in entries:
+        names.setdefault(entry.number(1, "I"), []).append(entry.text(0))
+    return [(names.get(tensor.index) or [tensor.spec.name]).pop(0) for tensor in tensors]
 
 
 def _takes_sequence(node: Node, table: Table) -> bool:

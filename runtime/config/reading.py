@@ -4,6 +4,7 @@ import grp
 import os
 import pwd
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from inferd.ipc.segment import physical_memory
 from inferd.runtime.config.settings import Config, EngineConfig, Size
 from inferd.runtime.config.tables import check_table
 
-MODEL_SUFFIXES = (".tflite", ".onnx")
+MODEL_SUFFIXES = (".tflite", ".onnx", ".ort")
 MAX_FILE = 2**20
 
 # Engines that every service has. A table of the same name changes their settings.
@@ -57,12 +58,12 @@ def _assemble(source: ConfigSource) -> Config:
         config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
     except ConfigError as error:
         raise ConfigError(f"{source.file or 'configuration'}: {error}") from None
-    for model in _model_files(source.models):
-        if model.stem in config.engines:
-            other = config.engines[model.stem].model or source.file
-            raise ConfigError(f"{model} and {other} would both be the engine {model.stem!r}")
-        _check_name(model.stem)
-        config.engines[model.stem] = EngineConfig(model=str(model), heuristics=config.heuristics)
+    for name, model in _model_files(source.models):
+        if name in config.engines:
+            other = config.engines[name].model or source.file
+            raise ConfigError(f"{model} and {other} would both be the engine {name!r}")
+        _check_name(name)
+        config.engines[name] = EngineConfig(model=str(model), heuristics=config.heuristics)
     return config
 
 
@@ -122,6 +123,8 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     engine.models = {key: str(folder / path) for key, path in engine.models.items()}
     if engine.delegate is not None and "/" in engine.delegate:  # a bare name is for the linker
         engine.delegate = str(folder / engine.delegate)
+    if unused := set(engine.provider_options) - set(engine.providers):
+        raise ConfigError(f"{where}.provider_options: {min(unused)!r} is not among its `providers`")
     if engine.exclusive and engine.workers > 1:
         raise ConfigError(f"{where}.workers: an exclusive engine has one worker")
     if missing := set(engine.cpus) - set(range(os.cpu_count() or 1)):
@@ -149,18 +152,42 @@ def _check_name(name: str) -> None:
         raise ConfigError(f"the engine name {name!r} must have 1 to 256 printable characters")
 
 
-def _model_files(paths: list[str]) -> list[Path]:
-    files = []
+def _model_files(paths: list[str]) -> Iterator[tuple[str, Path]]:
+    """Each with the name of its engine."""
     for path in map(Path, paths):
         if path.is_dir():
-            # Names with a leading dot are not models: macOS leaves "._kws.tflite" beside a copy.
-            inside = (each for each in sorted(path.iterdir()) if not each.name.startswith("."))
-            found = [each for each in inside if each.suffix.lower() in MODEL_SUFFIXES]
-            if not found:
-                raise ConfigError(f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file")
-            files += found
+            found = [(each.stem, each) for each in _models_in(path)]
+            for folder in filter(Path.is_dir, _visible(path)):
+                found += _latest(folder)
+            if not (found := found or _latest(path)):
+                kinds = f"{', '.join(MODEL_SUFFIXES[:-1])} or {MODEL_SUFFIXES[-1]}"
+                raise ConfigError(f"{path} holds no {kinds} file, and none as NAME/VERSION/FILE")
+            yield from found
         elif path.exists():
-            files.append(path)
+            yield path.stem, path
         else:
             raise ConfigError(f"{path}: no such model file or folder")
-    return files
+
+
+def _latest(folder: Path) -> list[tuple[str, Path]]:
+    """The highest version of a model in a repository of Triton's or OpenVINO's, if this is one."""
+    inside = _visible(folder) if os.access(folder, os.R_OK | os.X_OK) else []  # as lost+found
+    versions = [each for each in inside if each.name.isdecimal() and each.is_dir()]
+    for version in sorted(versions, key=lambda each: -int(each.name)):
+        files = _models_in(version)
+        if files := [each for each in files if each.stem == "model"] or files:
+            return [(Path(os.path.normpath(folder)).name, each) for each in files]
+        if _visible(version):  # in another format, and an older version would be the wrong one
+            break
+    return []
+
+
+def _models_in(folder: Path) -> list[Path]:
+    """Triton keeps a model of several files in a folder that is named as the model would be."""
+    found = [each for each in _visible(folder) if each.suffix.lower() in MODEL_SUFFIXES]
+    return [each / each.name if (each / each.name).is_file() else each for each in found]
+
+
+def _visible(folder: Path) -> list[Path]:
+    """Names with a leading dot are not models: macOS leaves "._kws.tflite" beside a copy."""
+    return [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]

@@ -40,7 +40,7 @@ class _Step:
         self.outputs = node.outputs if node else part.graph.outputs
         self.is_last_stop = any(tensor in model.outputs for tensor in self.outputs)
         # A file's sizes hold only if no input is free, or if it marks the free ones throughout.
-        fixed = all(None not in (tensor.spec.shape or ()) for tensor in model.inputs)
+        fixed = all(t.spec.shape is not None and None not in t.spec.shape for t in model.inputs)
         self._promised = [
             spec
             if node and spec.shape and (fixed or None in spec.shape)

@@ -1,0 +1,80 @@
+"""Opening a session of ONNX Runtime, with the engine's providers and options."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from inferd.sdk.kinds import LoadFailed, Target
+
+CPU = "CPUExecutionProvider"
+
+
+def library() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise LoadFailed(f"{error}; run: pip install 'inferd[onnx]'") from None
+    return onnxruntime
+
+
+def options_for(target: Target) -> Any:
+    options = library().SessionOptions()
+    settings = {
+        "intra_op_num_threads": target.threads,  # a stated number keeps threads unpinned
+        "inter_op_num_threads": 1,
+        "log_severity_level": 4,  # errors reach the caller instead
+        "session.intra_op.allow_spinning": False,
+        "session.model_external_initializers_file_folder_path": str(target.source.parent),
+        # Weights in the arena would keep it from shrinking.
+        "session.use_device_allocator_for_initializers": True,
+        **target.session_options,
+    }
+    for name, value in settings.items():
+        if "." in name:
+            options.add_session_config_entry(
+                name, str(int(value) if type(value) is bool else value)
+            )
+        else:
+            _set(options, name, value)
+    return options
+
+
+def open_session(model: bytes | Path, options: Any, target: Target) -> Any:
+    """ONNX Runtime would run on the CPU, with a warning, in place of a provider that fails."""
+    providers, available = list(target.providers or [CPU]), library().get_available_providers()
+    if missing := [name for name in providers if name not in available]:
+        raise LoadFailed(f"this ONNX Runtime has no provider {missing[0]!r}, but {available}")
+    settings = [_spelled(target.provider_options.get(name, {})) for name in providers]
+    try:
+        session = library().InferenceSession(model, options, providers, settings, enable_fallback=0)
+    except Exception as error:  # its errors have no common base
+        raise LoadFailed(f"ONNX Runtime says: {' '.join(str(error).split())}") from None
+    session.disable_fallback()
+    if missing := [name for name in providers if name not in session.get_providers()]:
+        raise LoadFailed(f"the provider {missing[0]!r} did not start; the service's log says why")
+    return session
+
+
+def _spelled(settings: Mapping[str, object]) -> dict[str, str]:
+    return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in settings.items()}
+
+
+def _set(options: Any, name: str, value: object) -> None:
+    known = [key for key, each in vars(type(options)).items() if isinstance(each, property)]
+    if name not in known:
+        raise LoadFailed(
+            f"session_options: there is no {name!r}; the choices are {', '.join(sorted(known))}, "
+            "and configuration keys, which have a dot"
+        )
+    current = getattr(options, name)
+    choices = getattr(type(current), "__members__", {})
+    given = choices.get(value) if choices else value
+    if type(given) is not type(current):
+        wanted = f"one of {', '.join(choices)}" if choices else f"of type {type(current).__name__}"
+        raise LoadFailed(f"session_options: {name} must be {wanted}, not {value!r}")
+    try:
+        setattr(options, name, given)
+    except TypeError:
+        raise LoadFailed(f"session_options: {value!r} is out of range for {name}") from None
