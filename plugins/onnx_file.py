@@ -107,7 +107,7 @@ def scalars(model: memoryview) -> set[str]:
             kind = _parts(_parts(value).get(_VALUE_TYPE))
             if _OPTIONAL_TYPE in kind:
                 kind = _parts(_parts(kind[_OPTIONAL_TYPE]).get(_ELEMENT))
-            if _parts(kind.get(_TENSOR_TYPE)).get(_SHAPE) == b"":
+            if not _parts(kind.get(_TENSOR_TYPE)).get(_SHAPE, b"none"):
                 found.update(_texts(value, [_VALUE_NAME]))
     return found
 

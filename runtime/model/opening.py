@@ -18,6 +18,7 @@ from inferd.runtime.log import TRACE, log
 from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
 from inferd.runtime.model.feedback import FedBack
 from inferd.runtime.model.pipeline import Part, Pipeline
+from inferd.runtime.model.surplus import trim_heap
 from inferd.runtime.sealed import path_of
 from inferd.sdk.kinds import Device, Framework, Graph, Kernel, Node, Target, Tensor
 from inferd.sdk.plugin import Model, Placement, Plan
@@ -35,6 +36,7 @@ def open_model(order: Load, accepted: Path, registry: Registry, prefix: str = ""
         with ExitStack() as files:
             model = _open(target, accepted, registry, order.engine, prefix, files)
             weakref.finalize(model, files.pop_all().close)
+            trim_heap()  # of what loading has needed
             return FedBack(model, order.engine.feedback) if order.engine.feedback else model
     except LoadFailed as error:
         raise LoadFailed(f"cannot load {target.source}: {error}") from None

@@ -1,0 +1,89 @@
+"""Giving back the memory that a large request has left in a worker.
+
+The runtimes keep what their largest request needed, and do not say whether they still use it. But
+filling memory takes time, so it counts as in use while requests take about as long as the one that
+asked for it. A short request cannot have filled much, and never gets here.
+"""
+
+import mmap
+import os
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from inferd.runtime.log import log
+
+LONG_CALL = 0.002  # seconds
+HOLD_TIME = 3.0
+SLACK = 16 * 2**20  # growth that is not worth the price of getting it again
+
+Action = Callable[[], None]
+
+
+class Demand:
+    """The rule, with no clock of its own. Sizes are those of the worker's private memory."""
+
+    def __init__(self, size: int) -> None:
+        self.due: float | None = None  # when the surplus goes, if there is one
+        self._level = size
+        self._heavy = 0.0  # a call of this length needs the surplus
+        self._light = 0.0  # the longest since then that seemed to do without
+
+    def on_call(self, now: float, took: float, size: int) -> None:
+        if size > self._level + SLACK:
+            # Filling new memory is slow. If it was taken away from this very stream, the stream's
+            # usual length is known.
+            usual = self._light if self.due is None else 0.0
+            self._level, self._heavy = size, min(usual or took, took) / 2
+            self.due, self._light = now + HOLD_TIME, 0.0
+        elif self.due is None:
+            self._light = 0.0
+        elif took >= self._heavy:
+            self.due, self._light = now + HOLD_TIME, 0.0
+        else:
+            self._light = max(self._light, took)
+
+    def on_trimmed(self, size: int) -> None:
+        self._level, self.due = size, None
+
+
+class Surplus:
+    """`trims` are those of the models, and `call_later` is the loop's."""
+
+    def __init__(
+        self, trims: Sequence[Action], call_later: Callable[[float, Action], object]
+    ) -> None:
+        self._trims, self._call_later = trims, call_later
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._demand = Demand(self._size())
+
+    def on_long_call(self, took: float) -> None:
+        waiting = self._demand.due is not None
+        self._demand.on_call(monotonic(), took, self._size())
+        if self._demand.due is not None and not waiting:
+            self._call_later(HOLD_TIME, self._on_timer)
+
+    def _on_timer(self) -> None:
+        if (left := (self._demand.due or 0) - monotonic()) > 0:
+            self._call_later(left, self._on_timer)
+            return
+        try:
+            if threading.active_count() == 1:  # a plugin's thread might be running a model
+                for trim in self._trims:
+                    trim()
+        except Exception:
+            log.exception("a model could not give back its memory")
+        trim_heap()
+        self._demand.on_trimmed(self._size())
+
+    def _size(self) -> int:
+        _, resident, shared = map(int, os.pread(self._statm, 128, 0).split()[:3])
+        return (resident - shared) * mmap.PAGESIZE
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies below any in use. musl returns it by itself."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
