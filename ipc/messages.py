@@ -259,6 +259,8 @@ class Reload(Message, tag=26):
 
     id: Count
     check_only: bool
+    force: bool = False
+    engines: tuple[str, ...] = ()
 
 
 ToServer = Hello | Open | GetStatus | BufferCount | Reload

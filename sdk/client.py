@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -125,9 +125,18 @@ class Client(Allocator):
         question = GetStatus(next(self._connection.ids))
         return self._connection.query(question, self.timeout if timeout is None else timeout)
 
-    def reload(self, check_only: bool = False, timeout: float = math.inf) -> dict[str, Any]:
+    def reload(
+        self,
+        check_only: bool = False,
+        timeout: float = math.inf,
+        *,
+        force: bool = False,
+        engines: Sequence[str] = (),
+    ) -> dict[str, Any]:
         """What `inferd reload` does. Returns the names of the engines, by what became of them."""
-        return self._connection.query(Reload(next(self._connection.ids), check_only), timeout)
+        names = (engines,) if isinstance(engines, str) else tuple(engines)
+        question = Reload(next(self._connection.ids), check_only, force, names)
+        return self._connection.query(question, timeout)
 
     def close(self) -> None:
         """Close every session and disconnect. Buffers and arrays stay readable."""

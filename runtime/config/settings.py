@@ -67,6 +67,9 @@ class EngineConfig(Struct, kw_only=True):
     options: Annotated[dict[str, Any], _doc("The plugin's own settings.")] = {}
     workers: Annotated[Positive, _doc("Worker processes. Sessions are spread over them.")] = 1
     preload: Annotated[bool, _doc("Start with the service, not on first use.")] = False
+    template: Annotated[
+        bool, _doc("Fork its workers from the template. Otherwise each is a fresh interpreter.")
+    ] = True
     idle_unload: Annotated[
         Seconds | None, _doc("End a worker after this many seconds without use.")
     ] = None
