@@ -1,0 +1,44 @@
+"""The notes of Ultralytics' exporters: a table in JSON, or as Python prints it."""
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from inferd.sdk.metadata import Metadata
+
+MAX_LITERAL = 2**20  # Python's parser takes about a hundred bytes for each that it reads
+
+
+def literal(text: str) -> Any:
+    """The value that `text` spells, or else the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= MAX_LITERAL:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(text)
+    return text
+
+
+def add(notes: Mapping[str, Any], metadata: Metadata) -> None:
+    """Other exporters use `names` too."""
+    names = notes.get("names")
+    if isinstance(names, dict):
+        by_number = {str(number): name for number, name in names.items()}
+        names = [by_number.get(str(number)) for number in range(len(names))]
+    if isinstance(names, list) and names and None not in names:
+        metadata.labels = [str(name) for name in names]
+    if "stride" not in notes:
+        return
+    match notes.get("imgsz"):
+        case [int(height), int(width)]:
+            metadata.size = width, height
+    if task := notes.get("task"):  # which YOLOv5 does not state
+        metadata.task, metadata.mean, metadata.std = str(task), [0.0], [255.0]
+    described = f"{notes.get('head')} {notes.get('description')}".lower()
+    settings = notes.get("args")
+    if "rtdetr" in described.replace("-", ""):
+        metadata.task = "RT-DETR"
+    elif notes.get("end2end") is True or (isinstance(settings, dict) and settings.get("nms")):
+        metadata.head = "end-to-end"

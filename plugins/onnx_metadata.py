@@ -1,0 +1,50 @@
+"""An ONNX model's `metadata_props`. The keys for images are those of ONNX's MetadataProps.md."""
+
+from pathlib import Path
+
+from inferd.plugins import export_notes, onnx_file
+from inferd.sdk.metadata import Metadata
+
+_GRAPH, _PROPERTIES = 7, 14  # of a model
+_OUTPUT = 12  # of a graph
+_DIMENSIONS = (2, 1, 2, 1)  # from an output: its type, which is a tensor's, its shape, each axis
+
+# The mean and std that bring pixels into each range.
+_RANGES = {
+    "nominalrange_0_255": (0.0, 1.0),
+    "normalized_0_1": (0.0, 255.0),
+    "normalized_1_1": (127.5, 127.5),
+    "nominalrange_16_235": (-16 * 255 / 219, 255 / 219),
+}
+
+
+def read(path: Path) -> Metadata:
+    model = memoryview(onnx_file.mapped(path))
+    metadata = Metadata(output_shapes=[_shape(each) for each in _all(model, _GRAPH, _OUTPUT)])
+    notes = {_text(each, 1): _text(each, 2) for each in _all(model, _PROPERTIES)}
+    export_notes.add({key: export_notes.literal(text) for key, text in notes.items()}, metadata)
+    image = {key.lower(): text.lower() for key, text in notes.items()}
+    if scaling := _RANGES.get(image.get("image.nominalpixelrange", "")):
+        metadata.mean, metadata.std = scaling[:1], scaling[1:]
+    if image.get("image.bitmappixelformat") == "bgr8":
+        metadata.channels = "bgr"
+    return metadata
+
+
+def _shape(output: memoryview) -> tuple[int | None, ...]:
+    sizes = (b"".join(_all(axis, 1)) for axis in _all(output, *_DIMENSIONS))
+    return tuple(
+        sum((byte & 0x7F) << 7 * place for place, byte in enumerate(size)) or None for size in sizes
+    )
+
+
+def _text(message: memoryview, field: int) -> str:
+    return str(b"".join(_all(message, field)), "utf-8", "replace")
+
+
+def _all(message: memoryview, *way: int) -> list[memoryview]:
+    """The values at the end of a way of field numbers."""
+    found = [message]
+    for field in way:
+        found = [value for each in found for at, value, _ in onnx_file._fields(each) if at == field]
+    return found

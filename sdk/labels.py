@@ -1,0 +1,208 @@
+"""Label files, as people publish and type them.
+
+A line's place is its class, unless the lines are numbered. A label can start with a number too
+("10 dollars"), so that is decided for the whole file, with the model's number of classes at hand.
+"""
+
+import csv
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from inferd.ipc.errors import LoadFailed
+
+__all__ = ["MAX_LABELS_FILE", "embedded_labels", "is_background", "parse_labels", "read_labels"]
+
+MAX_LABELS_FILE = 2**22
+
+# What a file may list before the classes of a model that has no score for it.
+_NO_CLASS = ("background", "???", "unlabeled", "unlabelled")
+_BACKGROUND = (*_NO_CLASS, "backgroundnoise", "silence", "unknown")
+
+_NUMBER = r"""["']?(?P<number>[0-9]{1,9})["']?"""
+_NUMBER_FIRST = re.compile(
+    rf"[{{\[(]?{_NUMBER}(?:\s*+[:,;=|)\]]|[.-](?![0-9])|\s++-(?!\s*[0-9])|\s++(?!-))(?P<name>.+)"
+)
+_NUMBER_LAST = re.compile(rf"(?P<name>.+)[:,;=|\t] {{0,4}}{_NUMBER}")
+_NUMBER_COLUMNS = ("id", "index", "idx", "number", "no", "classid", "classindex", "labelid")
+_NAME_COLUMNS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
+
+
+class _Entry(NamedTuple):
+    line: int
+    number: int
+    name: str
+
+
+def is_background(label: str) -> bool:
+    """Whether it names no thing or word, as `_silence_` and `Background Noise` do."""
+    return _word(label) in _BACKGROUND
+
+
+def read_labels(path: Path, classes: int | None, name: object = None) -> list[str]:
+    """One label for each class. Messages call the file `name`, if that is given."""
+    name = name or path
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_LABELS_FILE + 1)
+    except OSError as error:
+        raise LoadFailed(f"cannot read the labels in {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise LoadFailed(f"{name} is not UTF-8 text (see byte {error.start})") from None
+    if len(text) > MAX_LABELS_FILE:
+        raise LoadFailed(f"{name} is longer than the limit of {MAX_LABELS_FILE} characters")
+    if "\0" in text:
+        raise LoadFailed(f"{name} is not UTF-8 text (it holds a zero byte)")
+    try:
+        return parse_labels(text, classes)
+    except LoadFailed as error:
+        raise LoadFailed(f"{name}: {error}") from None
+
+
+def embedded_labels(text: str) -> list[str]:
+    """Of a file inside a model, in which every line is a class."""
+    lines = [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
+    with suppress(LoadFailed):
+        return parse_labels(text, len(lines))
+    return lines
+
+
+def parse_labels(text: str, classes: int | None) -> list[str]:
+    """`classes` is None if the model does not show it. A class with no label gets its number."""
+    lines = [line.replace("\ufeff", "").strip().rstrip(",;\t ") for line in text.split("\n")]
+    if not any(lines):
+        raise LoadFailed("it holds no labels")
+    stored = _json(text)
+    if isinstance(stored, list):
+        return _by_place([str(each) for each in stored], classes)
+    if isinstance(stored, dict):
+        return _by_number(_pairs(stored), classes)
+    entries = _table(lines) or _numbered(lines, classes)
+    return _by_number(entries, classes) if entries else _by_place([*map(_name, lines)], classes)
+
+
+def _by_place(names: list[str], classes: int | None) -> list[str]:
+    filled = [name for name in names if name]
+    last = max((at for at, name in enumerate(names, 1) if name), default=0)
+    if classes is None and len(filled) < last:
+        raise LoadFailed(f"line {names.index('') + 1} is empty, and may or may not be a class")
+    if classes in (None, len(filled)):
+        return filled
+    if last == classes:
+        return [name or str(at) for at, name in enumerate(names[:last])]
+    if len(filled) - 1 == classes and _word(filled[0]) in _NO_CLASS:
+        return filled[1:]
+    raise LoadFailed(f"the model scores {classes} classes, and there are {len(filled)} labels")
+
+
+def _by_number(entries: Sequence[_Entry], classes: int | None) -> list[str]:
+    hint = "if the numbers belong to the labels, give the option `labels` as a list"
+    seen: dict[int, _Entry] = {}
+    for each in entries:
+        if (first := seen.setdefault(each.number, each)) is not each:
+            raise LoadFailed(
+                f"line {each.line} has the number {each.number}, as line {first.line} has; {hint}"
+            )
+    low, high = seen[min(seen)], seen[max(seen)]
+    from_one = low.number == 1 or (low.number == 0 and _word(low.name) in _NO_CLASS)
+    start = int(from_one and high.number == classes)
+    if low.number == 1 and (classes is None or high.number < classes):
+        raise LoadFailed(
+            f"line {low.line} has the lowest number, 1, which may mean the first class or the "
+            "second; count from 0, and give class 0 a line"
+        )
+    count = min(high.number + 1, MAX_LABELS_FILE) if classes is None else classes
+    if high.number - start >= count:
+        raise LoadFailed(
+            f"line {high.line} has the number {high.number}, and the model's classes go from 0 to "
+            f"{count - 1}; {hint}"
+        )
+    return [seen[at + start].name if at + start in seen else str(at) for at in range(count)]
+
+
+def _numbered(lines: Sequence[str], classes: int | None) -> list[_Entry]:
+    """Nothing, if the lines are labels as they stand."""
+    filled = {at: line for at, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = {at: match for at, line in filled.items() if (match := pattern.fullmatch(line))}
+        entries = [_Entry(at, int(m["number"]), _name(m["name"])) for at, m in matches.items()]
+        if 2 * len(entries) <= len(filled) and len(entries) != classes:
+            continue
+        lowest = min((each.number for each in entries), default=2)
+        if classes in (None, len(filled)):  # there is a line for each class, so places would do
+            alike = len({each.name.casefold().rstrip("s") for each in entries}) == 1 < len(entries)
+            if alike or lowest > 1 or (lowest and len(entries) < 0.8 * len(filled)):
+                continue
+        complete = classes is not None and len(entries) >= classes
+        for at, line in filled.items():
+            if at in matches or line.isdecimal() or line in ("{", "}", "names:"):
+                continue
+            if not (complete and at < entries[0].line):  # which makes it a title
+                raise LoadFailed(f"line {at}, {line[:40]!r}, has no number, and other lines have")
+        return entries
+    return []
+
+
+def _table(lines: Sequence[str]) -> list[_Entry]:
+    """A spreadsheet's export, if its first row names a column of numbers and one of labels."""
+    first = next(at for at, line in enumerate(lines) if line)
+    for delimiter in ",;\t|":
+        header = [_word(cell) for cell in lines[first].split(delimiter)]
+        numbers = [header.index(each) for each in _NUMBER_COLUMNS if each in header]
+        names = [header.index(each) for each in _NAME_COLUMNS if each in header]
+        if not numbers or not names:
+            continue
+        entries = []
+        for at, line in enumerate(lines[first + 1 :], first + 2):
+            try:
+                if row := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)):
+                    if len(row) > len(header) or not row[numbers[0]].strip().isdecimal():
+                        raise ValueError
+                    entries.append(_Entry(at, int(row[numbers[0]]), row[names[0]].strip()))
+            except (csv.Error, ValueError, IndexError):
+                raise LoadFailed(
+                    f"line {at}, {line[:40]!r}, does not fit the columns of line {first + 1}"
+                ) from None
+        return entries
+    return []
+
+
+def _json(text: str) -> object:
+    if not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(stored, list) and not all(isinstance(each, str | int) for each in stored):
+        raise LoadFailed("its JSON is not a list of labels")
+    return stored.get("id2label", stored) if isinstance(stored, dict) else stored
+
+
+def _pairs(table: dict[str, object]) -> list[_Entry]:
+    """From numbers to labels, or the other way round. Keras has [identifier, label] for a label."""
+    entries = []
+    for key, value in table.items():
+        number, name = (str(value), key) if isinstance(value, int) else (key, value)
+        name = name[-1] if isinstance(name, list) and name else name
+        if not re.fullmatch("[0-9]{1,9}", number) or not isinstance(name, str):
+            raise LoadFailed(f"its JSON has {key[:40]!r}, which is no class with a label")
+        entries.append(_Entry(len(entries) + 1, int(number), name))
+    if not entries:
+        raise LoadFailed("it holds no labels")
+    return entries
+
+
+def _name(text: str) -> str:
+    """Without the quotes of a spreadsheet or a program."""
+    text = text.strip()
+    if quoted := re.fullmatch(r"""(["'])(.*)\1\}?""", text):
+        return quoted[2].replace(quoted[1] * 2, quoted[1]).strip()
+    return text
+
+
+def _word(label: str) -> str:
+    return re.sub(r"[^\w?]|_", "", label.casefold())
