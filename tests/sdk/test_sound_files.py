@@ -51,13 +51,14 @@ def piped_flac(raw):
     ("name", "change"),
     [
         ("a.wav", piped_wav),
+        ("a.wav", lambda raw: raw[:40] + (len(raw) - 44 + 16).to_bytes(4, "little") + raw[44:]),
         ("a.flac", piped_flac),
         ("a.ogg", lambda raw: raw + b"TAG" + bytes(125)),
         ("a.mp3", lambda raw: ID3 + raw + b"TAG" + bytes(125)),
         ("a.mp3", lambda raw: raw + bytes(9000) + b"APETAGEX" + bytes(24)),
     ],
 )
-def test_a_file_with_tags_or_no_stated_length_is_whole(saved, name, change):
+def test_a_file_with_tags_or_no_true_length_is_whole(saved, name, change):
     assert seconds(saved(name, change)) == 5
 
 
@@ -66,8 +67,11 @@ def test_so_is_an_mp3_whose_length_is_guessed_too_long(saved):
     assert seconds(saved("a.mp3", without_xing, quiet_start)) == pytest.approx(6, abs=0.2)
 
 
-def test_and_an_ogg_that_ends_after_any_whole_page(saved):
-    assert 3 < seconds(saved("a.ogg", lambda raw: raw[: raw.rindex(b"OggS")])) < 5
+@pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.w64", "a.ogg", "a.mp3"])
+def test_a_file_that_ends_early_is_heard_as_far_as_it_goes(saved, name):
+    path = saved(name, lambda raw: raw[: len(raw) * 3 // 4])
+    with soundfile.SoundFile(path) as sound:
+        assert 2 < seconds(path) == len(sound.read(len(SOUND))) / RATE < 5
 
 
 def test_a_pipe_is_read_until_it_ends(saved):
@@ -81,16 +85,11 @@ def test_a_pipe_is_read_until_it_ends(saved):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("a.wav", lambda raw: raw[:10_044], "cut short, with 10000 of 160000 bytes"),
         ("a.wav", lambda raw: raw[:40] + bytes(4), "holds no audio"),
         ("a.wav", lambda raw: raw[:24] + b"\1\0\0\0" + raw[28:], "sample rate is from 4000"),
         ("a.wav", lambda raw: b"", "Format not recognised"),
         ("a.flac", half, "not usable audio"),
-        ("a.ogg", half, "cut short, in the middle of an Ogg page"),
-        ("a.ogg", lambda raw: raw[:-1], "cut short, in the middle of an Ogg page"),
-        ("a.ogg", lambda raw: half(raw) + b"oops" + raw[len(half(raw)) + 4 :], "or damaged"),
-        ("a.mp3", half, r"cut short or damaged, with 2\.\d+ s of 5.00 s"),
-        ("a.mp3", lambda raw: ID3 + half(raw), "cut short or damaged"),
+        ("a.ogg", lambda raw: half(raw) + b"oops" + raw[len(half(raw)) + 4 :], "is damaged"),
         ("a.mp3", lambda raw: raw * 2, "only its first 5.00 s can be decoded"),
     ],
 )
