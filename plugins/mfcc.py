@@ -5,6 +5,7 @@ a frame's mel energies are computed once and serve every window that holds the f
 logarithm and the DCT are done again.
 """
 
+from collections import deque
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -74,6 +75,26 @@ class Mfcc:
         scaled = energies * (FULL_SCALE / peak if self.features.gain == "peak" and peak > 0 else 1)
         scaled += 1e-6
         return np.asarray(np.log(scaled, out=scaled).dot(self._dct))
+
+
+class DcOffset:
+    """The level at which a microphone rests. It would pass for the peak of a quiet window.
+
+    It is the median of the means of the latest `hops` hops, which a word hardly moves.
+    """
+
+    def __init__(self, hops: int) -> None:
+        self.level = 0
+        self._means: deque[float] = deque(maxlen=hops)
+
+    def remove(self, samples: NDArray[np.int16]) -> NDArray[np.int16]:
+        wide = samples.astype(np.int32)
+        self._means.append(int(wide.sum(dtype=np.int64)) / len(wide))
+        self.level = round(sorted(self._means)[len(self._means) // 2])
+        if not self.level:
+            return samples
+        wide -= self.level
+        return np.minimum(np.maximum(wide, -FULL_SCALE), FULL_SCALE - 1).astype(np.int16)
 
 
 class SlidingWindow:

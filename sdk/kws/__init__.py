@@ -46,7 +46,7 @@ class KeywordSpotter:
 
     `sample_rate` and `channels` describe what `feed` gets; the defaults are the engine's rate and
     mono. `threshold` and `debounce` replace the engine's. Without `client`, it has one of its own
-    to the installed service.
+    to the installed service. With `wait`, `feed` returns only after its audio has been heard.
 
     Callbacks run one at a time and in order, on the client's callback thread or in a call to this
     object. After a failure, listening goes on with the next audio. The error goes to `on_error`,
@@ -64,6 +64,7 @@ class KeywordSpotter:
         threshold: float | None = None,
         debounce: float | None = None,
         channel: Literal["zmq", "lane"] = "zmq",
+        wait: bool = False,
         on_error: Callable[[InferdError], object] | None = None,
         on_service_dead: Callable[[ServiceDeadEvent], object] | None = None,
     ) -> None:
@@ -90,6 +91,7 @@ class KeywordSpotter:
         self._prepared = session.prepared  # the latest that fits this stream
         self._rate: int = rate
         self._hop: int = 2 * hop  # in bytes, as are the positions below
+        self._wait = wait
         self._on_detection = on_detection
         self._on_error = on_error
         self._lock = threading.RLock()  # around the delivery of an answer
@@ -105,7 +107,7 @@ class KeywordSpotter:
         return list(decode(self._session.prepared)[2:])
 
     def feed(self, audio: Data) -> None:
-        """Take any amount of audio. This only waits while the engine is behind.
+        """Take any amount of audio. Without `wait`, this only waits while the engine is behind.
 
         Bytes are 16-bit little-endian samples. An array is int16, or floats from -1 to 1, with a
         column for each channel.
@@ -116,7 +118,7 @@ class KeywordSpotter:
         self._raise_failure()
 
     def feed_file(self, path: str | os.PathLike[str]) -> None:
-        """Feed a WAV, FLAC, Ogg or MP3 file, at whatever rate and with however many channels."""
+        """Feed any file that libsndfile reads, at whatever rate and with however many channels."""
         self._check_usable()
         for pcm in read_audio(Path(path), self._rate):
             self._take(pcm)
@@ -130,6 +132,13 @@ class KeywordSpotter:
         self._settle()
         self._position, self._origin = 0, None
         self._raise_failure()
+
+    def reset(self) -> None:
+        """Drop the stream, with any word that it has begun. The next one starts at time 0."""
+        self._check_usable()
+        self._settle()
+        self._converter.finish()
+        self._position, self._origin, self._unsent = 0, None, bytearray()
 
     def close(self) -> None:
         """Finish a stream that has begun, and release the session."""
@@ -179,7 +188,16 @@ class KeywordSpotter:
     def _submit(self, chunk: bytes, operation: int) -> Future[DataInfo]:
         if self._origin is None:
             self._origin, operation = self._position, operation | BEGIN
-        return self._session.submit(chunk, operation=operation)
+        if not self._wait:
+            return self._session.submit(chunk, operation=operation)
+        done = Future[DataInfo]()
+        try:
+            done.set_result(self._session.process(chunk, operation=operation))
+        except (Closed, StateLost):
+            raise
+        except InferdError as error:
+            done.set_exception(error)
+        return done
 
     def _settle(self) -> None:
         """Deliver here rather than wait for the callback thread, which may be this one."""

@@ -39,6 +39,7 @@ def service(tmp_path_factory):
         "tones": engine(model, labels=str(folder / "labels.txt")),
         "logits": engine(logits, **TONE_OPTIONS),
         "softmax": engine(logits, **TONE_OPTIONS, softmax=True, hop=0.07),
+        "typed": engine(model, labels=["low", "_Background_Noise_", "Silence"]),
         "unlabelled": engine(model),
         "wrong-features": engine(model, **TONE_OPTIONS, features={"coefficients": 13}),
         "probe": {"plugin": "probe"},
@@ -143,6 +144,61 @@ def test_finishing_hears_the_last_word_and_starts_a_new_stream(client):
 
 def test_silence_is_no_word_and_no_error(client):
     assert spot(client, bytes(64_000), np.full(20_000, -3, "int16")) == spot(client) == []
+
+
+def test_background_is_background_however_it_is_typed(client):
+    assert labels(spot(client, tones(*SONG), engine="typed")) == ["low", "low"]
+
+
+@pytest.mark.parametrize("offset", [-15_000, 9000])
+def test_the_offset_of_a_microphone_changes_nothing(client, offset):
+    audio = tones(*SONG)
+    assert spot(client, audio + np.int16(offset)) == spot(client, audio)
+    assert labels(spot(client, audio)) == SONG
+
+
+def test_recorded_words_survive_an_offset_and_a_header_that_counts_too_much(data, tmp_path):
+    clean = data / "inputs/kws/right_left_up.wav"
+    audio, rate = soundfile.read(clean, dtype="int16")
+    soundfile.write(tmp_path / "offset.wav", audio // 32 - 1000, rate)
+    (tmp_path / "short.wav").write_bytes(clean.read_bytes()[:-16])
+    engine = {"plugin": "keyword-spotting", "model": data / "models/kws_ref_model.tflite"}
+    with Service(config={"engines": {"tones": engine}}) as service, Client(service.dir) as client:
+        for name in ("offset.wav", "short.wav"):
+            assert labels(spot_file(client, tmp_path / name)) == ["right", "left", "up"]
+
+
+def test_a_session_that_is_reset_begins_a_new_stream(client):
+    audio = tones("low").tobytes()
+    with client.prepare("tones") as session:
+        with session.process(audio) as result:
+            first = decode(result)
+        session.process(tones("high")[:7777].tobytes()).free()
+        session.reset()
+        with session.process(audio) as result:
+            assert decode(result) == first != ()
+
+
+def test_so_does_a_spotter(client):
+    heard = []
+    with KeywordSpotter("tones", heard.append, client=client) as spotter:
+        spotter.feed(tones("high")[:5000])
+        spotter.reset()
+        spotter.feed(tones("low"))
+    assert heard == spot(client, tones("low"))
+
+
+def test_a_spotter_that_waits_has_heard_what_it_was_fed(client):
+    heard, errors = [], []
+    how = {"client": client, "wait": True, "on_error": errors.append}
+    with KeywordSpotter("tones", heard.append, **how) as spotter:
+        spotter.feed(tones("low")[:16_000])
+        assert labels(heard) == ["low"]
+        os.kill(worker_pid(client, "tones"), signal.SIGKILL)
+        for chunk in cut(np.r_[np.zeros(3200, "int16"), tones("high")], 1600):
+            spotter.feed(chunk)
+        assert labels(heard) == ["low", "high"]
+    assert [type(each) for each in errors] in ([StateLost], [WorkerDied])
 
 
 def test_a_session_has_its_own_threshold_and_debounce(client):

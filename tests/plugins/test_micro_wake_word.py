@@ -1,0 +1,184 @@
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import soundfile
+
+from inferd.sdk import Client, LoadFailed, Service, decode
+from inferd.sdk.kws import KeywordSpotter
+from tests.support import inferd, worker_pid
+from tests.support.media import tones
+from tests.support.tflite import Graph, add_constant
+
+V2 = {"probability_cutoff": 0.9, "sliding_window_size": 5, "feature_step_size": 10}
+V1 = {"probability_cutoff": 0.9, "sliding_window_average_size": 4}
+BANDS = {"low": 4, "high": 20}  # of the front end, in which the tones lie
+WORDS = ("okay_nabu", "alexa")
+
+
+def beep_model(path, pitch="high", frames=3):
+    """Its word is one of the tones."""
+    graph, weights = Graph(), np.zeros((frames, 40))
+    for name, band in BANDS.items():
+        weights[:, band] = (1 if name == pitch else -1) / frames
+    x, logit, y = map(graph.tensor, "xly", ([1, frames, 40], [1, 1], [1, 1]))
+    matrix = graph.tensor("weights", [1, weights.size], value=weights)
+    inputs = [x, matrix, graph.tensor("bias", [1], value=[-5])]
+    graph.operator("FULLY_CONNECTED", inputs, [logit], "FullyConnected")
+    graph.operator("LOGISTIC", [logit], [y])
+    return graph.save(path, [x], [y])
+
+
+def manifest(**changes):
+    given = {"type": "micro", "wake_word": "Beep", "model": "./beep.tflite", "version": 2}
+    return json.dumps({**given, "micro": V2, **changes}, indent=2)
+
+
+def engine(model, **options):
+    return {"plugin": "keyword-spotting", "model": model, "options": options}
+
+
+def spot(client, name, audio, size=2**30, **how):
+    heard, pcm = [], audio.tobytes()
+    with KeywordSpotter(name, heard.append, client=client, **how) as spotter:
+        for start in range(0, len(pcm), size):
+            spotter.feed(pcm[start : start + size])
+    return heard
+
+
+BROKEN = {
+    "html": ("<html>", "html.json is not a microWakeWord manifest: JSON is malformed"),
+    "version": (manifest(version=3), r"Invalid value 3 - at `\$.version`"),
+    "window": (manifest(micro=V1), "missing required field `sliding_window_size`"),
+    "step": (manifest(micro={**V2, "feature_step_size": 15}), "15 - at .*feature_step_size"),
+    "missing": (manifest(model="gone.tflite"), "gone.tflite"),
+    "address": (manifest(model="https://example.org/a.tflite"), "download that file"),
+    "other": (manifest(model="add.tflite"), r"40 features.*takes float32 of shape \(any, 4\)"),
+}
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("micro")
+    beep_model(folder / "beep.tflite")
+    beep_model(folder / "single.tflite", frames=1)
+    add_constant(folder / "add.tflite")
+    texts = {
+        "v2": "\ufeff" + manifest().replace("\n", "\r\n"),
+        "v1": manifest(version=1, micro=V1, model="single.tflite"),
+        **{name: text for name, (text, _) in BROKEN.items()},
+    }
+    for name, text in texts.items():
+        (folder / f"{name}.json").write_text(text)
+    engines = {name: engine(folder / f"{name}.json") for name in texts}
+    engines["quick"] = engine(folder / "v2.json", smoothing=1)
+    engines["hop"] = engine(folder / "v2.json", hop=0.2)
+    with Service(config={"engines": engines}) as service:
+        yield service
+
+
+@pytest.mark.parametrize(("name", "hop"), [("v2", 480), ("v1", 320)])
+def test_a_manifest_gives_the_phrase_and_the_step(client, name, hop):
+    with client.prepare(name) as session:
+        assert decode(session.prepared) == (16_000, hop, "Beep")
+    heard = spot(client, name, tones("low", "high", "low", "high"), debounce=0)
+    assert [each.label for each in heard] == ["Beep", "Beep"]
+    assert [each.time for each in heard] == pytest.approx([1.65, 4.65], abs=0.1)
+    assert spot(client, name, tones("low", "high", "low", "high"), 333) == heard
+
+
+def test_options_take_the_place_of_its_cut_off_and_window(client):
+    audio = np.r_[np.zeros(8000, "int16"), tones("high")]
+    (usual,), (quick,) = spot(client, "v2", audio), spot(client, "quick", audio)
+    (eager,) = spot(client, "v2", audio, threshold=0.3)
+    assert quick.time < eager.time < usual.time
+    assert 0.3 < eager.score < 0.9 < usual.score
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [*((name, message) for name, (_, message) in BROKEN.items()), ("hop", "`hop` is not for")],
+)
+def test_a_manifest_that_does_not_fit_says_why(client, name, message):
+    with pytest.raises(LoadFailed, match=message):
+        client.prepare(name)
+
+
+def test_the_model_that_it_names_changes_only_with_a_reload(tmp_path):
+    def hears():
+        return [int(each.time / 1.5) for each in spot(client, "beep", tones("low", "high"))]
+
+    beep_model(tmp_path / "beep.tflite")
+    (tmp_path / "beep.json").write_text(manifest())
+    config = {"engines": {"beep": engine(tmp_path / "beep.json")}}
+    with Service(config=config) as service, Client(service.dir) as client:
+        assert hears() == [1]
+        beep_model(tmp_path / "beep.tflite", "low")
+        os.kill(worker_pid(client, "beep"), signal.SIGKILL)
+        assert hears() == [1]
+        assert inferd("reload", f"--dir={service.dir}").returncode == 0
+        assert hears() == [0]
+
+
+@pytest.fixture(scope="module")
+def published(data):
+    engines = {name: engine(data / f"public/voice/{name}.json") for name in WORDS}
+    with Service(config={"engines": engines}) as service:
+        yield service
+
+
+@pytest.fixture
+def listener(published):
+    with Client(published.dir) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def clips(data):
+    files = sorted((data / "public/voice").glob("*.wav"))
+    assert len(files) == 6
+    return {file.stem: soundfile.read(file, dtype="int16")[0] for file in files}
+
+
+@pytest.mark.parametrize("word", WORDS)
+def test_detections_are_those_of_pymicro_wakeword(listener, data, clips, word):
+    reference = pytest.importorskip("pymicro_wakeword")
+    for name, audio in clips.items():
+        model = reference.MicroWakeWord.from_config(data / f"public/voice/{word}.json")
+        frames = reference.MicroWakeWordFeatures().process_streaming(audio.tobytes())
+        above = np.array([*map(model.process_streaming, frames)][2::3], int)
+        rises = 0.08 + 0.03 * np.flatnonzero(np.diff(above) == 1)
+        heard = spot(listener, word, audio)
+        assert bool(heard) == name.startswith(word)
+        assert [each.time for each in heard] == pytest.approx(list(rises), abs=0.031)
+        for size in (2560, 1001):
+            assert spot(listener, word, audio, size) == heard
+
+
+def test_a_word_at_the_very_end_is_heard(listener, clips):
+    (whole,) = spot(listener, "alexa", clips["alexa_1"])
+    (cut,) = spot(listener, "alexa", clips["alexa_1"][: int(16_000 * (whole.time - 0.12))])
+    assert cut.label == "Alexa"
+
+
+def test_an_offset_costs_no_word(listener, clips):
+    assert len(spot(listener, "alexa", clips["alexa_2"] // 16 - 4000)) == 1
+
+
+def test_reset_forgets_half_a_word(listener, clips):
+    pcm = clips["okay_nabu_2"].tobytes()
+
+    def hear(part):
+        with session.process(part) as result:
+            return decode(result)
+
+    with listener.prepare("okay_nabu") as session:
+        first = hear(pcm)
+        session.reset()
+        assert hear(pcm[:36_000]) + hear(pcm[36_000:]) == first != ()
+        session.reset()
+        hear(pcm[:36_000])
+        session.reset()
+        assert hear(pcm[36_000:]) == ()
