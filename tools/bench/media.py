@@ -1,22 +1,20 @@
-"""From a camera's frame to a label, and from a microphone's audio to words."""
+"""From a camera's frame to a label, and from a recording to words."""
 
 import importlib.util
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
-from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from inferd.sdk import Client, Service, kws, vision
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
 
 WIDTH, HEIGHT = 1920, 1080
-HOP = 1600  # samples, at 16 kHz
+RATE = 16_000
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
@@ -27,7 +25,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
         skip("the image figure", "run: pip install 'inferd[vision]'")
     else:
         yield _frame(settings.data / "models/vww_96_int8.tflite", settings)
-    yield from _audio(settings.data / "models/kws_ref_model.tflite", settings)
+    yield _audio(settings.data / "models/kws_ref_model.tflite", settings)
 
 
 def _frame(model: Path, settings: Settings) -> Figure:
@@ -56,29 +54,24 @@ def _frame(model: Path, settings: Settings) -> Figure:
     return times["ours"].figure("1080p NV12 frame to a label", against, at_most=0.5)
 
 
-def _audio(model: Path, settings: Settings) -> Iterator[Figure]:
+def _audio(model: Path, settings: Settings) -> Figure:
     """With the caller and the service on the same core, so that all of the work counts.
 
     A stream lasts a minute. Its end runs the model over one more second, as time but not as audio.
     """
-    hops = np.random.default_rng(0).integers(-3000, 3000, (600, HOP), np.int16)
-    ways: dict[str, tuple[Sequence[NDArray[np.int16]], Literal["zmq", "lane"]]] = {
-        "a recording": ([hops.ravel()], "zmq"),
-        "a call for each hop, zmq": (list(hops), "zmq"),
-        "a call for each hop, lane": (list(hops), "lane"),
-    }
-    with _one_core(), _serving(kws.PLUGIN, model) as client:
-        for way, (chunks, channel) in ways.items():
-            speeds = []
-            with kws.KeywordSpotter("media", _ignore, client=client, channel=channel) as spotter:
-                for _ in range(settings.count(7)):
-                    start = perf_counter()
-                    for chunk in chunks:
-                        spotter.feed(chunk)
-                    spotter.finish()
-                    speeds.append(hops.size / 16_000 / (perf_counter() - start))
-            name = f"keyword spotting on one core, {way}"
-            yield Figure(name, statistics.median(speeds), "x real time", at_least=100)
+    audio, speeds = np.random.default_rng(0).integers(-3000, 3000, 60 * RATE, np.int16), []
+    with (
+        _one_core(),
+        _serving(kws.PLUGIN, model) as client,
+        kws.KeywordSpotter("media", _ignore, client=client) as spotter,
+    ):
+        for _ in range(settings.count(7)):
+            start = perf_counter()
+            spotter.feed(audio)
+            spotter.finish()
+            speeds.append(len(audio) / RATE / (perf_counter() - start))
+    name = "keyword spotting on one core, a recording"
+    return Figure(name, statistics.median(speeds), "x real time", at_least=100)
 
 
 def _ignore(detection: kws.Detection) -> None:

@@ -1,0 +1,176 @@
+"""Four microphones at the pace of speech, through the service and in one process.
+
+Each microphone's chunk goes to the plugin of `examples/voice` and to a microWakeWord model. The
+microphones take turns, evenly spaced, as those with clocks of their own would.
+"""
+
+import importlib.util
+import json
+import runpy
+import time
+import tomllib
+import wave
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from inferd.sdk import Client, Service, kws
+from inferd.tools.bench.measure import Figure, Settings, skip
+
+EXAMPLE = Path(__file__).parents[2] / "examples/voice"
+MICROPHONES, RATE, CHUNK = 4, 16_000, 1280
+MANIFEST = "okay_nabu.json"
+
+Chunk = NDArray[np.int16]
+
+
+def measure(settings: Settings) -> Iterator[Figure]:
+    if settings.data is None or not EXAMPLE.is_dir():
+        skip("the voice figures", "give --data, and run inferd from its source tree")
+        return
+    if not all(
+        map(importlib.util.find_spec, ("ai_edge_litert", "onnxruntime", "pymicro_features"))
+    ):
+        skip("the voice figures", "run: pip install 'inferd[tflite,onnx,voice]'")
+        return
+    folder = settings.data.absolute() / "public/voice"
+    voice = tomllib.loads((EXAMPLE / "inferd.toml").read_text())["engines"]["voice"]
+    voice["models"] = {name: folder / file for name, file in voice["models"].items()}
+    engines = {"voice": voice, "word": {"plugin": kws.PLUGIN, "model": folder / MANIFEST}}
+    with ExitStack() as stack:
+        config = {"plugin_path": [EXAMPLE / "plugins"], "engines": engines}
+        service = stack.enter_context(Service(config=config))
+        client = stack.enter_context(Client(service.dir))
+        ours = [_Served(client, stack) for _ in range(MICROPHONES)]
+        example, models = runpy.run_path(str(EXAMPLE / "plugins/voice.py")), _open(voice["models"])
+        theirs = [_Local(example["Listener"], models, folder) for _ in range(MICROPHONES)]
+        supervisor = psutil.Process(service.pid)
+        processes = [psutil.Process(), supervisor, *supervisor.children(recursive=True)]
+        rounds = [
+            (_busy(ours, chunks, processes), _busy(theirs, chunks, processes[:1]))
+            for chunks in _audio(folder, 1 + settings.count(10), 25 if settings.quick else 50)
+        ]
+        for each in ours:
+            each.spotter.finish()
+    for other in theirs:
+        other.listen(np.zeros(RATE, np.int16))  # as the end of a stream does
+    served, local = map(median, zip(*rounds[1:], strict=True))
+    name = "four microphones, the voice example and microWakeWord"
+    yield Figure(f"{name}, CPU", served, "%", None, "in one process", local, at_most=1.6)
+    same = sum(
+        (one.scores, one.words) == (other.scores, other.words)
+        for one, other in zip(ours, theirs, strict=True)
+    )
+    yield Figure(f"{name}, with identical scores", same, "streams", at_least=MICROPHONES)
+
+
+class _Served:
+    def __init__(self, client: Client, stack: ExitStack) -> None:
+        self.scores: list[Sequence[float]] = []
+        self.words: list[float] = []
+        self._session = stack.enter_context(client.prepare("voice"))
+        self.spotter = stack.enter_context(
+            kws.KeywordSpotter("word", lambda word: self.words.append(word.score), client=client)
+        )
+
+    def __call__(self, chunk: Chunk) -> None:
+        self.scores.append(tuple(map(float, self._session.infer(chunk))))
+        self.spotter.feed(chunk)
+
+
+class _Local:
+    """The example's own steps on ONNX Runtime, and the front end and LiteRT called directly."""
+
+    def __init__(self, listener: Any, models: dict[str, Any], folder: Path) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        self.scores: list[Sequence[float]] = []
+        self.words: list[float] = []
+        self._models, self._state = models, np.zeros((2, 1, 128), np.float32)
+        self._listener = listener(models["wake"][0].get_inputs()[0].shape)
+        manifest = json.loads((folder / MANIFEST).read_text())
+        self._cutoff = manifest["micro"]["probability_cutoff"]
+        window = manifest["micro"]["sliding_window_size"]
+        self._recent, self._in_word = deque([0.0] * window, window), False
+        self._frontend = importlib.import_module("pymicro_features").MicroFrontend()
+        self._frames: list[list[float]] = []
+        self._word = Interpreter(str(folder / manifest["model"]), num_threads=1)
+        self._word.allocate_tensors()
+        (self._input,) = self._word.get_input_details()
+        (self._output,) = self._word.get_output_details()
+
+    def __call__(self, chunk: Chunk) -> None:
+        self.scores.append(self._listener.hear(chunk, self._run))
+        self.listen(chunk)
+
+    def listen(self, chunk: Chunk) -> None:
+        pcm, (scale, zero_point) = chunk.tobytes(), self._input["quantization"]
+        for start in range(0, len(pcm), 320):
+            if frame := self._frontend.process_samples(pcm[start : start + 320]).features:
+                self._frames.append(frame)
+            if len(self._frames) == self._input["shape"][1]:
+                given = np.minimum(np.rint(np.array([self._frames]) / scale + zero_point), 127)
+                self._frames.clear()
+                self._word.set_tensor(self._input["index"], given.astype(np.int8))
+                self._word.invoke()
+                output = self._word.get_tensor(self._output["index"]).item()
+                self._recent.append(output * self._output["quantization"][0])
+                score = sum(self._recent) / len(self._recent)
+                if score > self._cutoff and not self._in_word:
+                    self.words.append(score)
+                self._in_word = score > self._cutoff
+
+    def _run(self, name: str, audio: NDArray[Any], rate: object = None) -> Any:
+        session, first = self._models[name]
+        if name != "speech":
+            return session.run(None, {first: audio})[0]
+        output, self._state = session.run(None, {first: audio, "state": self._state, "sr": rate})
+        return output
+
+
+def _open(files: dict[str, Path]) -> dict[str, Any]:
+    """Each model with the name of its first input. One thread, as an engine has by default."""
+    onnxruntime = importlib.import_module("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    opened = {name: onnxruntime.InferenceSession(file, options) for name, file in files.items()}
+    return {name: (each, each.get_inputs()[0].name) for name, each in opened.items()}
+
+
+def _audio(folder: Path, rounds: int, each: int) -> NDArray[np.int16]:
+    """By round, chunk and microphone. All play the clips, and each starts at another place."""
+    pcm = b""
+    for clip in sorted(folder.glob("*.wav")):
+        with wave.open(str(clip)) as file:
+            pcm += file.readframes(file.getnframes())
+    clips = np.frombuffer(pcm, "<i2")
+    starts = np.arange(MICROPHONES) * len(clips) // MICROPHONES
+    streams = [np.resize(np.roll(clips, -start), (rounds, each, CHUNK)) for start in starts]
+    return np.stack(streams, axis=2)
+
+
+def _busy(
+    microphones: Sequence[Callable[[Chunk], None]],
+    chunks: NDArray[np.int16],
+    processes: Sequence[psutil.Process],
+) -> float:
+    """CPU time, in percent of the audio's length."""
+    before, due = _cpu_seconds(processes), time.monotonic()
+    for row in chunks:
+        for hear, chunk in zip(microphones, row, strict=True):
+            hear(chunk)
+            due += CHUNK / RATE / MICROPHONES
+            time.sleep(max(due - time.monotonic(), 0))
+    return 100 * (_cpu_seconds(processes) - before) / (len(chunks) * CHUNK / RATE)
+
+
+def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    """From each process's CPU clock, whose id is made as `clock_getcpuclockid` makes it."""
+    return sum(time.clock_gettime(~each.pid << 3 | 2) for each in processes)
