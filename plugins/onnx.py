@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins import onnx_file, ort_file
+from inferd.plugins import onnx_file, onnx_metadata, ort_file
 from inferd.plugins.onnx_session import CPU, library, open_session, options_for
 from inferd.sdk import InvalidInput, LimitExceeded, PluginError
 from inferd.sdk.kinds import (
@@ -28,6 +28,7 @@ from inferd.sdk.kinds import (
     register_backend,
     register_framework,
 )
+from inferd.sdk.metadata import Metadata
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 _DTYPES |= {name: name for name in ("bool", "float16")}
@@ -47,6 +48,9 @@ class Onnx(Framework):
             messages = onnx_file.nodes(memoryview(onnx_file.mapped(path)))
             nodes = [onnx_file.describe(index, each) for index, each in enumerate(messages)]
         return Graph("onnx", path, nodes, (), ())
+
+    def metadata(self, path: Path) -> Metadata:
+        return onnx_metadata.read(path)
 
     def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
         with _reading():

@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 
 from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import TensorSpec
+from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import Component, Declaration, Finder, Layer
 
 __all__ = [
@@ -260,6 +261,10 @@ class Framework(Component):
     def read(self, path: Path) -> Graph:
         """The file may hold anything. Raise `LoadFailed` with what is wrong with it."""
         raise NotImplementedError
+
+    def metadata(self, path: Path) -> Metadata:
+        """Labels and the like, of a file that `read` takes. `ValueError` if they are damaged."""
+        return Metadata()
 
     def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
         """If the model at `path` has parts in files beside `source`: the whole as one file.

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from inferd.plugins.tflite import cutter, reader
+from inferd.plugins.tflite import cutter, metadata, reader
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk.kinds import Framework, Graph, LoadFailed, register_framework
+from inferd.sdk.metadata import Metadata
 
 
 @register_framework(name="tflite", api="1.0")
@@ -30,6 +31,9 @@ class TfLite(Framework):
             if chosen is None or (main and main.position == chosen.position):
                 return None
             return cutter.front_for(model, chosen), data
+
+    def metadata(self, path: Path) -> Metadata:
+        return metadata.read(path)
 
     def cut(self, whole: Graph, part: Graph, file: BinaryIO) -> None:
         cutter.write(whole, part, file)
