@@ -1,7 +1,9 @@
 """ONNX models, and ONNX Runtime, which reads its inputs where they are."""
 
+import platform
 import re
 import struct
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -110,6 +112,7 @@ class _Session(Kernel):
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
         self._data = data = memoryview(onnx_file.mapped(graph.path))
+        self._tables: list[Any] = []  # lent to the session, as that data is
         self._is_ort = graph.framework == "ort"
         options = options_for(target)
         with _reading():
@@ -148,6 +151,11 @@ class _Session(Kernel):
             return path
         lend([_WEIGHTS], [self._data], [len(self._data)])
         options.add_session_config_entry(_IN_PLACE, "1")
+        # It would copy what protobuf has left unaligned. These CPUs read from any address.
+        if platform.machine() in ("x86_64", "aarch64") and sys.maxsize > 2**32:
+            for name, table in onnx_file.unaligned_tables(self._data).items():
+                self._tables.append(library().OrtValue.ortvalue_from_numpy(table))
+                options.add_initializer(name, self._tables[-1])
         return small
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferd.sdk.kinds import LoadFailed, Node
 
@@ -19,14 +20,8 @@ _NODE, _INITIALISER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 5, 11, 12  # of a graph
 _VALUE_NAME, _VALUE_TYPE = 1, 2  # of a graph's input or output
 _TENSOR_TYPE, _OPTIONAL_TYPE = 1, 9  # of a type
 _ELEMENT, _SHAPE = 1, 2  # of those two
-_DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = (
-    1,
-    2,
-    8,
-    9,
-    13,
-    14,
-)  # of a tensor
+_DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA = 1, 2, 8, 9  # of a tensor
+_EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 _KEY, _VALUE = 1, 2  # of an entry of external data
 
 # The fields of each message that lead to tensors.
@@ -69,6 +64,8 @@ _BITS = [
     2,
     2,
 ]
+
+_FLOAT = 1
 
 MAX_SIZE = 2**31 - 1  # of a protobuf message
 _CHUNK = 2**20
@@ -113,24 +110,13 @@ def scalars(model: memoryview) -> set[str]:
 
 
 def without_weights(model: memoryview, location: str) -> bytes | None:
-    """A model that refers to this one, as the file `location`, for its large tensors.
-
-    Protobuf aligns nothing. A tensor that is not aligned stays inside, unless it is only copied.
-    """
-    computed_on = set()
-    for node in nodes(model):
-        table = describe(0, node).operator == "Gather"
-        computed_on.update(names(node, INPUT)[table:])
+    """A model that refers to this one, as the file `location`, for its large tensors."""
     start, moved = _address(model), []
 
     def outside(tensor: memoryview) -> list[bytes | memoryview]:
-        parts = _parts(tensor)
-        if len(raw := parts.get(_RAW_DATA, b"")) < _LARGE:
+        if len(raw := _parts(tensor).get(_RAW_DATA, b"")) < _LARGE:
             return [tensor]
-        offset, (name,) = _address(raw) - start, _texts(tensor, [_TENSOR_NAME])
-        if offset % max(_bits(tensor) // 8, 1) and name in computed_on:
-            return [tensor]
-        moved.append(name)
+        moved.append(offset := _address(raw) - start)
         entries = {"location": location, "offset": offset, "length": len(raw)}
         return [
             *(whole for at, _, whole in _fields(tensor) if at not in (_RAW_DATA, _DATA_LOCATION)),
@@ -143,6 +129,22 @@ def without_weights(model: memoryview, location: str) -> bytes | None:
 
     pieces = _amended(model, _GRAPH, lambda graph: _amended(graph, _INITIALISER, outside))
     return b"".join(pieces) if moved else None
+
+
+def unaligned_tables(model: memoryview) -> dict[str, NDArray[np.float32]]:
+    """Views of the large tensors that lie at odd addresses, and from which rows are only copied."""
+    computed_on = set()
+    for node in nodes(model):
+        is_lookup = describe(0, node).operator == "Gather"
+        computed_on.update(names(node, INPUT)[is_lookup:])
+    tables = {}
+    for number, tensor, _ in _fields(_parts(model)[_GRAPH]):
+        parts = _parts(tensor) if number == _INITIALISER else {}
+        if len(raw := parts.get(_RAW_DATA, b"")) >= _LARGE and parts[_DATA_TYPE][0] == _FLOAT:
+            (name,) = _texts(tensor, [_TENSOR_NAME])
+            if _address(raw) % 4 and name not in computed_on:
+                tables[name] = np.frombuffer(raw, np.float32).reshape([*_dims(tensor)])
+    return tables
 
 
 def names(node: memoryview, field: int) -> list[str]:
