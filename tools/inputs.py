@@ -14,7 +14,7 @@ from inferd.sdk import Client, DataInfo, InvalidInput, LimitExceeded, Session, T
 MAX_FILE = 2**30
 
 _SUFFIXES = {
-    "keyword-spotting": ".wav .flac .ogg .opus .mp3 .aif .aiff",
+    "keyword-spotting": ".wav .flac .ogg .opus .mp3 .aif .aiff .aifc .au .caf .oga .rf64 .w64",
     "image-classification": ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm",
 }
 

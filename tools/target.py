@@ -5,14 +5,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from inferd.runtime.config.reading import MODEL_SUFFIXES
+from inferd.runtime.config.reading import MANIFEST_SUFFIX, MODEL_SUFFIXES, plugin_of
 from inferd.sdk import Client, Service
 
 CONNECT_TIME = 2.0
 
 
 def is_model(target: str) -> bool:
-    return Path(target).suffix.lower() in MODEL_SUFFIXES
+    return Path(target).suffix.lower() in (*MODEL_SUFFIXES, MANIFEST_SUFFIX)
 
 
 @contextmanager
@@ -26,7 +26,9 @@ def connect(
     models = [target] if is_model(target) else []
     with ExitStack() as stack:
         if models and settings and Path(target).exists():  # or the service says so, below
-            engines = {Path(target).stem: {"model": target, **settings}}
+            engines = {
+                Path(target).stem: {"model": target, "plugin": plugin_of(target), **settings}
+            }
             folder = str(stack.enter_context(Service(config={"engines": engines})).dir)
         elif models or config:
             folder = str(stack.enter_context(Service(models, config)).dir)

@@ -17,6 +17,7 @@ from inferd.runtime.config.settings import Config, EngineConfig, Size
 from inferd.runtime.config.tables import check_table
 
 MODEL_SUFFIXES = (".tflite", ".onnx", ".ort")
+MANIFEST_SUFFIX = ".json"  # of microWakeWord
 MAX_FILE = 2**20
 
 # Engines that every service has. A table of the same name changes their settings.
@@ -53,6 +54,11 @@ def load(source: ConfigSource) -> Config:
     return config
 
 
+def plugin_of(model: str | Path) -> str:
+    """The plugin for a model that is given without a configuration."""
+    return "keyword-spotting" if Path(model).suffix.lower() == MANIFEST_SUFFIX else "model"
+
+
 def _assemble(source: ConfigSource) -> Config:
     try:
         config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
@@ -63,7 +69,9 @@ def _assemble(source: ConfigSource) -> Config:
             other = config.engines[name].model or source.file
             raise ConfigError(f"{model} and {other} would both be the engine {name!r}")
         _check_name(name)
-        config.engines[name] = EngineConfig(model=str(model), heuristics=config.heuristics)
+        config.engines[name] = EngineConfig(
+            plugin=plugin_of(model), model=str(model), heuristics=config.heuristics
+        )
     return config
 
 
