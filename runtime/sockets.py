@@ -70,7 +70,7 @@ def check_group(group: str | int | None) -> None:
 
 def open_up(folder: Path, config: Config) -> None:
     """Let those whom the configuration admits reach the sockets, but not list them."""
-    if _is_ours_alone(folder):
+    if _is_ours_alone(folder) and not _is_opened_by_systemd(folder):
         permit(folder, 0o700, 0o111, config.group, has_guests(config))
 
 
@@ -98,6 +98,17 @@ def _our_sockets(folder: Path) -> set[Path]:
             if stat.S_ISSOCK(path.lstat().st_mode):
                 found.add(path)
     return found
+
+
+def _is_opened_by_systemd(folder: Path) -> bool:
+    """Before each command of a unit, a reload's too, systemd puts this folder's mode back.
+
+    If its group had changed, systemd also resets that of every socket in it. So it is left as it
+    is, and the sockets' own permissions decide.
+    """
+    managed = map(Path, filter(None, os.environ.get("RUNTIME_DIRECTORY", "").split(":")))
+    is_managed = folder.resolve() in (each.resolve() for each in managed)
+    return is_managed and folder.stat().st_mode & 0o033 == 0o011
 
 
 def _is_ours_alone(folder: Path) -> bool:
