@@ -21,6 +21,8 @@ from inferd.runtime.server.context import Context
 
 _decoder = Decoder(m.ToServer)
 
+_SO_PEERPIDFD = socket.SOL_SOCKET, 77  # asm-generic/socket.h, since Linux 6.5
+
 
 class Listener:
     def __init__(
@@ -121,20 +123,22 @@ class Listener:
             client.peer.close()
             return
         self.clients.add(client)
-        self._watch_process(client)
+        self._watch_process(client, sock)
 
     def _resume(self, listener: socket.socket) -> None:
         if listener is self._socket:
             self._loop.watch(listener.fileno(), self._accept)
 
-    def _watch_process(self, client: ClientRecord) -> None:
+    def _watch_process(self, client: ClientRecord, sock: socket.socket) -> None:
         """End-of-file is not enough: a forked child keeps the lifeline open."""
         try:
-            client.pidfd = os.pidfd_open(client.who.pid)
+            # A client outside our pid namespace has no pid here.
+            pid = client.who.pid
+            client.pidfd = os.pidfd_open(pid) if pid else sock.getsockopt(*_SO_PEERPIDFD)
         except ProcessLookupError:
             self.drop(client)
-        except OSError:
-            log.debug("client %d cannot be watched from this pid namespace", client.who.pid)
+        except OSError as error:
+            log.debug("the process of client %d cannot be watched: %s", client.who.pid, error)
         else:
             self._loop.watch(client.pidfd, partial(self.drop, client))
 
