@@ -16,6 +16,7 @@ from inferd.ipc.folder import SERVER_SOCKET
 from inferd.ipc.packets import Peer
 from inferd.runtime import sockets
 from inferd.runtime.log import log
+from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import ClientRecord, Credentials
 from inferd.runtime.server.context import Context
 
@@ -35,6 +36,7 @@ class Listener:
         self._context, self._on_request, self._on_gone = context, on_request, on_gone
         self._loop = context.loop
         self._path = context.folder / SERVER_SOCKET
+        self.gate: Callable[[Credentials], bool] = lambda who: True  # others find no service
         self._ids = itertools.count(1)
         self._socket: socket.socket | None = None
 
@@ -111,9 +113,12 @@ class Listener:
             self._loop.call_later(1.0, partial(self._resume, listener))
             return
         client = ClientRecord(next(self._ids), Credentials.of(sock))
+        if not self.gate(client.who):
+            sock.close()
+            return
         on_message, on_close = partial(self._on_message, client), partial(self.drop, client)
         client.peer = Peer(self._loop, sock, _decoder, on_message, on_close, trusted=False)
-        refusal = self._admission(client.who)
+        refusal = self._admission(client.who) or descriptors.shortage(descriptors.CLIENT)
         limit = self._context.config.max_clients
         if refusal is None and len(self.clients) >= limit:
             refusal = LimitExceeded(f"the service has {limit} clients, which is its max_clients")
