@@ -67,7 +67,7 @@ def _watch(client: Client, status: Status) -> None:
 def render(status: Status, before: Status | None = None, seconds: float = 1.0) -> Group:
     """With an earlier status, rates and latencies are those since; otherwise, since the start."""
     rate = "req/s" if before else "requests"
-    columns = ("workers", "sessions", rate, "p50", "p99", "queued", "restarts")
+    columns = ("workers", "sessions", rate, "p50", "p99", "queued", "restarts", "memory", "CPU")
     engines = _table("engine", "state", "runs on", *columns)
     errors = []
     for name, engine in status["engines"].items():
@@ -83,14 +83,19 @@ def render(status: Status, before: Status | None = None, seconds: float = 1.0) -
             *_percentiles(engine, earlier),
             str(engine["queued"]),
             str(engine["restarts"]),
+            decimal(engine["memory"]) if engine["memory"] else "-",
+            _cpu(engine, earlier, seconds if before else None),
         )
         for label, key in (("last error", "error"), ("last failed request", "request_error")):
             if engine[key]:
                 errors.append(Text(printable(f"{name}, {label}: {engine[key]}"), "yellow"))
-    buffers = status["buffers"]
+    buffers, template = status["buffers"], status["template"]["pid"]
     heading = Text(
         f"supervisor {status['supervisor']['pid']}, server {status['server']['pid']}, "
-        f"{buffers['live']} live buffers of {decimal(buffers['bytes'])}"
+        + (f"template {template}, " if template else "")
+        + f"{buffers['live']} live buffers of {decimal(buffers['bytes'])}, "
+        f"memory {decimal(status['memory'])}, "
+        f"CPU {_cpu(status, before, seconds if before else None)}"
     )
     return Group(heading, engines, *errors, *_holders(status))
 
@@ -113,4 +118,19 @@ def _percentiles(engine: Status, earlier: Status | None) -> list[str]:
     old = dict(earlier["latency"]["buckets"]) if earlier else {}
     buckets = [(limit, count - old.get(limit, 0)) for limit, count in engine["latency"]["buckets"]]
     found = (percentile(buckets, share) for share in (0.5, 0.99))
-    return ["-" if each is None else f"{each * 1000:.3g} ms" for each in found]
+    return ["-" if each is None else duration(each) for each in found]
+
+
+def _cpu(now: Status, earlier: Status | None, seconds: float | None) -> str:
+    """The share of one core over `seconds`, or else the time so far."""
+    used = now["cpu_seconds"] - (earlier["cpu_seconds"] if earlier else 0)
+    if seconds is not None:
+        return f"{max(used, 0) / seconds:.0%}"
+    return duration(used) if used else "-"
+
+
+def duration(seconds: float) -> str:
+    """To three figures, and never with an exponent."""
+    if seconds >= 999.5:
+        return f"{seconds:,.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{round(seconds * 1000, 3):.3g} ms"

@@ -1,15 +1,17 @@
 """The server's status report."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from inferd.ipc.loop import Timer
 from inferd.ipc.messages import CountBuffers
 from inferd.runtime import page
+from inferd.runtime.server import usage
 from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.watch import Watch
 from inferd.runtime.server.worker import WorkerRecord
 
 COUNT_TIME = 0.2
@@ -24,9 +26,13 @@ class Reporter:
         engines: Mapping[str, Engine],
         clients: Collection[ClientRecord],
         restarts: int,
+        watch: Watch | None = None,
     ) -> None:
+        self.template: int | None = None  # its pid
+        self._watch = watch or Watch(context.loop, engines)
         self._context, self._engines, self._clients = context, engines, clients
         self._restarts = restarts
+        self._cpu_seconds = 0.0
         self._askers: list[tuple[ClientRecord, int]] = []
         self._awaited: set[ClientRecord] = set()
         self._timer: Timer | None = None
@@ -52,15 +58,27 @@ class Reporter:
         self._timer.cancel()
         askers, self._askers, self._timer = self._askers, [], None
         self._awaited.clear()
-        reports = {asker: self._report(asker) for asker in dict(askers)}
+        engines = {name: _engine(each, self._watch) for name, each in self._engines.items()}
+        totals = self._totals([worker for each in engines.values() for worker in each["workers"]])
+        reports = {asker: self._report(asker, engines) | totals for asker in dict(askers)}
         for asker, question in askers:
             asker.answer(question, reports[asker])
 
-    def _report(self, asker: ClientRecord) -> dict[str, Any]:
+    def _totals(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
+        others = [pid for pid in (os.getppid(), os.getpid(), self.template) if pid]
+        shared = _size(self._context.store.files.values()) + self._context.memory.reserved
+        memory = [shared, *map(usage.share_of, others), *(each["memory"] for each in workers)]
+        times = [*map(usage.cpu_seconds, others), *(each["cpu_seconds"] for each in workers)]
+        # A process that has just ended is in neither list for a moment.
+        reaped = usage.cpu_seconds_of_reaped(os.getppid())
+        self._cpu_seconds = max(self._cpu_seconds, sum(times) + reaped)
+        return {"memory": sum(memory), "cpu_seconds": self._cpu_seconds}
+
+    def _report(self, asker: ClientRecord, everything: dict[str, Any]) -> dict[str, Any]:
         """A user whom only an `allow` admits sees those engines, and its own clients."""
         who, config = asker.who, self._context.config
         engines = {
-            name: _engine(engine)
+            name: everything[name]
             for name, engine in self._engines.items()
             if who.may_use(config, engine.config)
         }
@@ -76,6 +94,7 @@ class Reporter:
             ),
             "supervisor": {"pid": os.getppid()},
             "server": {"pid": os.getpid(), "restarts": self._restarts},
+            "template": {"pid": self.template},
             "engines": engines,
             "clients": clients,
             "buffers": {
@@ -86,10 +105,16 @@ class Reporter:
         }
 
 
-def _engine(engine: Engine) -> dict[str, Any]:
+def _size(files: Iterable[int]) -> int:
+    return sum(os.fstat(fd).st_size for fd in files)
+
+
+def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
     pages = [worker.page for worker in engine.workers if worker.page is not None]
     totals = engine.tally.totals()
     buckets = page.buckets(totals.histogram)
+    workers = [_worker(worker, worker.pid) for worker in engine.workers if worker.pid is not None]
+    sealed = _size({file.fd for file in engine.files.values()})
     return {
         "state": engine.state,
         "plugin": engine.config.plugin,
@@ -98,6 +123,14 @@ def _engine(engine: Engine) -> dict[str, Any]:
         "channels": engine.config.channels,
         "backend": engine.info and (engine.info.backend or None),
         "sha256": engine.model and engine.model.sha256,
+        "models": {
+            name: {"model": path, "sha256": (file := engine.files.get(path)) and file.sha256}
+            for name, path in engine.config.models.items()
+        },
+        "files": engine.snapshot.digests if engine.snapshot else {},
+        "memory": sealed + sum(worker["memory"] for worker in workers),
+        "sealed": sealed,
+        "cpu_seconds": watch.cpu_seconds(engine),
         "sessions": engine.sessions,
         "restarts": engine.tally.restarts,
         "error": engine.error,
@@ -110,14 +143,16 @@ def _engine(engine: Engine) -> dict[str, Any]:
             "p99": page.percentile(buckets, 0.99),
             "buckets": buckets,
         },
-        "workers": [_worker(worker) for worker in engine.workers if worker.pid is not None],
+        "workers": workers,
     }
 
 
-def _worker(worker: WorkerRecord) -> dict[str, Any]:
+def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
     live, size = worker.page.results() if worker.page else (0, 0)
     return {
-        "pid": worker.pid,
+        "pid": pid,
+        "memory": usage.share_of(pid),
+        "cpu_seconds": usage.cpu_seconds(pid),
         "state": str(worker.state),
         "sessions": len(worker.sessions),
         "requests": worker.page.counts().requests if worker.page else 0,

@@ -1,0 +1,121 @@
+"""What a process holds and has used, and how much room is left for it, as the kernel reports it."""
+
+import os
+import re
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_NUMBERS = re.compile(rb"^(\w+):?\s+(\d+)", re.MULTILINE)
+_SIZES = re.compile(rb"\n(?:VmSize|RssAnon|VmData|VmSwap):\s+(\d+)")
+_MINOR_FAULTS, _CHILDREN_TIME = 7, slice(13, 15)  # of the fields in `stat` that follow the name
+
+# For each version of cgroups: its folder, the limit, the use, and the prefix in `memory.stat`.
+_CGROUP_V1 = "/sys/fs/cgroup/memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"
+_CGROUP_V2 = "/sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", ""
+
+
+class Size(NamedTuple):
+    private: int  # anonymous memory, resident or swapped out
+    mapped: int
+    data: int
+
+
+class Room(NamedTuple):
+    free: int
+    total: int
+    name: str  # of what sets the total
+
+
+def size_of(pid: int) -> Size | None:
+    """Cheap enough to ask all the time. None if the process is ending."""
+    with suppress(OSError, ValueError):
+        mapped, anonymous, data, swapped = map(int, _SIZES.findall(_read(f"/proc/{pid}/status")))
+        return Size((anonymous + swapped) * 1024, mapped * 1024, data * 1024)
+    return None
+
+
+def share_of(pid: int) -> int:
+    """Its proportional set size without shared memory, which is counted where it is made."""
+    with suppress(OSError, KeyError):
+        found = _numbers(f"/proc/{pid}/smaps_rollup")
+        return (found["Pss"] - found["Pss_Shmem"]) * 1024
+    return 0
+
+
+def cpu_seconds(pid: int) -> float:
+    with suppress(OSError):
+        return time.clock_gettime(~pid << 3 | 2)  # the clock of clock_getcpuclockid(3)
+    return 0.0
+
+
+def cpu_seconds_of_reaped(pid: int) -> float:
+    """Of the children that it has waited for."""
+    with suppress(OSError):
+        return sum(map(int, _stat(f"/proc/{pid}")[_CHILDREN_TIME])) / os.sysconf("SC_CLK_TCK")
+    return 0.0
+
+
+def page_faults(pid: int) -> tuple[int, int]:
+    """Those of libzmq's I/O threads, and all. They tell which thread has taken new memory."""
+    with suppress(OSError):
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        theirs = [task for task in tasks if _read(task / "comm").startswith(b"ZMQbg/IO")]
+        counts = [int(_stat(task)[_MINOR_FAULTS]) for task in (*theirs, Path(f"/proc/{pid}"))]
+        return sum(counts[:-1]), counts[-1]
+    return 0, 0
+
+
+def room_for(pid: int, size: Size) -> Room:
+    """Under the limit that it would meet first."""
+    machine = _numbers("/proc/meminfo")
+    total = machine["MemTotal"] * 1024
+    rooms = [Room(machine["MemAvailable"] * 1024, total, "the machine"), *_cgroup_rooms(total)]
+    for kind, used, flag in (
+        (resource.RLIMIT_AS, size.mapped, "-v"),
+        (resource.RLIMIT_DATA, size.data, "-d"),
+    ):
+        with suppress(OSError):
+            if (limit := resource.prlimit(pid, kind)[0]) != resource.RLIM_INFINITY:
+                rooms.append(Room(limit - used, limit, f"its ulimit {flag}"))
+    return min(rooms)
+
+
+def _cgroup_rooms(machine: int) -> Iterator[Room]:
+    """A limit may be on any ancestor. In a container, the root of the mount is our own group."""
+    lines: list[str] = []
+    with suppress(OSError):
+        lines = os.fsdecode(_read("/proc/self/cgroup")).splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, limits, current, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        for group in (Path(path), *Path(path).parents):
+            folder = f"{root}{group}"
+            with suppress(OSError, KeyError):
+                texts = (_read(f"{folder}/{name}").strip() for name in limits)
+                limit = min((int(text) for text in texts if text.isdigit()), default=machine)
+                if limit < machine:
+                    stat = _numbers(f"{folder}/memory.stat")
+                    cache = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
+                    used = int(_read(f"{folder}/{current}")) - cache
+                    yield Room(limit - used, limit, "the service's cgroup")
+
+
+def _read(path: str | Path) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 16384)
+    finally:
+        os.close(fd)
+
+
+def _numbers(path: str) -> dict[str, int]:
+    return {name.decode(): int(value) for name, value in _NUMBERS.findall(_read(path))}
+
+
+def _stat(folder: str | Path) -> list[bytes]:
+    return _read(f"{folder}/stat").rpartition(b")")[2].split()

@@ -1,0 +1,94 @@
+"""Watching workers' memory and CPU time from outside. `growth` has the rules."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from inferd.ipc.loop import Loop
+from inferd.runtime.control import Leaving
+from inferd.runtime.log import log
+from inferd.runtime.server import usage
+from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.growth import Growth, Verdict
+from inferd.runtime.server.worker import WorkerRecord
+
+# Seconds between samples: the least while a worker grows, and then twice as many each time.
+SHORTEST, LONGEST = 0.02, 0.64
+
+
+@dataclass
+class _Seen:
+    cpu_seconds: float = 0.0
+    errors: int = 0
+    growth: Growth | None = None  # once it has loaded
+
+
+class Watch:
+    """The server calls `wake` whenever an engine changes."""
+
+    def __init__(self, loop: Loop, engines: Mapping[str, Engine]) -> None:
+        self._loop, self._engines = loop, engines
+        self._seen: dict[WorkerRecord, _Seen] = {}
+        self._cpu_seconds: dict[str, float] = defaultdict(float)
+        self._interval = SHORTEST
+        self._timer = loop.call_later(0, self._tick)
+
+    def wake(self) -> None:
+        self._interval = SHORTEST
+        self._timer.cancel()
+        self._timer = self._loop.call_later(0, self._tick)
+
+    def cpu_seconds(self, engine: Engine) -> float:
+        """Of all the workers that it has had. A dead one counts up to its last sample."""
+        for worker in engine.workers:
+            if worker.pid is not None:
+                seen = self._seen.setdefault(worker, _Seen())
+                now = max(usage.cpu_seconds(worker.pid), seen.cpu_seconds)
+                self._cpu_seconds[engine.name] += now - seen.cpu_seconds
+                seen.cpu_seconds = now
+        return self._cpu_seconds[engine.name]
+
+    def _tick(self) -> None:
+        self._interval = min(2 * self._interval, LONGEST)
+        engines = [engine for engine in self._engines.values() if engine.workers]
+        for engine in engines:
+            self.cpu_seconds(engine)
+            for worker in tuple(engine.workers):
+                if worker.state in ("ready", "leaving") and (verdict := self._judge(worker)):
+                    _replace(engine, worker, verdict)
+        self._seen = {worker: seen for worker, seen in self._seen.items() if worker.state != "gone"}
+        for name in self._cpu_seconds.keys() - self._engines.keys():
+            del self._cpu_seconds[name]
+        if engines:
+            self._timer = self._loop.call_later(self._interval, self._tick)
+
+    def _judge(self, worker: WorkerRecord) -> Verdict | None:
+        pid, page = worker.pid, worker.page
+        if pid is None or page is None or (size := usage.size_of(pid)) is None:
+            return None
+        seen = self._seen[worker]
+        if seen.growth is None:
+            seen.growth = Growth(size.private, usage.page_faults(pid))
+        counts, verdict = page.counts(), None
+        if seen.growth.has_grown(size.private):
+            self._interval = SHORTEST
+            room, faults = usage.room_for(pid, size), usage.page_faults(pid)
+            busy = bool(page.running().session)
+            verdict = seen.growth.on_growth(size.private, room, faults, counts.requests, busy)
+        # Where an allocation fails instead of calling the kernel's killer, growth just stops.
+        errors, seen.errors = counts.errors - seen.errors, counts.errors
+        if not verdict and errors and "MemoryError" in page.last_error():
+            verdict = seen.growth.on_memory_error(size.private, usage.room_for(pid, size))
+        return verdict
+
+
+def _replace(engine: Engine, worker: WorkerRecord, verdict: Verdict) -> None:
+    reason, ready = f"it {verdict.reason}", worker.state == "ready"
+    if verdict.at_once:
+        if not ready:
+            log.error("%s %s; killing it", worker, verdict.reason)
+        worker.kill(verdict.reason)
+    elif ready:
+        log.warning("%s %s; replacing it", worker, verdict.reason)
+        engine.on_leaving(Leaving(reason, idle=False))
+        worker.drain(reason)
