@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from typing import Any
 
 TRACE = 5
 
@@ -29,12 +30,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def start_logging(process: str) -> None:
-    """INFERD_LOG names the level."""
+def journal_stream(fd: int) -> str:
+    """What systemd puts in JOURNAL_STREAM, if journald reads this descriptor."""
+    found = os.fstat(fd)
+    return f"{found.st_dev}:{found.st_ino}"
+
+
+def start_logging(process: str, stream: Any = None) -> None:
+    """INFERD_LOG names the level. A `stream` needs only `write`."""
     logging.addLevelName(TRACE, "TRACE")
-    stream = os.fstat(2)
-    journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-    handler = logging.StreamHandler(sys.stderr)
+    journal = os.environ.get("JOURNAL_STREAM") == journal_stream(2)
+    handler = logging.StreamHandler(stream or sys.stderr)
     handler.setFormatter(_OneLine(process, journal))
     wanted = os.environ.get("INFERD_LOG", "info").lower()
     level = _LEVELS.get(wanted, logging.INFO)

@@ -3,6 +3,10 @@
 Only inferd's own code and the runtimes are here. A user's plugin is never run in the template.
 """
 
+import importlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from inferd.runtime.config.settings import EngineConfig
@@ -20,8 +24,23 @@ _RUNTIMES = {
 
 def modules_for(engine: EngineConfig) -> tuple[str, ...]:
     """None at all means that its workers start as fresh interpreters."""
+    if not engine.template:
+        return ()
     files = [file for file in (engine.model, *engine.models.values()) if file]
     modules = [*_WORKER, *(_ZEROMQ if "zmq" in engine.channels else ())]
     for file in files:
         modules += (*_MODEL, *_RUNTIMES.get(Path(file).suffix.lower(), ()))
     return tuple(dict.fromkeys(modules))
+
+
+def set_environment(threads: int) -> None:
+    """Libraries read these when they load."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+        os.environ[name] = str(threads)
+
+
+def load(modules: Iterable[str]) -> None:
+    for name in modules:
+        with suppress(Exception):  # the worker meets the same error, and reports it
+            importlib.import_module(name)

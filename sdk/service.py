@@ -16,6 +16,8 @@ from inferd.ipc.errors import ConfigError
 
 StrPath = str | os.PathLike[str]
 
+_LONGEST_PARENT = 64  # in bytes. A socket's whole path can have 107.
+
 
 class Service:
     """Starts a service in a temporary folder, and returns once preloaded engines can answer.
@@ -31,19 +33,27 @@ class Service:
     ) -> None:
         models = [models] if isinstance(models, str | os.PathLike) else models
         arguments = ["--", *(os.fspath(model) for model in models)]
-        if isinstance(config, Mapping):
-            arguments.insert(0, f"--settings={json.dumps(dict(config), default=os.fspath)}")
-        elif config is not None:
+        table = dict(config) if isinstance(config, Mapping) else {}
+        encoded = json.dumps(table, default=os.fspath).encode()
+        if config is not None and not isinstance(config, Mapping):
             arguments.insert(0, f"--config={os.fspath(config)}")
-        self.dir = Path(tempfile.mkdtemp(prefix="inferd-"))
+        self.dir = _make_folder()
+        settings = os.memfd_create("settings")  # any user can read a command line
         readable, writable = os.pipe()
         command = [sys.executable, "-P", "-m", "inferd.runtime.supervisor", f"--dir={self.dir}"]
-        command += [f"--owner={os.getpid()}", f"--ready-fd={writable}", *arguments]
-        with os.fdopen(readable, encoding="utf-8") as ready, os.fdopen(writable, "wb") as theirs:
+        command += [f"--owner={os.getpid()}", f"--ready-fd={writable}"]
+        command += [f"--settings-fd={settings}", *arguments]
+        with (
+            os.fdopen(readable, encoding="utf-8") as ready,
+            os.fdopen(writable, "wb") as theirs,
+            os.fdopen(settings, "wb") as file,
+        ):
+            file.write(encoded)
+            file.seek(0)
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[writable],
+                pass_fds=[writable, settings],
                 process_group=0,
                 env={"INFERD_LOG": "warning", **os.environ, "NOTIFY_SOCKET": ""},
             )
@@ -71,6 +81,14 @@ class Service:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _make_folder() -> Path:
+    """In TMPDIR, unless that is too long for the paths of sockets."""
+    parents = (tempfile.gettempdir(), os.environ.get("XDG_RUNTIME_DIR", ""), "/tmp", "/dev/shm")
+    short = (each for each in parents if len(os.fsencode(each)) <= _LONGEST_PARENT)
+    usable = (each for each in short if os.access(each, os.W_OK | os.X_OK))
+    return Path(tempfile.mkdtemp(prefix="inferd-", dir=next(usable, None)))
 
 
 def _stop(process: "subprocess.Popen[bytes]", folder: Path, owner: int) -> None:

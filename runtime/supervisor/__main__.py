@@ -4,6 +4,7 @@ Exit status: 0 after SIGTERM or SIGINT, 1 if the server cannot start, 2 for a ba
 """
 
 import argparse
+import gc
 import json
 import os
 import resource
@@ -13,18 +14,23 @@ from contextlib import suppress
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.folder import candidates
+from inferd.ipc.loop import Loop
 from inferd.runtime import control as c
 from inferd.runtime import sockets
+from inferd.runtime.children import reap_all
 from inferd.runtime.config import reading
 from inferd.runtime.log import log, start_logging
+from inferd.runtime.supervisor.relay import Relay
+from inferd.runtime.supervisor.spawner import Template
 from inferd.runtime.supervisor.supervisor import Supervisor, report
+from inferd.runtime.supervisor.systemd import Notifier
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="inferd.runtime.supervisor")
     parser.add_argument("--dir")
     parser.add_argument("--config")
-    parser.add_argument("--settings", type=json.loads, default={})
+    parser.add_argument("--settings-fd", type=int, help="a file with the settings as JSON")
     parser.add_argument("--owner", type=int, help="stop with this process, and remove the folder")
     parser.add_argument("--ready-fd", type=int, help="gets one JSON line: null, or an error")
     parser.add_argument("models", nargs="*")
@@ -34,12 +40,14 @@ def _arguments() -> argparse.Namespace:
 def _watch_signals(supervisor: Supervisor) -> None:
     readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writable)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, children leave no status
 
     def on_signal() -> None:
-        if os.read(readable, 1)[0] == signal.SIGHUP:
+        number = os.read(readable, 1)[0]
+        if number == signal.SIGCHLD:
+            reap_all()
+        elif number == signal.SIGHUP:
             supervisor.reload()
         else:
             supervisor.stop()
@@ -59,12 +67,20 @@ def _watch_owner(supervisor: Supervisor, owner: int) -> None:
         supervisor.stop()
 
 
-def main() -> int:
-    arguments = _arguments()
-    start_logging("supervisor")
+def _read_source(arguments: argparse.Namespace) -> reading.ConfigSource:
+    table = {}
+    if arguments.settings_fd is not None:
+        with os.fdopen(arguments.settings_fd, "rb") as file:
+            table = json.load(file)
+    return reading.ConfigSource.of(arguments.config, table, arguments.models)
+
+
+def _supervise(
+    arguments: argparse.Namespace, loop: Loop, template: Template, notifier: Notifier
+) -> int:
     folder = candidates(arguments.dir)[0]
     try:
-        source = reading.ConfigSource.of(arguments.config, arguments.settings, arguments.models)
+        source = _read_source(arguments)
         settings = reading.load(source)
         sockets.check_group(settings.group)
         sockets.claim(folder)
@@ -74,9 +90,8 @@ def main() -> int:
             log.error("%s", error)
         report(arguments.ready_fd, str(error))
         return 2
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    supervisor = Supervisor(c.Boot(str(folder), source, settings, 0), arguments.ready_fd)
+    boot = c.Boot(str(folder), source, settings, 0)
+    supervisor = Supervisor(loop, template, notifier, boot, arguments.ready_fd)
     _watch_signals(supervisor)
     if arguments.owner:
         _watch_owner(supervisor, arguments.owner)
@@ -87,6 +102,31 @@ def main() -> int:
         if arguments.owner:
             with suppress(OSError):
                 folder.rmdir()
+
+
+def _set_up_process() -> None:
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # a standard descriptor was closed
+        pass
+    os.close(fd)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, children leave no status
+    gc.freeze()  # or a collection would write to the pages that forks share with us
+
+
+def main() -> int:
+    arguments = _arguments()
+    _set_up_process()
+    loop, notifier = Loop(), Notifier()
+    relay = Relay(loop)
+    start_logging("supervisor", relay.errors)
+    relay.start()
+    template = Template(loop, relay.output)
+    try:
+        return _supervise(arguments, loop, template, notifier)
+    finally:
+        template.close()
+        relay.close()
 
 
 if __name__ == "__main__":

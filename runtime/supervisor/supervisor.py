@@ -1,6 +1,6 @@
 """The supervisor: starts the server and the workers that it asks for, and reaps them.
 
-When the server dies, every worker is killed, and a new server starts once they are gone.
+When the server dies, all the others are killed, and a new server starts once they are gone.
 """
 
 import json
@@ -15,10 +15,12 @@ from time import monotonic
 from inferd.ipc import packets
 from inferd.ipc.loop import Loop
 from inferd.runtime import control as c
-from inferd.runtime import sockets
-from inferd.runtime.children import Child, describe_exit
+from inferd.runtime import forking, sockets
+from inferd.runtime.children import Tethered, describe_exit
 from inferd.runtime.log import log
 from inferd.runtime.sealed import SealedFile
+from inferd.runtime.server.__main__ import main as run_server
+from inferd.runtime.supervisor.spawner import Launch, Template
 from inferd.runtime.supervisor.systemd import Notifier
 
 PING_INTERVAL = 5.0
@@ -28,16 +30,19 @@ STABLE_AFTER = 1.0
 
 
 class Supervisor:
-    def __init__(self, boot: c.Boot, ready_fd: int | None) -> None:
-        self.loop = Loop()
+    def __init__(
+        self, loop: Loop, template: Template, notifier: Notifier, boot: c.Boot, ready_fd: int | None
+    ) -> None:
+        self.loop = loop
+        self._template = template
         self._boot = boot
         self._ready_fd = ready_fd
-        self._notifier = Notifier()
+        self._notifier = notifier
         self._models: dict[str, SealedFile] = {}
-        self._server: Child | None = None
+        self._server: Tethered | None = None
         self._peer: packets.Peer | None = None
-        self._workers: dict[int, Child] = {}  # of the present server, by its numbers
-        self._dying: set[Child] = set()  # of earlier servers
+        self._workers: dict[int, Launch] = {}  # of the present server, by its numbers
+        self._dying: set[Launch] = set()  # of earlier servers
         self._up_since: float | None = None
         self._ever_up = False
         self._delay = 0.0
@@ -78,8 +83,9 @@ class Supervisor:
         sockets.sweep(Path(self._boot.folder))
         ours, theirs = packets.pair()
         with theirs:
-            self._server = Child(
-                self.loop, "inferd.runtime.server", "", theirs.fileno(), self._on_server_exit
+            fd, output = theirs.fileno(), self._template.output
+            self._server = forking.fork(
+                self.loop, run_server, "server", fd, self._on_server_exit, output
             )
         self._unanswered, self._up_since = 0, None
         self._peer = packets.Peer(
@@ -137,20 +143,17 @@ class Supervisor:
         peer, workers = self._peer, self._workers
         assert peer is not None
 
-        def on_exit(code: int) -> None:
+        def on_exit(cause: str) -> None:
             self._dying.discard(workers.pop(request.child))
-            peer.send(c.Exited(request.child, describe_exit(code)))
+            peer.send(c.Exited(request.child, cause))
             self._start_server()
 
-        try:
-            child = Child(self.loop, request.module, request.label, control_fd, on_exit)
-        except OSError as error:
-            peer.send(c.Exited(request.child, f"could not be started: {error.strerror}"))
-        else:
-            workers[request.child] = child
-            peer.send(c.Spawned(request.child, child.pid))
-        finally:
-            os.close(control_fd)
+        def on_started(pid: int) -> None:
+            peer.send(c.Spawned(request.child, pid))
+
+        workers[request.child] = Launch(
+            self.loop, self._template, request, control_fd, on_started, on_exit
+        )
 
     def _on_server_exit(self, code: int) -> None:
         assert self._peer is not None
@@ -161,6 +164,7 @@ class Supervisor:
         for worker in self._workers.values():
             worker.signal(signal.SIGKILL)
             self._dying.add(worker)
+        self._template.discard(self._template.process)
         self._workers, self._overdue = {}, False
         self.loop.call_later(STUCK_AFTER, partial(self._give_up_on, set(self._dying)))
         if self._status is not None:
@@ -177,9 +181,9 @@ class Supervisor:
         self._boot.restarts += 1
         self.loop.call_later(self._delay, self._start_server)
 
-    def _give_up_on(self, killed: set[Child]) -> None:
+    def _give_up_on(self, killed: set[Launch]) -> None:
         for child in killed & self._dying:
-            log.error("worker %d was killed and has not exited; going on without it", child.pid)
+            log.error("worker %s was killed and has not exited; going on without it", child.pid)
             self._overdue = True
         self._start_server()
 

@@ -1,17 +1,21 @@
 """A worker's start and end. `worker` has what it does in between."""
 
 import faulthandler
+import io
 import os
 import select
 import signal
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from inferd.ipc import packets
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import MAX_TEXT, pack, unpack
 from inferd.runtime import control as c
+from inferd.runtime import preload
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.log import log, start_logging
 
@@ -26,10 +30,10 @@ def _await_order(control: socket.socket) -> tuple[c.Load, Sequence[int]]:
 
 
 def _set_up_process(engine: EngineConfig) -> None:
-    """Before any library loads or starts a thread, because they read and inherit all this."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
-        os.environ[name] = str(engine.threads)
+    """Before any library starts a thread, because threads inherit all this."""
+    preload.set_environment(engine.threads)
+    with suppress(OSError):  # the out-of-memory killer takes the largest worker first
+        Path("/proc/self/oom_score_adj").write_bytes(b"1000")
     try:
         if engine.cpus:
             os.sched_setaffinity(0, engine.cpus)
@@ -37,6 +41,10 @@ def _set_up_process(engine: EngineConfig) -> None:
             os.setpriority(os.PRIO_PROCESS, 0, engine.nice)
     except OSError as error:
         raise InferdError(f"cannot set the engine's `cpus` and `nice`: {error.strerror}") from None
+    if engine.threads > 1 and "numpy" in sys.modules:  # the template has loaded it for one thread
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(min(engine.threads, len(os.sched_getaffinity(0))))
 
 
 def _serve(control: socket.socket) -> int:
@@ -60,6 +68,8 @@ def _serve(control: socket.socket) -> int:
 def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # needs no GIL, so it works in a native deadlock too
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe to the supervisor
+        sys.stdout.reconfigure(line_buffering=True)
     start_logging(f"worker {os.getpid()} ({sys.argv[1]})")
     control = socket.socket(fileno=int(os.environ.pop(c.CONTROL_FD)))
     control.set_inheritable(False)

@@ -11,9 +11,11 @@ from inferd.tools.stress.crowd import Crowd
 from inferd.tools.stress.usage import service_processes
 
 _BLOWS = {
-    ("kill", "worker"): 56,
+    ("kill", "worker"): 48,
     ("kill", "client"): 16,
     ("kill", "server"): 8,
+    ("kill", "template"): 6,
+    ("stop", "template"): 2,
     ("stop", "worker"): 8,
     ("stop", "client"): 6,
     ("stop", "server"): 6,

@@ -57,6 +57,6 @@ def plot(result: Result, path: Path) -> None:
         axes.set_ylabel(label)
         axes.set_ylim(bottom=0)
     panels[-1].set_xlabel("seconds")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.suptitle("inferd stress: totals over the processes of each role")
     figure.savefig(path)

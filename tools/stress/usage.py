@@ -38,6 +38,8 @@ _DRIFT = {"private": 2**21, "descriptors": 24, "mappings": 48, "shared": 2**26, 
 # And how far the idle service may end above where it began.
 _RESIDUE = {"descriptors": 2, "shared": 0, "processes": 0}
 
+_MODULES = {f"inferd.runtime.{role}" for role in ("server", "template", "worker")}
+
 Series = list[tuple[float, Usage]]
 
 
@@ -45,7 +47,7 @@ def service_processes(supervisor: psutil.Process) -> list[tuple[str, psutil.Proc
     found = [("supervisor", supervisor)]
     for child in supervisor.children():
         with suppress(psutil.Error):
-            modules = {"inferd.runtime.server", "inferd.runtime.worker"} & set(child.cmdline())
+            modules = _MODULES.intersection(child.cmdline())
             found += [(module.rpartition(".")[2], child) for module in modules]
     return found
 

@@ -5,12 +5,14 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 from inferd.sdk import Client, ConfigError, Service, ServiceDead, StateLost
+from inferd.tools.stress.usage import service_processes
 from tests.support import ROOT, inferd, is_gone, wait_until, worker_pid
 from tests.support.rig import Listening, answer, config, script, submit
 from tests.support.served import serve, socket_folder, write_config
@@ -27,6 +29,10 @@ def folder():
 @pytest.fixture
 def config_file(tmp_path):
     return write_config(tmp_path / "inferd.toml", ENGINES)
+
+
+def in_role(supervisor, role):
+    return [process for kind, process in service_processes(supervisor) if kind == role]
 
 
 def assert_all_end(processes):
@@ -85,7 +91,7 @@ def test_a_kill_at_any_step_of_starting_leaves_nothing_in_the_way(tmp_path, fold
     settings = write_config(tmp_path / "inferd.toml", config(rig={"preload": True}))
     for delay in (0.0, 0.05, 0.15, 0.3):
         with serve(folder, settings) as supervisor:
-            server = wait_until(supervisor.children)[0]
+            server = wait_until(partial(in_role, supervisor, "server"))[0]
             time.sleep(delay)  # picks the step, and synchronises nothing
             supervisor.suspend()
             below = supervisor.children(recursive=True)
@@ -157,7 +163,7 @@ sys.stdin.read()
     with script(code, "") as owner:
         folder = Path(owner.stdout.readline().strip())
         below = psutil.Process(owner.pid).children(recursive=True)
-    assert len(below) == 3
+    assert len(below) == 4
     assert_all_end(below)
     assert not folder.exists()
 

@@ -1,0 +1,87 @@
+"""Starting a child by fork alone, so that it shares the modules that its parent has imported.
+
+The child runs on top of its parent's stack and never returns into it. The parent's objects thus
+stay alive there, and none of them closes a descriptor whose number has a new owner.
+"""
+
+import ctypes
+import gc
+import itertools
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from inferd.ipc.loop import Loop
+from inferd.runtime.children import OnExit, Output, Tethered
+from inferd.runtime.control import CONTROL_FD
+
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_ARG_START = 45  # of the fields in /proc/PID/stat that follow the name
+
+_prctl = ctypes.CDLL(None).prctl
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def fork(
+    loop: Loop, main: Callable[[], None], role: str, control_fd: int, on_exit: OnExit, out: Output
+) -> Tethered:
+    """Like `Child`, for the `main` of the module inferd.runtime.ROLE."""
+
+    def become(tether: int) -> None:
+        gc.freeze()
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for standard, fd in enumerate((os.open(os.devnull, os.O_RDONLY), *out)):
+            os.dup2(fd, standard)
+        close_all_but(control_fd, tether)
+        take_role(f"inferd.runtime.{role}", "", control_fd)
+        main()
+
+    def start(tether: int) -> int:
+        if not (pid := os.fork()):
+            run_and_exit(lambda: become(tether))
+        os.setpgid(pid, pid)  # on both sides, since either may run first
+        return pid
+
+    return Tethered(loop, start, on_exit)
+
+
+def run_and_exit(main: Callable[[], None]) -> NoReturn:
+    status = 1
+    try:
+        main()
+        status = 0
+    except SystemExit as request:
+        status = int(bool(request.code))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def close_all_but(*kept: int) -> None:
+    for below, above in itertools.pairwise([2, *sorted(kept), os.sysconf("SC_OPEN_MAX")]):
+        os.closerange(below + 1, above)
+
+
+def take_role(module: str, label: str, control_fd: int) -> None:
+    """Look as if started by `Child`: to the module's `main`, and to `ps` and `top`."""
+    os.environ[CONTROL_FD], sys.argv = str(control_fd), [module, label]
+    _prctl(_PR_SET_NAME, f"inferd:{label or module.rpartition('.')[2]}".encode())
+    with suppress(OSError):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        start, end = map(int, fields[_ARG_START : _ARG_START + 2])
+        if size := end - start:
+            title = f"{module}\0{label}".encode()[: size - 1].ljust(size, b"\0")
+            ctypes.memmove(start, title, size)

@@ -1,0 +1,144 @@
+"""The template: a process that imports what workers have in common, and forks each of them.
+
+It runs no user's plugin and never sees an engine's name, settings or descriptors. The supervisor
+sends it `Fork` with one end of a new socket pair, and all else is said over that pair:
+
+    template:  forks twice, so that the worker is orphaned and falls to the supervisor
+    worker:    `Born`, once it has a process group and its new parent
+    supervisor: `Become`, with the control socket and the tether
+
+Until `Become`, nothing is lost with a process. End-of-file just makes the supervisor ask again.
+"""
+
+import gc
+import importlib
+import os
+import select
+import socket
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from inferd.ipc import packets
+from inferd.ipc.messages import Message, pack, unpack
+from inferd.runtime import control as c
+from inferd.runtime import forking, preload
+from inferd.runtime.log import start_logging
+
+
+class Fork(Message, tag=True):
+    preload: tuple[str, ...]
+
+
+class Born(Message, tag=True):
+    pid: int
+
+
+class Threaded(Message, tag=True):
+    """Importing those modules has started a thread, so a fork is not safe."""
+
+
+class Become(Message, tag=True):
+    module: str
+    label: str
+
+
+_decoder = c.decoder(Fork | Become)
+
+
+class _Installation:
+    """Tells when a package has been installed, removed or upgraded under this process."""
+
+    def __init__(self) -> None:
+        self._folders = list(sys.path)
+        self._packages = self._list_packages()
+        self._files: dict[str, int] = {}
+        self.note_imports()
+
+    def note_imports(self) -> None:
+        files = (getattr(each, "__dict__", {}).get("__file__") for each in sys.modules.values())
+        self._files.update(_changed_at(file for file in files if file and file not in self._files))
+
+    def has_changed(self) -> bool:
+        return self._list_packages() != self._packages or _changed_at(self._files) != self._files
+
+    def _list_packages(self) -> dict[str, int]:
+        found = []
+        for folder in self._folders:
+            with suppress(OSError), os.scandir(folder) as entries:
+                found += [each.path for each in entries if each.name.endswith(("-info", ".pth"))]
+        return _changed_at(found)
+
+
+def _changed_at(paths: Iterable[str]) -> dict[str, int]:
+    """By the inode's time, which moves even where images and packages fix a file's own."""
+    times = {}
+    for path in paths:
+        with suppress(OSError):
+            times[path] = os.stat(path).st_ctime_ns  # noqa: PTH116
+    return times
+
+
+def _receive(sock: socket.socket) -> tuple[Any, Sequence[int]]:
+    waiter = select.poll()  # the descriptor's number may be too high for select(2)
+    waiter.register(sock, select.POLLIN)
+    waiter.poll()
+    data, fds = packets.receive(sock)
+    if not data:
+        sys.exit()
+    return unpack(_decoder, data), fds
+
+
+def _fork_twice(birth: socket.socket) -> None:
+    def in_between() -> None:
+        itself = os.pidfd_open(os.getpid())
+        if not os.fork():
+            select.select([itself], [], [])
+            _become(birth)
+
+    gc.freeze()  # or a worker's collections would write to every page of objects
+    if not (pid := os.fork()):
+        forking.run_and_exit(in_between)
+    os.waitpid(pid, 0)
+
+
+def _become(birth: socket.socket) -> None:
+    os.setpgid(0, 0)
+    forking.close_all_but(birth.fileno())
+    with birth:
+        with suppress(ConnectionError):
+            birth.send(pack(Born(os.getpid())))
+        order, (control_fd, tether) = _receive(birth)
+    os.set_inheritable(tether, True)
+    forking.take_role(order.module, order.label, control_fd)
+    importlib.invalidate_caches()
+    if random := sys.modules.get("numpy.random"):  # Python's own seeds itself after a fork
+        random.seed()
+    gc.enable()
+    importlib.import_module(f"{order.module}.__main__").main()
+
+
+def main() -> None:
+    gc.disable()  # a collection leaves holes, which workers would fill and so copy the pages
+    start_logging("template")
+    control = socket.socket(fileno=int(os.environ.pop(c.CONTROL_FD)))
+    preload.set_environment(threads=1)
+    installation, loaded = _Installation(), set[str]()
+    while True:
+        order, fds = _receive(control)
+        with socket.socket(fileno=fds[0]) as birth:
+            if installation.has_changed():
+                return
+            if missing := [name for name in order.preload if name not in loaded]:
+                preload.load(missing)
+                loaded.update(missing)
+                installation.note_imports()
+            if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
+                birth.send(pack(Threaded()))
+                return
+            _fork_twice(birth)
+
+
+if __name__ == "__main__":
+    forking.run_and_exit(main)
