@@ -28,6 +28,7 @@ class AcceptedRegistry(Registry):
 
     def finish(self) -> None:
         """Note the files that hold what was sought, with no claim that depends on their text."""
+        self._modules.take_the_rest()
         sought = self._snapshot.sought
         for source in self._files if self._accepted_files.is_new else ():
             if source.answers(sought):

@@ -68,7 +68,7 @@ class Files:
 
         def noting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
             opened = real(file, mode, *arguments, **keywords)
-            if isinstance(file, str | Path):
+            if io.open is noting and isinstance(file, str | Path):  # a module may keep this
                 (written if set(mode) & set("wax+") else read).add(str(Path(file).absolute()))
             return opened
 

@@ -33,6 +33,7 @@ class OwnModules:
         self._plugin_path = plugin_path
         self._libraries = {Path(folder) for folder in sys.path} - set(map(Path, plugin_path))
         self._packages: set[str] = set()
+        self._named: list[str] = []  # by import statements
 
     def add_package(self, module: str) -> None:
         self._packages.add(module.partition(".")[0])
@@ -40,32 +41,38 @@ class OwnModules:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._modules:
-            others = (finder for finder in sys.meta_path if finder is not self)
-            spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
-            if spec is None or (place := self._own_place(spec)) is None:
-                return spec
-            if spec.origin and not place.endswith(".py"):  # an extension needs its neighbours
-                self._files.watch(place)
-                return spec
-            self._modules[name] = place
-        place = self._modules[name]
-        if place.endswith(".py"):
+        place = self._modules.get(name)
+        if place is not None and place.endswith(".py"):
             return self.spec(name, place)
-        namespace = ModuleSpec(name, None, is_package=True)
-        namespace.submodule_search_locations = [place]
-        return namespace
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec is None and place is not None:  # a namespace package whose folder has gone
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [place]
+        elif spec is not None and (place := self._own_place(spec)) is not None:
+            if isinstance(spec.loader, SourceFileLoader):
+                spec = self.spec(name, place)
+            elif spec.has_location:  # an extension needs its neighbours
+                self._files.watch(place)
+            else:
+                self._modules[name] = place
+        return spec
 
     def spec(self, name: str, path: str) -> ModuleSpec:
         known = self._files.has_code(path)
         text = self._files.code(path)
         spec = spec_from_file_location(name, path, loader=_Loader(name, path, text))
         assert spec is not None
-        if not known:  # a function may import a module long after the plugin has loaded
-            for imported in _imports(text, spec.parent or ""):
-                with suppress(ImportError, KeyError, OSError):
-                    self._take(imported)
+        self._modules[name] = path
+        if not known:
+            self._named += _imports(text, spec.parent or "")
         return spec
+
+    def take_the_rest(self) -> None:
+        """A function may import a module long after the plugin has loaded."""
+        while self._named:
+            with suppress(ImportError, KeyError, OSError):
+                self._take(self._named.pop())
 
     def _take(self, name: str) -> None:
         """Find a module and its packages, and run none of them."""

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import socket
 import struct
 import sys
@@ -22,7 +23,8 @@ from inferd.sdk import (
     decode,
 )
 from inferd.sdk.plugin import API_VERSION, TensorSpec
-from tests.support import c, inferd, wait_until
+from tests.support import c, inferd, wait_until, worker_pid
+from tests.support.rig import Listening
 
 ECHO, CRASH, FAIL, PLACES, SHORTEN, OVERRUN, HUGE, TENSORS, BAD_TENSOR, MIX, REFUSE = range(11)
 
@@ -280,3 +282,30 @@ def test_the_scaffold_builds_and_passes_its_test_and_the_contract(tmp_path):
     c.run(sys.executable, "-m", "pytest", "--basetemp", tmp_path / "inner", cwd=folder)
     checked = inferd("plugins", "check", "my-gain", "--config", "inferd.toml", cwd=folder)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_a_crash_brings_in_neither_a_new_plugin_nor_its_new_library(tmp_path):
+    c.require("gcc", "g++")
+    (library := tmp_path / "lib").mkdir()
+
+    def build_library(answer):
+        (library / "vendor.c").write_text(f"int vendor_answer(void) {{ return '{answer}'; }}")
+        c.run("gcc", "-shared", "-fPIC", library / "vendor.c", "-o", library / "libvendor.so")
+
+    build_library("a")
+    flags = ("-L", library, "-lvendor", "-Wl,-rpath,$ORIGIN/lib")
+    build_bare(tmp_path, "bare", *flags, answer="(char)vendor_answer()")
+    config = {"plugin_path": [str(tmp_path)], "engines": {"bare": {"plugin": "bare"}}}
+    with Service(config=config) as service, Listening(service.dir) as client:
+        session, good = client.prepare("bare"), (tmp_path / "bare.so").read_bytes()
+        build_library("b")
+        (tmp_path / "bare.so").write_bytes(b"half of it")
+        os.kill(worker_pid(client, "bare"), signal.SIGKILL)
+        client.next_event()
+        session.close()
+        with client.prepare("bare") as session:
+            assert ask(session) == b"a"
+        (tmp_path / "bare.so").write_bytes(good)
+        assert client.reload()["replaced"] == ["bare"]
+        with client.prepare("bare") as session:
+            assert ask(session) == b"b"
