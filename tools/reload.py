@@ -9,17 +9,22 @@ from inferd.tools.target import CONNECT_TIME
 
 
 @click.command()
+@click.argument("engines", nargs=-1)
+@click.option("--force", is_flag=True, help="Allow other inputs or outputs despite open sessions.")
 @click.option("--check", is_flag=True, help="Try the changes, and keep the service as it is.")
 @options.folder
 @options.as_json
-def command(check: bool, folder: str | None, as_json: bool) -> None:
+def command(
+    engines: tuple[str, ...], force: bool, check: bool, folder: str | None, as_json: bool
+) -> None:
     """Apply a changed configuration, model or plugin under traffic.
 
-    Waits until the new workers serve. If any change is refused, nothing changes.
+    Waits until the new workers serve. If any change is refused, nothing changes. With ENGINES,
+    it restarts those from their present files, changed or not, and leaves all else as it is.
     """
     with Client(folder) as client:
         client.status(CONNECT_TIME)
-        report = client.reload(check_only=check)
+        report = client.reload(check_only=check, force=force, engines=engines)
     if as_json:
         options.print_json(report)
     else:

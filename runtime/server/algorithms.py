@@ -13,6 +13,7 @@ from inferd.ipc.errors import EngineNotFound, RetCode
 from inferd.ipc.messages import Algorithm
 from inferd.runtime.loader.inspection import MODULE, Findings, Found, Inspection, Order
 from inferd.runtime.loader.sources import ALGORITHM
+from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
@@ -75,6 +76,8 @@ class Algorithms:
                     return engine
                 versions.append(found.version)
         if untried or failed:
+            if shortage := descriptors.shortage(descriptors.WORK):
+                raise shortage
             self._waiting.append(session)
             self._survey((untried or failed)[0])
             return None

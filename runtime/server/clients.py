@@ -14,6 +14,7 @@ from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import BufferCount, Failure, Open, Refused, Report
 from inferd.ipc.packets import Peer
 from inferd.runtime.config.settings import Config, EngineConfig
+from inferd.runtime.server import descriptors
 
 _SO_PEERGROUPS = 59  # asm-generic/socket.h, since Linux 4.13
 
@@ -69,6 +70,8 @@ class ClientRecord:
     def answer(self, question: int, outcome: dict[str, Any] | InferdError) -> None:
         if isinstance(outcome, InferdError):
             self.refuse(question, outcome)
+        elif shortage := descriptors.shortage(descriptors.LOADING):  # a long one takes a file
+            self.refuse(question, shortage)
         else:
             self.peer.send(Report(question, outcome))
 

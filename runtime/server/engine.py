@@ -12,6 +12,7 @@ from inferd.runtime.control import Leaving, Load, Loaded
 from inferd.runtime.log import log
 from inferd.runtime.page import Tally
 from inferd.runtime.sealed import SealedFile
+from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
@@ -62,8 +63,12 @@ class Engine:
         return self.files.get(self.config.model or "")
 
     @property
+    def session_records(self) -> list[SessionRecord]:
+        return [each for worker in self.workers for each in worker.sessions.values()] + self.waiting
+
+    @property
     def sessions(self) -> int:
-        return sum(len(worker.sessions) for worker in self.workers) + len(self.waiting)
+        return len(self.session_records)
 
     @property
     def settled(self) -> bool:
@@ -211,6 +216,8 @@ class Engine:
             try:
                 if len(context.children) >= limit and not self.on_trial:
                     raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
+                if shortage := descriptors.shortage(descriptors.WORK):
+                    raise shortage
                 self.workers.append(WorkerRecord(context, order, self))
             except (LimitExceeded, OSError) as error:
                 if self.workers:

@@ -7,16 +7,21 @@ means stopping its old worker; if anything then fails, that starts again from it
 """
 
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from inferd.ipc.errors import ConfigError, InferdError, LoadFailed
+from msgspec.structs import replace
+
+from inferd.ipc import messages as m
+from inferd.ipc.errors import ConfigError, EngineNotFound, InferdError, LoadFailed
 from inferd.runtime import sealed, sockets
 from inferd.runtime.config import reading
 from inferd.runtime.config.settings import Config
+from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader import sources
 from inferd.runtime.log import log
+from inferd.runtime.server import descriptors
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.engine_life import State
@@ -35,8 +40,8 @@ class Reloader:
         self._loop = context.loop
         self._queue: list[Reload] = []
 
-    def request(self, check_only: bool, on_done: Callable[[Summary], None]) -> None:
-        self._queue.append(self._start(check_only, on_done))
+    def request(self, order: m.Reload, on_done: Callable[[Summary], None]) -> None:
+        self._queue.append(self._start(order, on_done))
         self._loop.post(self.advance)
 
     def advance(self) -> None:
@@ -45,7 +50,7 @@ class Reloader:
 
     def abandon(self, reason: str) -> None:
         for reload in self._queue:
-            reload.discard_candidates(reason)
+            reload.abandon(reason)
         self._queue.clear()
 
 
@@ -55,11 +60,11 @@ class Reload:
         context: Context,
         engines: Mapping[str, Engine],
         adopt: Adopt,
-        check_only: bool,
+        order: m.Reload,
         on_done: Callable[[Summary], None],
     ) -> None:
         self._context, self._engines, self._adopt = context, engines, adopt
-        self._check_only = check_only
+        self._check_only, self._force, self._only = order.check_only, order.force, order.engines
         self._on_done = on_done
         self._candidates: dict[str, Engine] = {}
         self._paused: list[Engine] = []
@@ -77,19 +82,27 @@ class Reload:
             return True
         return False
 
-    def discard_candidates(self, reason: str) -> None:
+    def abandon(self, reason: str) -> None:
         for candidate in self._candidates.values():
             candidate.retire(reason)
+        for engine in self._paused:
+            engine.resume()
 
     def _run(self) -> Steps:
         old = dict(self._engines)
         summary: Summary
         try:
+            if shortage := descriptors.shortage(descriptors.WORK):
+                raise shortage
             new = reading.load(self._context.source)
-            sockets.check_group(new.group)
-            outdated: set[str] = set()
-            yield self._compare_files(new, outdated)
-            changed = [name for name in new.engines if name in outdated or self._differs(name, new)]
+            if self._only:
+                new = _with_engines(self._context.config, new, self._only)
+                changed = [name for name in new.engines if name in self._only]
+            else:
+                sockets.check_group(new.group)
+                outdated: set[str] = set()
+                yield self._compare_files(new, outdated)
+                changed = [n for n in new.engines if n in outdated or self._differs(n, new)]
             yield from self._try(changed, new)
         except InferdError as error:
             log.error("the reload is refused: %s", error)
@@ -172,11 +185,24 @@ class Reload:
             if old is None or worked or not _same_settings(old, new):
                 raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
             self._failed[name] = str(candidate.error)
-        elif old and (old.sessions or in_use):
+            if old.snapshot is not None:
+                candidate.hold(old.snapshot)
+        elif old and (old.sessions or in_use) and not self._force:
             _check_tensors(old, candidate)
         if self._check_only or not candidate.is_needed(old):
             candidate.stop("it was only tried")
             yield lambda: not candidate.workers
+
+
+def _with_engines(accepted: Config, read: Config, names: Sequence[str]) -> Config:
+    """Only the tables of these engines change."""
+    engines = dict(accepted.engines)
+    for name in dict.fromkeys(names):
+        if name in read.engines:
+            engines[name] = read.engines[name]
+        elif engines.pop(name, None) is None:
+            raise EngineNotFound(f"there is no engine {name!r}; {suggest(name, read.engines)}")
+    return replace(accepted, engines=engines)
 
 
 def _outdated(
@@ -202,5 +228,6 @@ def _check_tensors(old: Engine, new: Engine) -> None:
         before, after = getattr(old.info, side), getattr(new.info, side)
         if before != after:
             raise ConfigError(
-                f"{old} has open sessions, and its {side} would change from {before} to {after}"
+                f"{old} has open sessions, and its {side} would change from {before} to {after}; "
+                "--force makes the change, and those sessions get StateLost"
             )

@@ -7,7 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from inferd.ipc import messages as m
-from inferd.ipc.errors import AccessDenied, EngineNotFound, InferdError, InvalidInput, LimitExceeded
+from inferd.ipc.errors import (
+    AccessDenied,
+    EngineNotFound,
+    InferdError,
+    InvalidInput,
+    LimitExceeded,
+    ServiceDead,
+)
 from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
 from inferd.runtime import control as c
@@ -20,6 +27,7 @@ from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.listener import Listener
 from inferd.runtime.server.reload import Reloader
+from inferd.runtime.server.shutdown import Shutdown
 from inferd.runtime.server.status import Reporter
 from inferd.runtime.server.store import Store
 
@@ -41,7 +49,7 @@ class Server:
         self._algorithms = Algorithms(context, self._engines)
         self._reporter = Reporter(context, self._engines, self._listener.clients, boot.restarts)
         self._up = False
-        self._stopping = False
+        self._shutdown: Shutdown | None = None
         self._listener.listen()
         for name, snapshot in boot.snapshots.items():
             self._engines[name].hold(snapshot)
@@ -52,12 +60,14 @@ class Server:
 
     @property
     def done(self) -> bool:
-        return self._stopping and not self._context.children
+        return self._shutdown is not None and not self._context.children
 
     def on_supervisor(self, message: c.FromSupervisor) -> None:
         match message:
             case c.ReloadNow():
-                self._reloader.request(False, lambda summary: None)  # which the log has
+                self._reloader.request(
+                    m.Reload(0, False), lambda summary: None
+                )  # which the log has
             case c.Spawned():
                 self._context.children[message.child].on_spawned(message.pid)
             case c.Exited():
@@ -66,11 +76,10 @@ class Server:
                 self._context.supervisor.send(message)
                 self._listener.check_socket()
             case c.Drain():
-                self._stopping = True
-                self._listener.stop_listening()
+                self._shutdown = Shutdown(self._context, self._engines, message.reason)
+                self._listener.gate = self._shutdown.serves
                 self._reloader.abandon(message.reason)
-                for engine in self._engines.values():
-                    engine.retire(message.reason)
+                self._shutdown.advance()
 
     def _adopt(self, config: Config, candidates: dict[str, Engine]) -> list[Engine]:
         """Switch to a new configuration, and return the engines that it has no place for."""
@@ -95,8 +104,10 @@ class Server:
                 self._open(client, message)
             case m.GetStatus():
                 self._reporter.ask(client, message.id)
+            case m.Reload() if self._shutdown:
+                client.refuse(message.id, ServiceDead("the service is stopping"))
             case m.Reload() if client.who.is_owner:
-                self._reloader.request(message.check_only, partial(client.answer, message.id))
+                self._reloader.request(message, partial(client.answer, message.id))
             case m.Reload():
                 refusal = AccessDenied("only root and the service's user may reload")
                 client.refuse(message.id, refusal)
@@ -113,6 +124,9 @@ class Server:
             engine.waiting = [each for each in engine.waiting if each.client is not client]
 
     def _on_engine_changed(self) -> None:
+        if self._shutdown:
+            self._context.loop.post(self._shutdown.advance)
+            return
         self._context.loop.post(self._reloader.advance)
         engines = self._engines.values()
         if not self._up and all(engine.settled for engine in engines if engine.config.preload):
@@ -121,7 +135,8 @@ class Server:
 
     def _place(self, session: SessionRecord) -> None:
         """Hand a session to its engine, if its client may have it."""
-        if session.client.peer.closed or self._stopping:
+        client, shutdown = session.client, self._shutdown
+        if client.peer.closed or (shutdown and not shutdown.serves(client.who)):
             return
         try:
             engine = self._engine_for(session)

@@ -21,6 +21,7 @@ from inferd.runtime import control as c
 from inferd.runtime import preload, sockets
 from inferd.runtime.log import log
 from inferd.runtime.page import Page, Running
+from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
@@ -133,6 +134,12 @@ class WorkerRecord:
         self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits))
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
+        if isinstance(message, c.Share | c.Loaded) and (
+            shortage := descriptors.shortage(descriptors.LOADING)
+        ):
+            packets.close_all(fds)
+            self.kill(f"could not load, as {shortage},")
+            return
         match message:
             case c.Share():
                 self._share(message, fds)
@@ -189,12 +196,11 @@ class WorkerRecord:
     def _introduce(self, session: SessionRecord) -> None:
         if session.id not in self.sessions:
             return
-        try:
-            session.link, theirs = packets.pair()
-        except OSError as error:
+        if shortage := descriptors.shortage(descriptors.WORK):
             self._forget(session)
-            session.refuse(LimitExceeded(f"the server cannot make a link: {error} (ulimit -n)"))
+            session.refuse(shortage)
             return
+        session.link, theirs = packets.pair()
         session.token = os.urandom(16).hex().encode()
         client, who = session.client, session.client.who
         attach = c.Attach(
