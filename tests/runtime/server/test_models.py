@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from inferd.sdk import Client, LoadFailed, Service
-from tests.support import wait_until, worker_pid
+from tests.support import inferd, wait_until, worker_pid
 from tests.support.rig import Listening
 from tests.support.tflite import add_constant
 
@@ -62,6 +62,15 @@ def test_a_plugins_models_are_accepted_together_or_not_at_all(tmp_path):
             os.kill(victim, signal.SIGKILL)
             client.next_event()
             assert session.infer(ZEROS)[0, 0] == 211
+
+
+def test_a_dump_tells_the_models_apart(tmp_path):
+    np.save(tmp_path / "x.npy", ZEROS)
+    with chain(tmp_path) as service:
+        where = ("-o", tmp_path / "dump", "--dir", service.dir)
+        assert inferd("dump", "run", "chain", tmp_path / "x.npy", *where).returncode == 0
+    shown = inferd("dump", "show", tmp_path / "dump", "--json").stdout
+    assert [name for name in ("first/", "second/", "c/") if f'"{name}' not in shown] == []
 
 
 def test_a_model_that_the_engine_does_not_name_is_an_error(tmp_path):
