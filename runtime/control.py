@@ -86,8 +86,12 @@ class Exited(Message, tag=True):
     cause: str  # reads on from "the worker ..."
 
 
+class TemplateIs(Message, tag=True):
+    pid: int | None
+
+
 ToSupervisor = Up | Accepted | Adopted | Spawn | Signal | Ping
-FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | Ping | Drain
+FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | TemplateIs | Ping | Drain
 
 
 # Between server and worker.

@@ -30,6 +30,7 @@ from inferd.runtime.server.reload import Reloader
 from inferd.runtime.server.shutdown import Shutdown
 from inferd.runtime.server.status import Reporter
 from inferd.runtime.server.store import Store
+from inferd.runtime.server.watch import Watch
 
 
 class Server:
@@ -47,7 +48,8 @@ class Server:
         self._listener = Listener(context, self._on_request, self._on_client_gone)
         self._reloader = Reloader(context, self._engines, self._adopt)
         self._algorithms = Algorithms(context, self._engines)
-        self._reporter = Reporter(context, self._engines, self._listener.clients, boot.restarts)
+        self._watch, clients = Watch(loop, self._engines), self._listener.clients
+        self._reporter = Reporter(context, self._engines, clients, boot.restarts, self._watch)
         self._up = False
         self._shutdown: Shutdown | None = None
         self._listener.listen()
@@ -72,6 +74,8 @@ class Server:
                 self._context.children[message.child].on_spawned(message.pid)
             case c.Exited():
                 self._context.children.pop(message.child).on_exit(message.cause)
+            case c.TemplateIs():
+                self._reporter.template = message.pid
             case c.Ping():
                 self._context.supervisor.send(message)
                 self._listener.check_socket()
@@ -102,6 +106,7 @@ class Server:
         match message:
             case m.Open():
                 self._open(client, message)
+                self._watch.wake()
             case m.GetStatus():
                 self._reporter.ask(client, message.id)
             case m.Reload() if self._shutdown:
@@ -124,6 +129,7 @@ class Server:
             engine.waiting = [each for each in engine.waiting if each.client is not client]
 
     def _on_engine_changed(self) -> None:
+        self._watch.wake()
         if self._shutdown:
             self._context.loop.post(self._shutdown.advance)
             return
