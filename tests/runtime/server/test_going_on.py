@@ -87,7 +87,7 @@ def test_a_server_that_is_short_of_descriptors_refuses_and_goes_on(tmp_path):
 
         leave(44)
         with ExitStack() as crowd:
-            with pytest.raises(LimitExceeded, match="ulimit -n"):  # noqa: PT012
+            with pytest.raises(LimitExceeded, match="ulimit -n"):
                 for _ in range(44):
                     crowd.enter_context(Client(service.dir)).status(5)
             os.kill(worker_pid(client, "rig"), signal.SIGKILL)

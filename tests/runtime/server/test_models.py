@@ -1,5 +1,6 @@
 """Several models in one plugin, and one copy of each for all engines."""
 
+import hashlib
 import os
 import signal
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 from inferd.sdk import Client, LoadFailed, Service
 from tests.support import inferd, wait_until, worker_pid
-from tests.support.rig import Listening
+from tests.support.rig import Listening, engine_status
 from tests.support.tflite import add_constant
 
 ZEROS = np.zeros((1, 4), "float32")
@@ -49,6 +50,8 @@ def test_a_plugins_models_are_accepted_together_or_not_at_all(tmp_path):
     with chain(tmp_path) as service, Listening(service.dir) as client:
         session = client.prepare("chain")
         assert session.infer(ZEROS)[0, 0] == 111
+        shown = engine_status(client, "chain")["models"]["second"]["sha256"]
+        assert shown == hashlib.sha256((tmp_path / "b.tflite").read_bytes()).hexdigest()
         assert client.reload()["replaced"] == []
         add_constant(tmp_path / "c.tflite", 200)
         assert client.reload()["replaced"] == ["chain"]
