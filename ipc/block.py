@@ -59,11 +59,8 @@ class Block(Struct, eq=False, weakref=True):
 
     @property
     def address(self) -> int:
-        segment = self.segment
-        assert segment is not None
-        if not segment.address:
-            segment.address = np.frombuffer(segment.memory, np.uint8).ctypes.data
-        return segment.address + self.offset
+        assert self.segment is not None
+        return self.segment.address + self.offset
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -158,8 +158,9 @@ class Ticker:
 
     def _tick(self) -> None:
         self._armed = False
-        before, self._pokes = self._pokes, self.poke.cache_info().hits
-        poked = self._pokes != before
+        info = self.poke.cache_info()
+        # A first poke that has yet to return would fill the cache after we had cleared it.
+        poked, self._pokes = info.hits != self._pokes or info.misses > 0 == info.currsize, info.hits
         if not poked:
             self._pokes = 0
             self.poke.cache_clear()  # before the chore, which thus sees what any earlier poke meant

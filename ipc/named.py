@@ -1,7 +1,7 @@
-"""Named POSIX segments: buffers that programs outside inferd can make or read.
+"""Buffers that programs outside inferd make or read: named POSIX segments, and descriptors.
 
-They cannot be sealed, and reading the mapping of one that has shrunk raises SIGBUS. So inferd
-reads them through their descriptor, where shrinking is a short read.
+Reading the mapping of one that has shrunk raises SIGBUS. So unless it cannot shrink, inferd reads
+it through its descriptor, where shrinking is a short read.
 """
 
 import os
@@ -13,7 +13,7 @@ import posix_ipc
 from inferd.ipc.block import Block
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import AccessDenied, InvalidInput, LimitExceeded
-from inferd.ipc.segment import Segment
+from inferd.ipc.segment import Segment, hazard
 
 
 class Created(DataInfo):
@@ -49,8 +49,7 @@ def create(name: str, length: int, mode: int) -> DataInfo:
         raise LimitExceeded(
             f"/dev/shm has no room for {name!r}, {length} bytes: {error.strerror}"
         ) from None
-    segment = Segment(memory.fd, length, writable=True, name=name)
-    return Created(Block(segment.memory, segment), memory.name)
+    return Created(_named_block(memory, name, writable=True), memory.name)
 
 
 def attach(name: str) -> DataInfo:
@@ -63,8 +62,30 @@ def attach(name: str) -> DataInfo:
     if not size:
         memory.close_fd()
         raise InvalidInput(f"the named segment {name!r} is empty")
-    segment = Segment(memory.fd, size, writable, name)
+    return DataInfo(((_named_block(memory, name, writable), 0, size),))
+
+
+def attach_descriptor(fd: int) -> DataInfo:
+    """The whole of a DMA-BUF, a memfd or a file, read-only. The caller keeps its descriptor."""
+    try:
+        size = os.fstat(fd).st_size
+        if not size:
+            raise InvalidInput(f"descriptor {fd} is empty, or is not memory")
+        if hazard(fd, size) and not hazard(fd, size, allow_unsealed=True):
+            with suppress(OSError):
+                os.posix_fallocate(fd, 0, size)  # a producer may not have written it all yet
+        segment = Segment(os.dup(fd), size, writable=False)
+    except OSError as error:
+        raise InvalidInput(f"cannot map descriptor {fd}: {error.strerror}") from None
+    if hazard(fd, size):
+        segment.name = f"descriptor {fd}"
     return DataInfo(((Block(segment.memory, segment), 0, size),))
+
+
+def _named_block(memory: posix_ipc.SharedMemory, name: str, writable: bool) -> Block:
+    segment = Segment(memory.fd, memory.size, writable)
+    segment.name, segment.named = f"the named segment {name!r}", True
+    return Block(segment.memory, segment)
 
 
 def copy_out(target: memoryview, block: Block, start: int) -> None:
@@ -88,9 +109,7 @@ def check_size(segment: Segment) -> None:
 
 def _shrunk(segment: Segment) -> InvalidInput:
     now = os.fstat(segment.fd).st_size
-    return InvalidInput(
-        f"the named segment {segment.name!r} has shrunk from {segment.size} to {now} bytes"
-    )
+    return InvalidInput(f"{segment.name} has shrunk from {segment.size} to {now} bytes")
 
 
 def _open(name: str, flags: int, read_only: bool) -> posix_ipc.SharedMemory:

@@ -4,19 +4,29 @@ A segment is unmapped when the last reference to it goes, and never sooner, beca
 points into it may outlive every owner.
 """
 
+import ctypes
 import fcntl
 import itertools
 import mmap
 import os
+import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
+from inferd.ipc import descriptors
 from inferd.ipc.errors import LimitExceeded, ProtocolError
 
 _SEAL_FUTURE_WRITE = 0x10  # linux/fcntl.h, since Linux 5.1
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL
+_MAP_FIXED = 0x10
+_DMA_BUF_SYNC = 0x40086200  # linux/dma-buf.h
+START_READING, END_READING = struct.pack("Q", 1), struct.pack("Q", 1 | 4)
 
 _ids = itertools.count(1)
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
 
 def physical_memory() -> int:
@@ -27,20 +37,31 @@ class Segment:
     """A mapping, with the descriptor that shares it. The segment owns the descriptor."""
 
     fd = -1
+    dma_buf = False
+    name: str | None = None  # set for one that can shrink, and is therefore copied to be sent
+    named = False  # a POSIX segment, which an engine may trust not to
 
-    def __init__(self, fd: int, size: int, writable: bool, name: str | None = None) -> None:
+    def __init__(self, fd: int, size: int, writable: bool) -> None:
         self.fd = fd
         self.on_retire: set[Callable[[int], None]] = set()  # called from the finalizer
         self.id = next(_ids)
         self.size = size
-        self.name = name  # set for a named POSIX segment, which has no seals
-        self.address = 0  # filled in when an array first needs it
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        self.memory = memoryview(mmap.mmap(fd, size, access=access))
+        # `mmap.mmap` would keep a second descriptor open, so it only supplies and frees the range.
+        memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        # Before Linux 6.7, a memfd that is sealed against all writing has only private mappings.
+        for kind in (mmap.MAP_SHARED,) if writable else (mmap.MAP_SHARED, mmap.MAP_PRIVATE):
+            if _mmap(self.address, size, protection, kind | _MAP_FIXED, fd, 0) == self.address:
+                break
+        else:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.memory = memory if writable else memory.toreadonly()
 
     @classmethod
     def create(cls, size: int, label: str = "inferd") -> Self:
         """A new segment that only this mapping can write."""
+        descriptors.check_room(descriptors.FOR_A_SEGMENT, "more shared memory")
         segment, fds = cls.__new__(cls), list[int]()
         try:
             # No bytecode runs between making the descriptor and storing it, and so no signal.
@@ -59,15 +80,25 @@ class Segment:
 
     @classmethod
     def adopt(cls, fd: int, size: int, allow_unsealed: bool = False) -> Self:
-        """Map another process's segment, if reading it can neither fault nor block."""
-        problem = _fault_in(fd, size, allow_unsealed)
-        if problem:
+        """Map another process's segment, if reading it cannot fault."""
+        if problem := hazard(fd, size, allow_unsealed):
             os.close(fd)
             raise ProtocolError(f"a shared segment {problem}")
         try:
-            return cls(fd, size, writable=False)
+            segment = cls(fd, size, writable=False)
         except (OSError, ValueError) as error:
             raise LimitExceeded(f"cannot map a shared segment of {size} bytes: {error}") from None
+        segment.dma_buf = is_dma_buf(fd)
+        return segment
+
+    def sync(self, step: bytes) -> None:
+        """The kernel wants a DMA-BUF's reader to say when it starts and ends, for the caches."""
+        while True:
+            try:
+                fcntl.ioctl(self.fd, _DMA_BUF_SYNC, step)
+            except (BlockingIOError, InterruptedError):
+                continue
+            return
 
     def close_fd(self, close: Callable[[int], None] = os.close) -> None:
         """Give up the means to share this segment. The mapping stays."""
@@ -82,18 +113,27 @@ class Segment:
             notify(self.id)
 
 
-def _fault_in(fd: int, size: int, allow_unsealed: bool) -> str | None:
+def is_dma_buf(fd: int) -> bool:
+    """Only those have an exporter's name. Unlike an ioctl, asking runs no driver's code."""
+    return b"\nexp_name:" in Path(f"/proc/self/fdinfo/{fd}").read_bytes()
+
+
+def hazard(fd: int, size: int, allow_unsealed: bool = False) -> str | None:
+    """Why reading a mapping of this descriptor could kill the reader."""
+    found = os.fstat(fd)
     try:
         seals = fcntl.fcntl(fd, fcntl.F_GET_SEALS)
     except OSError:
-        return "is not shared memory"
-    stat = os.fstat(fd)
-    if not 0 < size <= stat.st_size:
-        return f"is said to have {size} bytes and has {stat.st_size}"
+        if not is_dma_buf(fd):
+            return "is not shared memory"
+        seals, allow_unsealed = 0, True  # its size never changes
+    if not 0 < size <= found.st_size:
+        return f"is said to have {size} bytes and has {found.st_size}"
     if allow_unsealed:
         return None
-    if seals & _SEALS != _SEALS:
+    # A hole in huge pages can fault too.
+    if not seals & fcntl.F_SEAL_SHRINK or os.fstatvfs(fd).f_bsize != mmap.PAGESIZE:
         return "is not sealed, and the engine does not set trust_named_segments"
-    if stat.st_blocks * 512 < size:
+    if found.st_blocks * 512 < size:
         return "has pages that are not reserved"
     return None

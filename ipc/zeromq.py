@@ -51,7 +51,11 @@ class Dealer:
         self._sock = _socket(context, zmq.DEALER)
         self._sock.routing_id = token
         self._sock.reconnect_ivl = -1
-        self._sock.connect(f"ipc://{address}")
+        try:
+            self._sock.connect(f"ipc://{address}")
+        except zmq.ZMQError as error:
+            self._sock.close()
+            raise LimitExceeded(f"cannot connect to {address}: {error}") from None
         self.fd = cast(int, self._sock.get(zmq.FD))
         self._itself = [(self._sock, _READABLE)]
         # pyzmq runs signal handlers after it has taken a message, and `recv` would lose that. In

@@ -63,6 +63,10 @@ class Page:
 
     # For the worker.
 
+    def begin_batch(self) -> None:
+        """The worker is busy, and no one session is to blame if it dies."""
+        self.begin(0, 0, 2**63)
+
     def hold(self, session: int, call: int, served: int) -> None:
         """No hook is running, and this is the oldest call that the plugin holds."""
         self.begin(call, served, session)

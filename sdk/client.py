@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from inferd.ipc import named
+from inferd.ipc import descriptors, named
 from inferd.ipc.allocator import Allocator
 from inferd.ipc.block import Block
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
@@ -54,6 +54,7 @@ class Client(Allocator):
 
             self._dump = Files.of(dump)
         quota = min(2**30, physical_memory() // 4) if quota is None else quota
+        descriptors.check_room(descriptors.FOR_A_SESSION, "a client")
         self._connection = Connection(candidates(dir), on_service_dead, quota, trace)
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._finalizer = weakref.finalize(self, _on_forgotten, self._connection)
@@ -111,10 +112,14 @@ class Client(Allocator):
         self._connection.check_open()
         return self._record_named(named.create(name, length, mode))
 
-    def attach(self, name: str) -> DataInfo:
-        """The whole of a named POSIX segment. Freeing it leaves the segment as it is."""
+    def attach(self, name: str | int) -> DataInfo:
+        """The whole of a named POSIX segment, or of a descriptor such as a camera's DMA-BUF.
+
+        Freeing it leaves the segment as it is, and the caller keeps its descriptor.
+        """
         self._connection.check_open()
-        return self._record_named(named.attach(name))
+        buffer = named.attach(name) if isinstance(name, str) else named.attach_descriptor(name)
+        return self._record_named(buffer)
 
     def buffers(self) -> list[BufferInfo]:
         """The buffers that are not yet freed, or that a loan or an array still holds."""
@@ -160,7 +165,7 @@ class Client(Allocator):
         return self._connection.memory.block(length)
 
     def _shareable(self, block: Block) -> bool:
-        return block.segment is not None
+        return block.segment is not None and block.segment.fd >= 0
 
     def _record_named(self, buffer: DataInfo) -> DataInfo:
         memory = self._connection.memory

@@ -141,8 +141,12 @@ class Session:
 
     def reset(self, timeout: float | None = None) -> None:
         """Start this session's state afresh, after the calls in flight. Its options stay."""
-        with suppress(StateLost):  # which leaves it as fresh
+        tensors = self.inputs, self.outputs
+        try:
             self._call(Op.RESET, 0, spans_of(b""), timeout)
+        except StateLost:  # which leaves it as fresh
+            if tensors != (self.inputs, self.outputs):
+                raise
 
     def set_option(self, option: int | str, data: Data = b"", timeout: float | None = None) -> None:
         """Set an option of this session. Its last value is set again on every new worker."""

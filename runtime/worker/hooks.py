@@ -53,6 +53,23 @@ class Hooks:
             answer = _failure(error)
         self._finish(job, request, answer)
 
+    def run_batch(self, jobs: Sequence[Job]) -> None:
+        """If the batch as a whole fails, each request runs alone and gets its own outcome."""
+        requests = [_request_of(job) for job in jobs]
+        responses: Sequence[Response | Exception] = ()
+        if len(jobs) > 1:
+            self._page.begin_batch()
+            try:
+                responses = list(self._plugin.batch_process(requests))
+            except Exception as error:
+                log.debug("a batch of %d failed, so each runs alone: %s", len(jobs), error)
+        if len(responses) != len(jobs):
+            for job in jobs:
+                self.run(job)
+            return
+        for job, request, response in zip(jobs, requests, responses, strict=True):
+            self._finish(job, request, _answer_of(job, response))
+
     def release(self, session: Session) -> None:
         """For a session that ended without saying so."""
         self._page.begin(0, session.served, session.id)
@@ -118,13 +135,7 @@ class Hooks:
             except IndexError:
                 log.error("the plugin answered request %d twice", job.call.id)
                 return
-            try:
-                if isinstance(response, BaseException):
-                    answer: Answer = _failure(response)
-                else:
-                    answer = job.session.stage(response)
-            except Exception as error:
-                answer = _failure(error)
+            answer = _answer_of(job, response)
             job.input.revoke()
             self._loop.post(partial(self._on_answer, job, request, answer))
 
@@ -155,6 +166,20 @@ class Hooks:
         self._page.count_request(monotonic() - job.arrived)
         if isinstance(answer, InferdError):
             self._page.count_error(str(answer))
+
+
+def _request_of(job: Job) -> Request:
+    operation = job.call.option if type(job.call.option) is int else 0
+    return Request(job.call.id, operation, job.input, job.session.public, job.session.pool)
+
+
+def _answer_of(job: Job, response: Response | BaseException) -> Answer:
+    try:
+        if isinstance(response, BaseException):
+            return _failure(response)
+        return job.session.stage(response)
+    except Exception as error:
+        return _failure(error)
 
 
 def _failure(error: BaseException) -> InferdError:

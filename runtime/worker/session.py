@@ -22,7 +22,7 @@ from inferd.ipc.datainfo import Borrowed, DataInfo, Inline, spans_of
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import MAX_INLINE, Call, Op, Ref, Reply
 from inferd.ipc.pool import Pool
-from inferd.ipc.segment import Segment
+from inferd.ipc.segment import END_READING, START_READING, Segment
 from inferd.ipc.wire import MAX_SEGMENTS, Wire
 from inferd.runtime.control import Attach
 from inferd.runtime.page import Page
@@ -30,7 +30,27 @@ from inferd.sdk.plugin import PluginSession, Request, Response
 
 _decode = Decoder(m.ToWorker).decode
 
+REPLACING_TIME = 0.05
+
 Answer = Spans | bytes | InferdError
+
+
+class _FromDevice(Borrowed):
+    """An input that lies in DMA-BUFs."""
+
+    __slots__ = ("_segments",)
+
+    def __init__(self, spans: Spans, segments: set[Segment]) -> None:
+        super().__init__(spans)
+        self._segments = segments
+        for segment in segments:
+            segment.sync(START_READING)
+
+    def revoke(self) -> None:
+        super().revoke()
+        while self._segments:
+            with suppress(OSError):
+                self._segments.pop().sync(END_READING)
 
 
 class Job(Struct, eq=False):
@@ -89,6 +109,7 @@ class Session:
         self.served = 0
         self.prepared = False
         self.ended = False  # no call is taken any more; the plugin may still hold some
+        self.newer_due = 0.0  # when a request that is to replace a cancelled one must have come
         self.fault: str | None = None
         self.watcher: Watcher | None = None
         self.lane = transmit is None
@@ -96,7 +117,7 @@ class Session:
         self.link = Link(link_fd, lambda fd, size: events.on_segment(order, fd, size))
         self.wire = Wire(self.link, transmit or self.link.send, events.poke)
         self._page, self._limit, self._events = page, max_in_flight, events
-        self._on_job = events.on_job
+        self._on_job, self._clock_offset = events.on_job, order.clock_offset
         self._results: dict[int, Span] = {}
         self._handles = itertools.count(1)
         self._latest_id = 0
@@ -163,6 +184,7 @@ class Session:
 
     def drop(self, job: Job, error: InferdError) -> None:
         self.dequeue(job)
+        job.input.revoke()
         self.reply(job.call.id, error)
 
     def stop_writing(self) -> None:
@@ -175,8 +197,8 @@ class Session:
         if self.ended:
             return
         self.ended, self.fault = True, fault
-        self._page.add_queued(-len(self.queue))
-        self.queue.clear()
+        while self.queue:
+            self.drop(self.queue[0], errors.Closed("the session has ended"))
         # The client may go on reading its results, and a plugin that holds a request may allocate.
         self._free(list(self._results), reusable=False)
         self._events.on_ended(self)
@@ -209,10 +231,13 @@ class Session:
                 self._on_other(message)
                 return
             self._latest_id = message.id
+            message.deadline += self._clock_offset
             if message.free:
                 self._free(message.free)
-            if message.payload == self._latest_payload or self._resolve(message):
+            if message.payload == self._latest_payload:
                 self._on_job(Job(self, message, Borrowed(self._latest_spans), monotonic()))
+            elif given := self._resolve(message):
+                self._on_job(Job(self, message, given, monotonic()))
         except m.MALFORMED as error:
             self.end(f"malformed message: {error}")
         except InferdError as error:
@@ -232,22 +257,30 @@ class Session:
                 self.reply(message.id, errors.Cancelled("the call was cancelled"))
             case m.Cancel() | m.Recall():
                 for job in [job for job in self.queue if job.call.id == message.id]:
+                    self.newer_due = (monotonic() + REPLACING_TIME) * self.order.request.latest_only
                     self.drop(job, errors.Cancelled("the call was cancelled"))
             case m.Dump():
                 self._events.on_dump(self, message)
 
-    def _resolve(self, call: Call) -> bool:
+    def _resolve(self, call: Call) -> Borrowed | None:
         """The blocks have no segment, so a plugin that sends them on copies them."""
         spans: Spans = ()
+        dma_bufs = set()
         try:
             for part in call.payload or [b""]:
-                memory = memoryview(part) if isinstance(part, bytes) else self.wire.resolve(part)[0]
+                if isinstance(part, bytes):
+                    memory = memoryview(part)
+                else:
+                    memory, segment = self.wire.resolve(part)
+                    dma_bufs |= {segment} if segment.dma_buf else set()
                 spans += ((Block(memory), 0, len(memory)),)
-        except errors.InvalidInput as error:
-            self.reply(call.id, error)
-            return False
+            if dma_bufs:
+                return _FromDevice(spans, dma_bufs)
+        except (errors.InvalidInput, OSError) as error:
+            self.reply(call.id, errors.InvalidInput(str(error)))
+            return None
         self._latest_payload, self._latest_spans = call.payload, spans
-        return True
+        return Borrowed(spans)
 
     def _own(self, span: Span) -> Span:
         block, start, length = span

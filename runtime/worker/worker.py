@@ -9,8 +9,9 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from inferd.ipc import descriptors
 from inferd.ipc.errors import DeadlineExceeded, LimitExceeded, LoadFailed
-from inferd.ipc.loop import Loop, Ticker
+from inferd.ipc.loop import Loop, Ticker, time_left
 from inferd.ipc.messages import Bye, Dump, Op
 from inferd.ipc.packets import Peer
 from inferd.ipc.pool import Pool
@@ -23,8 +24,9 @@ from inferd.runtime.page import Page
 from inferd.runtime.worker.budget import Account, SessionBudget
 from inferd.runtime.worker.hooks import Hooks, LoadedPlugin
 from inferd.runtime.worker.life import State, WorkerLife
-from inferd.runtime.worker.scheduler import Scheduler
+from inferd.runtime.worker.scheduler import URGENT, Scheduler
 from inferd.runtime.worker.session import Events, Job, Session
+from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
     from inferd.runtime.worker.routing import Routing
@@ -41,6 +43,8 @@ _SERVING = State.SERVING
 class Worker:
     def __init__(self, control: socket.socket, order: c.Load, loaded: LoadedPlugin) -> None:
         self._order, self._config, self._info = order, order.engine, loaded.info
+        if order.engine.max_batch > 1:
+            _check_batching(loaded)
         self._loop, self._page, self._account = Loop(), Page.create(), Account()
         self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
         self._hooks = Hooks(loaded, self._page, self._loop, self._on_answered)
@@ -55,6 +59,7 @@ class Worker:
         self._latest_call = 0.0
         self._unread: set[Callable[[], None]] = set()  # readers whose descriptor may not signal
         self._accepting = True
+        self._awaited: Session | None = None  # whose turn it is, with a request on its way
         self._has_limits = bool(order.engine.memory_limit or order.engine.idle_unload)
         self._unheard: set[Session] = set()  # still there when the time for goodbyes was up
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if order.engine.memory_limit else 0
@@ -72,13 +77,14 @@ class Worker:
         if self._config.idle_unload:
             self._check_idle()
         life, hooks, waiting = self._life, self._hooks, self._scheduler.waiting
+        batches = self._config.max_batch > 1
         turn, poll, unread = self._loop.turn, self._loop.poll, self._unread
         while life.state is _SERVING or not self._has_left():
             if waiting and len(hooks.held) < hooks.concurrency:
                 self._run_next()
                 self._loop.run_timers()
             elif not unread:
-                self._idle = not hooks.held
+                self._idle = not (hooks.held or batches)
                 if self._polling:
                     self._polling = False
                     self._spinner.wait(poll, turn)
@@ -104,6 +110,7 @@ class Worker:
         if idle and self._accepting and not session.watcher and job.arrived < job.call.deadline:
             self._run(job)
         elif self._accepting:
+            self._awaited = None if session is self._awaited else self._awaited
             session.enqueue(job)
             self._schedule(session)
         elif self._life.state is State.SAID_GOODBYE and not (session.lane or session.prepared):
@@ -120,23 +127,71 @@ class Worker:
             self._after_work(job.session)
 
     def _run_next(self) -> None:
-        session = self._scheduler.pop()
+        session = self._scheduler.pop(monotonic())
         if session.ended:
             self._close(session)
-        elif session.queue and not session.waits and self._life.starts_calls:
-            job = session.queue[0]
-            if session.running and job.call.op in (Op.RELEASE, Op.RESET):
-                return  # `_on_answered` brings the session back
-            if job.call.deadline < monotonic():
-                session.drop(job, DeadlineExceeded("the deadline passed while the call was queued"))
+            return
+        if not session.queue:
+            self._await_newer(session)
+        if job := self._take(session):
+            if self._config.max_batch > 1 and self._can_batch(job):
+                self._run_batch(job)
             else:
-                session.dequeue(job)
                 self._run(job)
+                self._schedule(session)
+
+    def _take(self, session: Session) -> Job | None:
+        """Its next job, if that can start. If not, what it waits for will schedule it again."""
+        if not session.queue or session.waits or not self._life.starts_calls:
+            return None
+        job = session.queue[0]
+        if session.running and job.call.op in (Op.RELEASE, Op.RESET):
+            return None
+        if job.call.deadline < monotonic():
+            session.drop(job, DeadlineExceeded("the deadline passed while the call was queued"))
             self._schedule(session)
+            return None
+        session.dequeue(job)
+        return job
+
+    def _await_newer(self, session: Session) -> None:
+        """Keep the turn of a latest-only session, or a busy worker would never run its frames."""
+        self._awaited = session
+        while self._awaited and not session.ended and (left := time_left(session.newer_due)):
+            if self._unread:
+                self._unread.pop()()
+            else:
+                self._loop.poll(left)
+        self._awaited, session.newer_due = None, 0.0
+        if not session.ended:
+            self._scheduler.discard(session)
+
+    def _can_batch(self, job: Job) -> bool:
+        """What a client sends again after a death runs alone, so that the guilty one is found."""
+        session = job.session
+        suspect = session.order.after_death and session.served < self._config.max_in_flight
+        return not (job.call.op or suspect or session.watcher) and session.prepared
+
+    def _run_batch(self, first: Job) -> None:
+        """With the jobs that would be next, up to one that must run alone."""
+        jobs, scheduler = [first], self._scheduler
+        self._schedule(first.session)
+        while scheduler.waiting and len(jobs) < self._config.max_batch:
+            session = scheduler.peek(now := monotonic())
+            if not session.queue or not self._can_batch(session.queue[0]):
+                break
+            if job := self._take(scheduler.pop(now)):
+                jobs.append(job)
+                self._schedule(session)
+        self._hooks.run_batch(jobs)
+        if self._has_limits:
+            self._after_work(first.session)
 
     def _schedule(self, session: Session) -> None:
-        if session.queue or session.ended:
-            self._scheduler.add(session, session.order.request.priority)
+        if session.ended or session.queue:
+            urgent = session.ended or session.queue[0].call.op in (Op.PREPARE, Op.RELEASE)
+            priority = URGENT if urgent else session.order.request.priority
+            self._scheduler.add(session, priority, session.order.client)
 
     def _on_answered(self, session: Session) -> None:
         self._schedule(session)
@@ -201,6 +256,7 @@ class Worker:
     def _attach(self, order: c.Attach, link_fd: int) -> None:
         address, transmit = "", None
         try:
+            descriptors.check_room(descriptors.FOR_A_SESSION, "a session")
             if order.request.channel == "zmq":
                 address, transmit = self._route().admit(order.token, order.guest)
         except Exception as error:
@@ -231,7 +287,8 @@ class Worker:
                 f"a client can share at most {MAX_CLIENT_SEGMENTS} segments with one worker"
             )
         segment = Segment.adopt(fd, size, self._config.trust_named_segments)
-        segment.close_fd()
+        if not segment.dma_buf:
+            segment.close_fd()
         return segment
 
     def _on_dump(self, session: Session, order: Dump) -> None:
@@ -261,3 +318,13 @@ class Worker:
         session.watcher = None
         session.close()
         self._life.last_used = monotonic()
+
+
+def _check_batching(loaded: LoadedPlugin) -> None:
+    info = loaded.info
+    if type(loaded.plugin).batch_process is Plugin.batch_process or info.asynchronous:
+        raise LoadFailed(
+            f"max_batch needs batch_process and sync_process in plugin {info.plugin!r}"
+        )
+    if not info.stateless:
+        raise LoadFailed("max_batch is for stateless engines, and this one keeps state")

@@ -29,6 +29,7 @@ class Call(Struct, eq=False):
     # The rules of the session keep these.
     sent: bool = False
     ended: bool = False
+    overtaken: bool = False  # by a newer request, for which its worker was asked to drop it
     losses: int = 0  # workers that died under it
     news: InferdError | None = None  # the loss of state that its ending has told
 

@@ -138,13 +138,16 @@ class Connection:
             self._delay = _FIRST_RETRY
             self.loop.post(self._connect)
         elif self._welcomed:
-            self._peer.send(question)
+            self._send(question)
 
     def dial(self, opened: m.Opened) -> "Dealer":
         from inferd.ipc import zeromq  # a client that uses only the lane never loads libzmq
 
         self._zmq_context = self._zmq_context or zeromq.Context()
-        return zeromq.Dealer(self._zmq_context, opened.address, opened.token)
+        address = opened.address
+        if not os.path.exists(address):  # noqa: PTH110  (the folder is mounted elsewhere for us)
+            address = str(self.folder / Path(address).name)
+        return zeromq.Dealer(self._zmq_context, address, opened.token)
 
     def announce(self, callback: OnServiceDead | None, event: ServiceDeadEvent) -> None:
         if callback is not None:
@@ -219,6 +222,12 @@ class Connection:
         for call in self._hung_up.pop(link):
             self.end_loan(call)
 
+    def _send(self, question: Question) -> None:
+        assert self._peer is not None
+        if isinstance(question, m.Open):
+            question.clock = monotonic()
+        self._peer.send(question)
+
     def _drop_questions(self, asker: Asker) -> None:
         self._questions = {id: each for id, each in self._questions.items() if each[1] is not asker}
 
@@ -255,7 +264,7 @@ class Connection:
                 self._welcomed, self._delay = True, _FIRST_RETRY
                 self._trouble = "the server has stopped or died, and its workers with it"
                 for question, _ in self._questions.values():
-                    self._peer.send(question)
+                    self._send(question)
             case m.Refused(id=0):
                 self._trouble, self._delay = message.failure.message, _LAST_RETRY
                 self._refuse_all(message.failure.exception())

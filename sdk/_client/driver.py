@@ -21,6 +21,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from inferd.ipc import descriptors
 from inferd.ipc import messages as m
 from inferd.ipc.block import Spans, end_loan, lend
 from inferd.ipc.errors import Closed, DeadlineExceeded, InferdError, ProtocolError
@@ -53,7 +54,7 @@ class Driver:
         self, connection: Connection, request: m.Open, data: Spans, on_dead: OnServiceDead | None
     ) -> None:
         self.connection = connection
-        self.rules = SessionRules(str(request.engine), data)
+        self.rules = SessionRules(str(request.engine), data, request.latest_only)
         self.on_dead = on_dead
         self.tap: Tap | None = None
         self._request = request
@@ -61,6 +62,7 @@ class Driver:
         self._turn: dict[int, Any] = {}  # key 0 has who holds it: a call, or this for the thread
         self._inbox: deque[Callable[[], object]] = deque()
         self._sent: deque[Call] = deque()  # by their callers, before all that is in the inbox
+        self._endings: deque[Callable[[], object]] = deque()
         self._link: WorkerLink | None = None
         self._waker: Waker | None = None
         self._opening = 0  # the id of the `Open` whose answer is awaited
@@ -247,6 +249,8 @@ class Driver:
             self._catch_up(None if holder is self else holder)
         finally:
             del self._turn[0]
+            while self._endings:  # only now, so that a caller that wakes finds the turn free
+                self._endings.popleft()()
 
     def _catch_up(self, holder: Call | None) -> None:
         rules = self.rules
@@ -255,6 +259,8 @@ class Driver:
         if holder is not None and holder.sending and self._link is not None:
             self._link.take_over(holder)
             self._take(holder)
+            self._act()
+            self._read()  # before any free is sent: its caller may have begun on the same reply
         if self._waker is not None and self._alone is not None:
             self._waker.clear()
         self._act()
@@ -286,8 +292,7 @@ class Driver:
             self.rules.start(call)
             if call.admitted is not None:
                 refusal = self.rules.actions.pop()[2] if call.ended else None
-                self._act()
-                call.admitted.put(refusal)
+                self._endings.append(partial(call.admitted.put, refusal))
         if call.withdrawn:
             self.rules.withdraw(call)
 
@@ -321,7 +326,7 @@ class Driver:
                         outcome = connection.absence(call.timeout) or outcome
                     on_end, call.on_end = call.on_end, None
                     if on_end is not None:
-                        on_end(outcome)
+                        self._endings.append(partial(on_end, outcome))
                 case Do.SEND, call:
                     self._send(call)
                 case Do.CANCEL, call if self._link is not None:
@@ -332,8 +337,16 @@ class Driver:
                     if self.tap is not None:
                         self.tap.on_detached()
                 case (Do.OPEN,):
-                    self._opening = next(connection.ids)
-                    connection.ask(replace(self._request, id=self._opening), self)
+                    self._open()
+
+    def _open(self) -> None:
+        try:
+            descriptors.check_room(descriptors.FOR_A_SESSION, "a session")
+        except InferdError as error:
+            self.rules.on_failure(error)
+        else:
+            self._opening = next(self.connection.ids)
+            self.connection.ask(replace(self._request, id=self._opening), self)
 
     def _send(self, call: Call) -> None:
         try:

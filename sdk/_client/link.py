@@ -195,6 +195,9 @@ class WorkerLink:
         """Close all but the link, whose end-of-file will say that the worker has let go."""
         for fd in {self._link.fd, self._channel.fd}:
             self._loop.unwatch(fd)
+        for segment in self._link.segments.values():
+            if not segment.on_retire:  # results that are kept would each hold a descriptor
+                segment.close_fd()
         self.wire.close()
         self._results.clear()
         if self._close_channel is not None:

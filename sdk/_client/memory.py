@@ -123,7 +123,7 @@ class Memory:
     def stage(self, spans: Spans, trust_named: bool) -> Spans:
         """What to send for `spans`: the same memory where a worker may read it, or else a copy."""
         segment = spans[0][0].segment
-        if len(spans) == 1 and segment is not None and segment.name is None:
+        if len(spans) == 1 and segment and segment.name is None and segment.fd >= 0:
             return spans
         first = self._stage(spans[0], MAX_INLINE, trust_named)
         return (first, *[self._stage(span, 0, trust_named) for span in spans[1:]])
@@ -145,9 +145,9 @@ class Memory:
         if segment is None:
             if length <= inline:
                 return span if type(block.memory.obj) is bytes else private_copy(span)
-        elif segment.name is None:
+        elif segment.name is None and segment.fd >= 0:
             return span
-        elif trust_named:
+        elif trust_named and segment.named:
             named.check_size(segment)
             return span
         copy = self._allocate(length)

@@ -44,7 +44,7 @@ class Do(Enum):
 class SessionRules:
     """The driver carries out and removes `actions`, in order."""
 
-    def __init__(self, engine: str, data: Spans) -> None:
+    def __init__(self, engine: str, data: Spans, latest_only: bool = False) -> None:
         self.state = State.DETACHED
         self.engine = engine
         self.opened: Opened | None = None  # the latest introduction
@@ -56,6 +56,7 @@ class SessionRules:
         self.untold: InferdError | None = None  # a loss of state that the next call must hear of
         self.release: Call | None = None  # once the session is closing
         self._data = data
+        self._latest_only = latest_only
         self._steps: deque[Call] = deque()  # of preparing. The first has been sent.
 
     @property
@@ -63,7 +64,12 @@ class SessionRules:
         """How many more calls can go straight to the worker. Tell `start` of them afterwards."""
         if self.state is not State.READY or self.untold or self.release or not self.opened:
             return 0
-        return self.opened.max_in_flight - len(self.calls)
+        return max((1 if self._holds_back else self.opened.max_in_flight) - len(self.calls), 0)
+
+    @property
+    def _holds_back(self) -> bool:
+        """A busy worker reads nothing, so it could not drop old frames. It gets one at a time."""
+        return self._latest_only and not (self.opened and self.opened.info.asynchronous)
 
     @property
     def next_deadline(self) -> float:
@@ -77,6 +83,8 @@ class SessionRules:
         elif self.untold:
             call.news, self.untold = self.untold, None
             self._finish(call, call.news.copy())
+        elif self._holds_back and call.op is Op.PROCESS:
+            self._accept(call)
         elif self.opened and len(self.calls) >= self.opened.max_in_flight:
             count = f"this session has {len(self.calls)} calls in flight"
             limit = f"the max_in_flight of engine {self.engine!r}"
@@ -133,12 +141,15 @@ class SessionRules:
         if self._steps and self._steps[0].id == id:
             self._on_step(outcome)
         elif (call := self.calls.get(id)) is None or not call.sent:
-            self.on_failure(InferdError(f"the worker answered call {id}, which is not open"))
+            text = f"the worker answered call {id}, which is not open"
+            self.on_failure(errors.ProtocolError(text))
         else:
             if call.op is Op.SET_OPTION and not isinstance(outcome, InferdError):
                 self.options.pop(call.option, None)
                 self.options[call.option] = call.lent
-            self._finish(call, outcome)
+            dropped = call.overtaken and isinstance(outcome, errors.Cancelled)
+            self._finish(call, _superseded() if dropped else outcome)
+            self._advance()
 
     def on_bye(self, reason: str) -> None:
         """The worker leaves in good order, and has started no call that is unanswered."""
@@ -179,12 +190,29 @@ class SessionRules:
 
     def _accept(self, call: Call) -> None:
         self.calls[call.id] = call
-        if self.state is not State.READY:
-            self._open_if(True)
-        elif call.op is None:
-            self._finish(call, b"")
-        else:
+        self._open_if(True)
+        if self._holds_back:
+            self._advance()
+        elif self.state is State.READY:
             self._send(call)
+
+    def _advance(self, everything: bool = False) -> None:
+        """Send in order what is unsent. Unless `everything` is, only a held request can be."""
+        if not (everything or self._holds_back):
+            return
+        requests = [call for call in self.calls.values() if call.op is Op.PROCESS]
+        if self._holds_back:
+            for older in requests[:-1]:
+                if not older.sent:
+                    self._finish(older, _superseded())
+                elif not (older.overtaken or older.ended):
+                    older.overtaken = True
+                    self.actions.append((Do.CANCEL, older))
+        for call in tuple(self.calls.values()) if self.state is State.READY else ():
+            if not call.sent:
+                if self._holds_back and call.op is Op.PROCESS and any(c.sent for c in requests):
+                    return
+                self._send(call)
 
     def _send(self, call: Call) -> None:
         call.sent = True
@@ -206,8 +234,9 @@ class SessionRules:
             self._send(self._steps[0])
             return
         self.state = State.READY
-        for call in tuple(self.calls.values()):
-            self._accept(call)
+        for call in [call for call in self.calls.values() if call.op is None]:
+            self._finish(call, b"")
+        self._advance(everything=True)
 
     def _end(self, call: Call, outcome: Outcome) -> None:
         if not call.ended:
@@ -229,6 +258,7 @@ class SessionRules:
             self._end(call, error)
         else:
             self._finish(call, error)
+            self._advance()
 
     def _is_lone_release(self, call: Call) -> bool:
         """Which is not worth a new worker. Behind other calls, it is what `close` waits for."""
@@ -269,8 +299,12 @@ class SessionRules:
                 del self.calls[call.id]
             elif call.ended:
                 self._finish(call, b"")
-            call.sent = False
+            call.sent = call.overtaken = False
         return list(self.calls.values())
+
+
+def _superseded() -> InferdError:
+    return errors.Superseded("a newer request took this one's place")
 
 
 def _state_lost(text: str) -> StateLost:

@@ -34,7 +34,8 @@ def test_a_result_outlives_a_session_that_closed_while_the_plugin_held_a_request
     assert kept.all()
 
 
-def test_a_forked_child_never_sees_later_data_in_its_arrays(service):
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_forked_child_never_sees_later_data_in_its_arrays(service, daemon):
     code = """
 import time
 import numpy as np
@@ -43,11 +44,15 @@ with Client(dir) as client, client.prepare("rig", channel="lane") as session:
     frame[:] = 1
     readable, writable = os.pipe()
     if not (child := os.fork()):
+        if sys.argv[2] == "True":
+            os.closerange(3, readable)
+            os.closerange(writable, 9999)
         os.read(readable, 1)
         print(result.all(), frame.all())
         os._exit(0)
     del result, frame
-    for _ in range(2):
+    for _ in range(4):
+        client.status()  # by when frees have been sent
         session.infer("echo", np.zeros(9999))
     os.write(writable, b"x")
     os.waitpid(child, 0)
@@ -55,7 +60,7 @@ with Client(dir) as client, client.prepare("rig", channel="lane") as session:
         time.sleep(0.005)
     print("returned")
 """
-    with script(code, service.dir) as parent:
+    with script(code, service.dir, daemon) as parent:
         assert parent.stdout.read() == "True True\nreturned\n"
 
 

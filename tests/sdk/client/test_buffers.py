@@ -1,8 +1,10 @@
 """Each rule of ownership, on both channels."""
 
 import copy
+import fcntl
 import gc
 import os
+import socket
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -275,3 +277,42 @@ def test_a_named_segment_is_copied_unless_the_engine_trusts_it(
     finally:
         camera.close_fd()
         camera.unlink()
+
+
+@pytest.mark.parametrize("engine", ["rig", "trusting"])
+@pytest.mark.parametrize("kind", ["sealed", "sparse", "unsealed", "file"])
+def test_a_frame_by_descriptor_is_read_in_place_unless_it_could_shrink(
+    client, channel, tmp_path, engine, kind
+):
+    memfd = kind != "file"
+    fd = os.memfd_create("camera", os.MFD_ALLOW_SEALING) if memfd else os.open(tmp_path / "f", 66)
+    with (
+        os.fdopen(fd, "wb", buffering=0) as file,
+        client.prepare(engine, channel=channel) as session,
+    ):
+        file.write(b"\5" * BIG)
+        file.truncate(BIG * (1 + (kind == "sparse")))
+        if in_place := kind in ("sealed", "sparse"):
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # as GStreamer does
+        with client.attach(fd) as frame:
+            assert session.infer("echo", frame.array()).sum() == 5 * BIG
+            assert (session.infer("file_of", frame.array()) == os.fstat(fd).st_ino) == in_place
+            if not in_place:
+                file.truncate(10)
+                with pytest.raises(InvalidInput, match=f"descriptor {fd} has shrunk"):
+                    session.process(frame)
+
+
+def test_a_descriptor_that_is_not_memory_is_refused(client):
+    with socket.socket(socket.AF_UNIX) as sock, pytest.raises(InvalidInput, match="not memory"):
+        client.attach(sock.fileno())
+
+
+def test_a_stream_reuses_its_memory_and_no_result_shows_a_later_one(session):
+    frames = [
+        np.full(shape, n, "int16") for shape in [(3,), (3,), (), (2, 3000)] for n in range(70)
+    ]
+    results = [session.infer(frame) for frame in frames]
+    for frame, result in zip(frames, results, strict=True):
+        np.testing.assert_array_equal(result, frame, strict=True)
+        assert (result.ctypes.data % 64, result.flags.writeable) == (0, False)

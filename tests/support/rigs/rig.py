@@ -46,6 +46,7 @@ def misbehave(how):
 @plugin_interface_impl(name="rig", version=1, api="1.0", algorithm_type=7)
 class Rig(Plugin):
     stateless = True
+    batch = 1
 
     @dataclass
     class Options:
@@ -95,8 +96,26 @@ class Rig(Plugin):
     def sync_process(self, request):
         return self.answer(request)
 
+    def batch_process(self, requests):
+        def outcome(request):
+            try:
+                return self.answer(request)
+            except PluginError as error:
+                return error
+
+        self.batch = len(requests)
+        try:
+            return list(map(outcome, requests))
+        finally:
+            self.batch = 1
+
+    def do_batch(self, request):
+        return self.batch
+
     def answer(self, request):
         verb, *arguments = decode(request.msg)
+        if not isinstance(verb, str):  # an array, which comes back
+            return self.do_echo(request, verb)
         result = getattr(self, f"do_{verb}")(request, *arguments)
         return result if isinstance(result, Response) else Response(request.encode(result))
 
@@ -195,6 +214,14 @@ class OldRig(Rig):
 
 @plugin_interface_impl(name="stateful", version=1, api="1.0")
 class Stateful(Rig):
+    stateless = False
+
+    def reset(self, session):
+        session.state["count"] = 0
+
+
+@plugin_interface_impl(name="unresettable", version=1, api="1.0")
+class Unresettable(Rig):
     stateless = False
 
 

@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from inferd.sdk import Service
+from tests.support.rig import config, script
+
+
+@pytest.fixture(scope="module")
+def service():
+    with Service(config=config(stateful={"plugin": "stateful", "max_in_flight": 4})) as service:
+        yield service
+
+
+def points_tried(*arguments):
+    command = [sys.executable, "-P", Path(__file__).with_name("interrupting.py"), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout)
+
+
+@pytest.mark.parametrize("kind", ["small", "large", "growing", "process", "submit", "option"])
+def test_a_session_simply_works_after_an_interrupt_at_any_point(service, channel, kind):
+    assert points_tried("interrupt_everywhere", service.dir, channel, kind) > 30
+
+
+@pytest.mark.parametrize("kind", ["small", "process", "submit"])
+def test_a_handler_can_close_the_client_at_any_point(service, channel, kind):
+    assert points_tried("close_everywhere", service.dir, channel, kind) > 30
+
+
+def test_a_handler_may_use_the_client_but_not_wait_for_the_session_that_it_interrupted(
+    service, gate
+):
+    code = """
+import signal
+
+def handler(*_):
+    print(other.infer("count"), len(client.status()["clients"]))
+    futures.append(session.submit(encode("count")))
+    try:
+        session.infer("count")
+    except InferdError as error:
+        print(error)
+
+futures = []
+signal.signal(signal.SIGUSR1, handler)
+with Client(dir) as client, Client(sys.argv[3]) as elsewhere:
+    session, other = client.prepare("stateful"), elsewhere.prepare("stateful")
+    session.infer("pid")
+    session.infer("gate", sys.argv[2])
+    with futures[0].result() as result:
+        print(*decode(result))
+"""
+    with (
+        Service(config=config(stateful={"plugin": "stateful"})) as second,
+        script(code, service.dir, gate.path, second.dir) as caller,
+    ):
+        gate.wait_reached()
+        caller.send_signal(10)
+        assert caller.stdout.readline() == "1 1\n"
+        assert "cannot wait for the session" in caller.stdout.readline()
+        gate.open()
+        assert caller.stdout.read() == "1\n"
