@@ -234,6 +234,8 @@ class _Writer:
     def describe(self, value: object, depth: int) -> object:
         """What stands for a value in the header."""
         if type(value) is np.ndarray:
+            if value.dtype == object and all(isinstance(each, str | bytes) for each in value.flat):
+                return self.describe(value.tolist() if value.size else value.astype(str), depth)
             return self._array(value)
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
             self.blobs.append((np.asarray(value), value.nbytes))

@@ -131,6 +131,9 @@ class Model(Protocol):
     def forget(self, session: "PluginSession") -> None:
         """Drop the session's state. Otherwise that happens some time after the session ends."""
 
+    def trim(self) -> None:
+        """Give back the memory that large requests have left. The worker calls this by itself."""
+
 
 class ModelOpener(Protocol):
     def __call__(self, which: str | Path | None = None, /, **settings: Any) -> Model:

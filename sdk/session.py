@@ -232,14 +232,18 @@ class Session:
         if named:
             names = [spec.name for spec in self.inputs]
             rest = names[len(inputs) :]
-            if set(named) != set(rest):
+            first = dict(zip(names, inputs, strict=False))
+            if set(named) == set(rest):
+                inputs = [*inputs, *map(named.__getitem__, rest)]
+                if slot := self._memory.fill_slot(self._key, inputs):
+                    return slot, slot.spans, ()
+            elif self.info.plugin == "model" and len(first | {**named}) == len(inputs) + len(named):
+                inputs = [{**first, **named}]  # it knows which inputs are optional or have defaults
+            else:
                 raise InvalidInput(
                     f"engine {self.engine!r} has the inputs {names}; "
                     f"given were {len(inputs)} by position and {list(named)} by name"
                 )
-            inputs = [*inputs, *map(named.__getitem__, rest)]
-            if slot := self._memory.fill_slot(self._key, inputs):
-                return slot, slot.spans, ()
         spans = encode_spans(inputs, self.client._block, self.client._shareable)
         return None, self._stage(spans), spans
 

@@ -10,6 +10,7 @@ from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginEr
 from inferd.ipc.loop import Loop
 from inferd.ipc.messages import EngineInfo, Op, sendable
 from inferd.runtime.log import log
+from inferd.runtime.model.surplus import LONG_CALL, Surplus
 from inferd.runtime.page import Page
 from inferd.runtime.worker.session import Answer, Job, Session
 from inferd.sdk.plugin import Model, Plugin, Request, Response
@@ -33,6 +34,7 @@ class Hooks:
         self._plugin, self._page, self._loop, self._on_answered = plugin, page, loop, on_answered
         self._asynchronous = loaded.info.asynchronous
         self._prepared: set[Session] = set()
+        self._surplus = Surplus([model.trim for model in loaded.models], loop.call_later)
 
     def run(self, job: Job) -> None:
         session, call = job.session, job.call
@@ -163,7 +165,9 @@ class Hooks:
         session.reply(request.id, answer)
         job.input.revoke()
         session.served += 1
-        self._page.count_request(monotonic() - job.arrived)
+        self._page.count_request(took := monotonic() - job.arrived)
+        if took > LONG_CALL:
+            self._surplus.on_long_call(took)
         if isinstance(answer, InferdError):
             self._page.count_error(str(answer))
 

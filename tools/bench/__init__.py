@@ -26,6 +26,7 @@ SECTIONS = (
     "emulator",
     "ops",
     "media",
+    "voice",
     "c_client",
 )
 

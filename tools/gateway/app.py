@@ -28,7 +28,7 @@ from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
 KEEP_ALIVE = 120  # seconds; a load balancer must be the one that closes an idle connection
 
 _USABLE = ("ready", "idle")  # an idle engine starts on its next request
-_PLATFORMS = {".onnx": "onnx_onnxv1", ".tflite": "tensorflow_lite"}
+_PLATFORMS = {".onnx": "onnx_onnxv1", ".ort": "onnx_onnxv1", ".tflite": "tensorflow_lite"}
 _CODES: dict[type[Exception], int] = {
     sdk.InvalidInput: 400,
     sdk.AccessDenied: 403,
@@ -113,7 +113,8 @@ class Gateway:
         async with self._bodies.read(request) as body, self._engines.session(name) as session:
             _check_model(request, session)
             json_length = request.headers.get(JSON_LENGTH)
-            inference = Inference(body, json_length, session.inputs, session.outputs)
+            by_name = session.info.plugin == "model"
+            inference = Inference(body, json_length, session.inputs, session.outputs, by_name)
             values = await _unless_abandoned(request, self._run(session, inference))
             header, *binary = inference.respond(name, session.info.version, values)
         self._metrics.latency.labels(name).observe(monotonic() - started)

@@ -13,7 +13,6 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
 
 from inferd.sdk import InvalidInput, PluginError, TensorSpec
 from inferd.tools.gateway import tensors
@@ -63,7 +62,10 @@ class Header(Struct):
 
 
 class Inference:
-    """One request, checked against an engine's tensors, and the form that its response takes."""
+    """One request, checked against an engine's tensors, and the form that its response takes.
+
+    With `by_name`, the engine decides which inputs may be left out, and which others it takes.
+    """
 
     def __init__(
         self,
@@ -71,11 +73,12 @@ class Inference:
         json_length: str | None,
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
+        by_name: bool = False,
     ) -> None:
         header, binary = _raw(body, inputs) if json_length == "0" else _split(body, json_length)
         parameters = header.parameters or Parameters()
         self.timeout = parameters.timeout / 1e6 or None
-        self.arrays = _arrays(header.inputs, binary, inputs)
+        self.arrays = _arrays(header.inputs, binary, inputs, by_name)
         self._id = header.id
         self._outputs = [spec.name for spec in outputs]
         wanted = header.outputs or [Output(name) for name in self._outputs]
@@ -94,6 +97,8 @@ class Inference:
         by_name = dict(zip(self._outputs, values, strict=True))
         outputs, parts = [], []
         for name, binary in self._binary.items():
+            if by_name[name] is None:  # an optional output
+                continue
             with _about(f"output {name!r}"):
                 array = tensors.as_tensor(by_name[name])
                 kind = tensors.datatype(array.dtype)
@@ -136,14 +141,15 @@ def _raw(body: bytearray, specs: Sequence[TensorSpec]) -> tuple[Header, memoryvi
 
 
 def _arrays(
-    given: Sequence[Input], binary: memoryview, specs: Sequence[TensorSpec]
-) -> list[NDArray[Any]]:
+    given: Sequence[Input], binary: memoryview, specs: Sequence[TensorSpec], by_name: bool
+) -> list[Any]:
     """In the engine's order. Whether their shapes fit is for the engine to say."""
     dtypes = {spec.name: np.dtype(spec.dtype) for spec in specs}
-    _check_names("input", [each.name for each in given], list(dtypes))
+    names = [each.name for each in given]
+    _check_names("input", names, names if by_name else list(dtypes))
     arrays = {}
     for each in given:
-        dtype = dtypes[each.name]
+        dtype = dtypes[each.name] if each.name in dtypes else tensors.dtype_for(each.datatype)
         size = each.parameters.binary_data_size if each.parameters else None
         with _about(f"input {each.name!r}"):
             if each.datatype != tensors.datatype(dtype):
@@ -157,11 +163,11 @@ def _arrays(
             else:
                 arrays[each.name] = tensors.from_binary(binary[:size], each.shape, dtype)
                 binary = binary[size:]
-    if missing := [name for name in dtypes if name not in arrays]:
+    if not by_name and (missing := [name for name in dtypes if name not in arrays]):
         raise InvalidInput(f"the request lacks the inputs {missing}")
     if binary:
         raise InvalidInput(f"{len(binary)} bytes of the body belong to no input")
-    return [arrays[name] for name in dtypes]
+    return [arrays[name] for name in dtypes] if arrays.keys() == dtypes.keys() else [arrays]
 
 
 def _check_names(kind: str, given: Sequence[str], known: Sequence[str]) -> None:

@@ -31,6 +31,13 @@ def datatype(dtype: str | np.dtype[Any]) -> str:
     return _NUMERIC[kind.name]
 
 
+def dtype_for(name: str) -> np.dtype[Any]:
+    dtypes = {"BYTES": "bytes", **{value: key for key, value in _NUMERIC.items()}}
+    if name not in dtypes:
+        raise InvalidInput(f"the protocol has no datatype {name!r}")
+    return np.dtype(dtypes[name])
+
+
 def dimensions(spec: TensorSpec) -> list[int]:
     """The protocol cannot say that a rank is unknown."""
     return [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
