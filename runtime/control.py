@@ -31,8 +31,8 @@ class Drain(Message, tag=True):
 class Accepted(Message, tag=True):
     """Carries a sealed file of a snapshot. The supervisor keeps it for later servers."""
 
-    engine: str
     sha256: str
+    engine: str = ""
 
 
 # Between supervisor and server.
