@@ -29,7 +29,9 @@ def signal_at(point, call):
     def trace(frame, event, argument):
         frame.f_trace_opcodes = True
         here = event == "call"
-        if event == "opcode":
+        if event == "exception":  # a call that raises runs no handler on its way out
+            previous[frame] = None
+        elif event == "opcode":
             name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
             here = previous.get(frame) in CALLS or "BACKWARD" in name
             here |= name in CALLS and frame.f_globals["__name__"] == "inferd.ipc.zeromq"
