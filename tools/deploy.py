@@ -15,7 +15,7 @@ from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Deployment
 from inferd.tools import npu
 
-_SERVICE_OPTIONS = ("cache_dir", "config", "folder")
+_HARMLESS = ("cache_dir", "config", "folder", "check")
 
 
 @click.command()
@@ -66,7 +66,7 @@ def _check_compiled(target: str, wanted: str | None, how: dict[str, Any]) -> Non
     if wanted not in (None, target):
         raise InvalidInput(f"the model is compiled for the {target}, and not for the {wanted}")
     for key, value in how.items():
-        if value is not None and key not in _SERVICE_OPTIONS:
+        if value is not None and key not in _HARMLESS:
             option = key.replace("_", "-")
             raise InvalidInput(f"the model is compiled already, so --{option} cannot apply")
 

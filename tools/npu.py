@@ -36,6 +36,9 @@ _COMPILE_OPTIONS = (
     click.option("--vela-config", type=FILE, help="An .ini file in place of Vela's own."),
     click.option("--tensor-allocator", type=click.Choice(["HillClimb", "LinearAlloc"])),
     click.option("--cpu-tensor-alignment", type=int, metavar="BYTES"),
+    click.option(
+        "--check/--no-check", default=None, help="Compare the result with the CPU [default: check]."
+    ),
     click.option("--cache-dir", metavar="FOLDER", help="Use a private service with this cache."),
     options.config,
     options.folder,
@@ -110,6 +113,7 @@ def print_report(report: Report) -> None:
         ("NPU", f"{report.npu_operations} operations, about {report.seconds * 1e3:.3g} ms"),
         ("CPU", f"{len(report.cpu_operators)} operators"),
         *(("", f"{each.index}: {each}") for each in report.cpu_operators),
+        ("check", report.check),
         *(("note", each) for each in report.warnings),
     ]
     for label, text in rows:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -12,6 +12,7 @@ import numpy as np
 
 from inferd.plugins.codegen import external
 from inferd.plugins.codegen.cache import Cache, key_of
+from inferd.plugins.codegen.vela import WrongBuild
 from inferd.sdk.kinds import Files, Jit
 from inferd.sdk.npu import Call, VelaSettings
 from inferd.sdk.plugin import (
@@ -23,6 +24,8 @@ from inferd.sdk.plugin import (
     decode,
     plugin_interface_impl,
 )
+
+_REFUSAL = "refusal.txt"  # what the cache keeps of a build that the check has refused
 
 
 @plugin_interface_impl(name="npu-codegen", version=1, api="1.0")
@@ -44,6 +47,8 @@ class NpuCodegen(Plugin):
     def load(self, context: Context) -> None:
         self._vela = context.find(Jit, "vela")
         self._versions = {**self._vela.init(), "inferd": version("inferd")}  # for its pitfalls
+        for name in ("ai-edge-litert", "tflite-runtime"):  # for the verdict of the check
+            self._versions[name] = " ".join(each.version for each in distributions(name=name))
         folder = context.cache_dir
         self._cache = folder and Cache(folder / "npu-codegen", context.options.cache_size)
         self._calls: dict[int, Callable[..., object]] = {
@@ -70,13 +75,18 @@ class NpuCodegen(Plugin):
             raise InvalidInput(f"a model is given as bytes, not as {type(bulk).__name__}")
         settings = {**msgspec.to_builtins(VelaSettings.of(table)), "accelerator": accelerator}
         key = key_of(bulk, self._versions, settings)
-        if self._cache and (files := self._cache.get(key)):
-            return files, True
-        limits = {"deadline": deadline, "caller": caller}
-        files = self._vela.compile({"model.tflite": bulk}, settings | limits)
-        if self._cache:
-            self._cache.put(key, files)
-        return files, False
+        files = stored = self._cache.get(key) if self._cache else None
+        if files is None:
+            limits = {"deadline": deadline, "caller": caller}
+            try:
+                files = self._vela.compile({"model.tflite": bulk}, settings | limits)
+            except WrongBuild as error:
+                files = {_REFUSAL: str(error).encode()}
+            if self._cache:
+                self._cache.put(key, files)
+        if _REFUSAL in files:
+            raise InvalidInput(files[_REFUSAL].decode())
+        return files, stored is not None
 
 
 def _apply(function: Callable[..., object], packed: bytes, **extras: object) -> object:

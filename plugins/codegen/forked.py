@@ -24,7 +24,9 @@ def memory_file() -> IO[bytes]:
     return os.fdopen(os.memfd_create("inferd-codegen"), "w+b")
 
 
-def run_forked(work: Callable[[], Any], deadline: float, caller: int = 0) -> tuple[Any, str]:
+def run_forked(
+    work: Callable[[], Any], deadline: float, caller: int = 0, who: str = "Vela"
+) -> tuple[Any, str]:
     """What `work` returns, by way of MessagePack, and what it prints.
 
     It is stopped at `deadline`, on the monotonic clock, or when the process `caller` ends.
@@ -42,17 +44,19 @@ def run_forked(work: Callable[[], Any], deadline: float, caller: int = 0) -> tup
         printed.seek(0)
         result, log = answer.read(), printed.read().decode(errors="replace")
     if abandoned:
-        raise Cancelled("Vela was stopped, because its client has ended")
+        raise Cancelled(f"{who} was stopped, because its client has ended")
     if status == -signal.SIGALRM:
-        raise DeadlineExceeded("Vela had not finished by the deadline")
+        raise DeadlineExceeded(f"{who} had not finished by the deadline")
     if status == -signal.SIGKILL:
-        raise LimitExceeded("Vela was killed, most likely because the machine ran out of memory")
+        raise LimitExceeded(f"{who} was killed, most likely because the machine ran out of memory")
     if status != 0:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        raise InvalidInput(f"Vela crashed ({how}) on this input, which may be damaged or cut short")
+        raise InvalidInput(
+            f"{who} crashed ({how}) on this input, which may be damaged or cut short"
+        )
     error, value = msgspec.msgpack.decode(result)
     if error is not None:
-        raise InvalidInput(f"Vela: {error}")
+        raise InvalidInput(f"{who}: {error}")
     return value, log
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from inferd.plugins.ethosu.adapting import BY_ELEMENT
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.reader import NODES, SUBGRAPHS
 from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
@@ -37,12 +38,12 @@ _BAD_IN_5D = (
 _OPTIONS, _STRIDES = 4, (1, 2)  # slots of an operator, and of a convolution's options
 
 
-def miscompiled(graph: Graph, model: bytes) -> dict[str, str]:
-    """The kinds of operator that have to stay on the CPU in this model, each with the reason."""
+def miscompiled(graph: Graph, model: bytes) -> dict[Node, str]:
+    """The operators that have to stay on the CPU in this model, each with the reason."""
     nodes = [n for n in graph.nodes if n.outputs and n.inputs and n.inputs[0] and not n.custom]
     found = [*_in_pairs(nodes), *_padded_strides(nodes, model)]
     found += [(node, use) for node in nodes if (use := _alone(node))]
-    return {n.operator: f"Vela compiles {use} wrongly, as in {n.name!r}" for n, use in found}
+    return {node: f"Vela compiles {use} wrongly" for node, use in found}
 
 
 def misfed(source: Graph, compiled: Graph) -> Node | None:
@@ -53,8 +54,9 @@ def misfed(source: Graph, compiled: Graph) -> Node | None:
         return node.operator, node.name, *shapes
 
     known, names = set(map(reads, source.nodes)), {(n.operator, n.name) for n in source.nodes}
-    kept = (n for n in compiled.nodes if (n.operator, n.name) in names)
-    return next((n for n in kept if n.operator != "RESHAPE" and reads(n) not in known), None)
+    kept = (n for n in compiled.nodes if n.outputs and (n.operator, n.name) in names)
+    minding = (n for n in kept if n.operator != "RESHAPE" and n.operator not in BY_ELEMENT)
+    return next((n for n in minding if reads(n) not in known), None)
 
 
 def _in_pairs(nodes: list[Node]) -> Iterator[tuple[Node, str]]:

@@ -3,21 +3,31 @@
 This makes the calls that the `vela` command makes, on buffers instead of files.
 """
 
-import configparser
 import math
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from inferd.plugins.codegen import checking, hiding, ini
 from inferd.plugins.codegen.forked import memory_file, run_forked
 from inferd.plugins.codegen.pitfalls import miscompiled, misfed
+from inferd.plugins.tflite.litert import library
 from inferd.plugins.tflite.reader import parse
-from inferd.sdk import InvalidInput, LoadFailed
+from inferd.sdk import DeadlineExceeded, InvalidInput, LimitExceeded, LoadFailed
 from inferd.sdk.kinds import Files, Graph, Jit, register_jit
-from inferd.sdk.npu import CpuOperator, Report, Table, VelaSettings, check_accelerator
+from inferd.sdk.npu import (
+    UNCHECKED,
+    Compilation,
+    CpuOperator,
+    Report,
+    Table,
+    VelaSettings,
+    check_accelerator,
+)
 
 _REFUSAL = re.compile(
     r"^Warning \(supported operators\) operator: (\w+), ofm: '(.*?)'\nReason: (.*?)(?:\n\n|\Z)",
@@ -26,6 +36,11 @@ _REFUSAL = re.compile(
 _DEFAULTS = re.compile(r"Warning: No (configuration file|system configuration|memory mode) spec")
 _BATCH = re.compile(r"^Tensor '.*' has a dynamic signature in axis 0.*", re.MULTILINE)
 _MOST_NAMED = 8  # operators in one error message
+_CHECK_SECONDS = 60.0  # half of an engine's default `load_timeout`
+
+
+class WrongBuild(InvalidInput):
+    """The check has refused what Vela made."""
 
 
 @register_jit(name="vela", api="1.0")
@@ -56,10 +71,14 @@ class Vela(Jit):
         if any(node.operator == "ethos-u" for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
         avoided = miscompiled(source, model)
-        ignored = (*checked.ignore_ops, *avoided)
-        checked = msgspec.structs.replace(checked, ignore_ops=ignored)
+        given = hiding.hide(model, source, avoided)
+        used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
+        if checked.config:
+            checked = msgspec.structs.replace(checked, config=ini.plain(checked.config, *used))
+        ignored = (*checked.ignore_ops, *([hiding.KIND] if avoided else []))
+        told = msgspec.structs.replace(checked, ignore_ops=ignored)
         try:
-            result, log = run_forked(lambda: _run(model, accelerator, checked), deadline, caller)
+            result, log = run_forked(lambda: _run(given, accelerator, told), deadline, caller)
         except InvalidInput as error:
             if "could not run on NPU" in str(error):  # it had accepted the operator at first
                 raise InvalidInput(
@@ -67,28 +86,57 @@ class Vela(Jit):
                 ) from None
             raise
         compiled, figures, tables = result
-        kept = dict.fromkeys(ignored, "ignore_ops names it") | avoided
-        on_cpu = _cpu_operators(source, msgspec.convert(tables, dict[str, Table]), log, kept)
+        compiled = hiding.reveal(compiled)
+        kept = {node.index: why for node, why in avoided.items()}
+        database = msgspec.convert(tables, dict[str, Table])
+        on_cpu = _cpu_operators(source, database, log, checked.ignore_ops, kept)
         if not figures["npu_operations"]:
             raise InvalidInput(f"nothing in this model can run on {accelerator}: {_list(on_cpu)}")
         if on_cpu and checked.strict:
             raise InvalidInput(f"`strict` is set, and these stay on the CPU: {_list(on_cpu)}")
         _check_shapes(source, read_model(compiled))
-        warnings, used = _warnings(log), figures["memory"].get("Sram", 0)
-        if checked.arena_cache_size is not None and used > checked.arena_cache_size:
-            warnings.append(f"It takes {used} bytes of SRAM, more than arena_cache_size.")
+        warnings, sram = _warnings(log), figures["memory"].get("Sram", 0)
+        if checked.arena_cache_size is not None and sram > checked.arena_cache_size:
+            warnings.append(f"It takes {sram} bytes of SRAM, more than arena_cache_size.")
         report = Report(
             vela_version=self.init()["ethos-u-vela"],
             accelerator=accelerator,
             cpu_operators=on_cpu,
             warnings=warnings,
+            check=f"{UNCHECKED}: `check` is off",
             **figures,
         )
-        return {
+        files = {
             "model.tflite": compiled,
             "report.json": msgspec.json.encode(report),
             "debug.json": msgspec.json.encode(tables),
         }
+        if checked.check:
+            report = msgspec.structs.replace(report, check=_verdict(model, files, deadline, caller))
+        return files | {"report.json": msgspec.json.encode(report)}
+
+
+def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
+    """The check runs in a fork too, since LiteRT aborts on some models."""
+    limit = min(deadline, time.monotonic() + _CHECK_SECONDS)
+    try:
+        library()
+        outcome, _ = run_forked(
+            lambda: checking.check(model, Compilation(files)), limit, caller, "the check"
+        )
+    except DeadlineExceeded:
+        if limit == deadline:
+            raise
+        return f"{UNCHECKED}: that takes more than {_CHECK_SECONDS:g} seconds on this machine"
+    except (InvalidInput, LimitExceeded, LoadFailed) as error:
+        return f"{UNCHECKED}: {error}"
+    usable, verdict = outcome
+    if not usable:
+        raise WrongBuild(
+            f"on the emulator, Vela's result is not what the CPU computes: {verdict}. Leave that "
+            "kind of operator, or the one before it, on the CPU with `ignore_ops`"
+        )
+    return str(verdict)
 
 
 def read_model(model: bytes) -> Graph:
@@ -125,7 +173,7 @@ def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, .
     from ethosu.vela.architecture_features import ArchitectureFeatures
 
     with memory_file() as file:
-        file.write(_plain_ini(settings.config or "").encode())
+        file.write((settings.config or "").encode())
         file.flush()
         arch = ArchitectureFeatures(
             vela_config_files=[f"/proc/self/fd/{file.fileno()}"] if settings.config else None,
@@ -137,12 +185,12 @@ def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, .
             arena_cache_size=settings.arena_cache_size,
         )
         config = Path(arch.vela_config_files[0]).read_text(encoding="utf-8")
-    system = _ini(
+    system = ini.write(
         architecture={"macs": arch.num_macs_per_cycle, "cores": arch.ncores},
         vela={"system_config_name": arch.system_config, "memory_mode_name": arch.memory_mode},
     )
     ignored = ",".join(settings.ignore_ops).upper().replace("ARG_MAX", "ARGMAX")
-    options = _ini(
+    options = ini.write(
         compiler={"enable_db": "true", "output_format": "TFLite", "cop_format": "COP1"},
         scheduler={
             "optimize": settings.optimise,
@@ -172,29 +220,18 @@ def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, .
     return result.model, figures, {name: Table(each.header, each.data) for name, each in tables}
 
 
-def _plain_ini(text: str) -> str:
-    """Vela reads the file twice, and its second parser stumbles over `#` and `:`."""
-    parser = configparser.RawConfigParser(inline_comment_prefixes=";#")
-    parser.optionxform = str  # type: ignore[assignment,method-assign]
-    parser.read_file(text.removeprefix("\ufeff").splitlines(), "vela.config")
-    return _ini(**{name: parser[name] for name in parser.sections()})
-
-
-def _ini(**sections: Mapping[str, object]) -> str:
-    return "".join(
-        f"[{name}]\n" + "".join(f"{key}={value}\n" for key, value in keys.items())
-        for name, keys in sections.items()
-    )
-
-
 def _cpu_operators(
-    source: Graph, tables: Mapping[str, Table], log: str, kept: Mapping[str, str]
+    source: Graph,
+    tables: Mapping[str, Table],
+    log: str,
+    ignored: Sequence[str],
+    kept: Mapping[int, str],
 ) -> list[CpuOperator]:
     """The database says which operators stay on the CPU, and only the log says why.
 
-    `kept` has the kinds that Vela was told to leave there, each with the reason.
+    `kept` has the operators that were hidden from Vela, by index, each with the reason.
     """
-    told = {_bare(kind): [why] for kind, why in kept.items()}
+    told = {_bare(kind): ["ignore_ops names it"] for kind in ignored}
     reasons: dict[tuple[str, str], list[str]] = {}
     for operator, name, why in _REFUSAL.findall(log):
         reasons.setdefault((_bare(operator), name), []).extend(why.strip().splitlines())
@@ -209,7 +246,9 @@ def _cpu_operators(
         node = nodes.get((index, name))  # there is none for an operator inside a loop or a branch
         operator = node.operator if node else origin["operator"]
         kind = _bare("CUSTOM" if node and node.custom else operator)
-        lines = told.get(kind) or reasons.get((kind, name), ["no reason given"])
+        unsaid = "Unsupported opType" if kind == hiding.KIND else "no reason given"
+        lines = told.get(kind) or reasons.get((kind, name), [unsaid])
+        lines = [kept[index]] if node and index in kept else lines
         found.append(CpuOperator(index, operator, name, "; ".join(dict.fromkeys(lines))))
     return sorted(found, key=lambda each: each.index)
 

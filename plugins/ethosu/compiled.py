@@ -57,8 +57,8 @@ class Program:
             constants.data or memoryview(b""),
             math.prod(shape_of(arena)),
             0 if fast is arena else math.prod(shape_of(fast)),
-            [_place(tensor, arena) for tensor in inputs],
-            [_place(tensor, arena) for tensor in node.outputs],
+            [place(tensor, node) for tensor in inputs],
+            [place(tensor, node) for tensor in node.outputs],
         )
 
 
@@ -75,8 +75,10 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(1 if size is None else size for size in tensor.spec.shape or ())
 
 
-def _place(tensor: Tensor, arena: Tensor) -> Placed:
-    name, shape = tensor.spec.name, shape_of(tensor)
+def place(tensor: Tensor, part: Node) -> Placed:
+    """Where a tensor is in the arena of this `ethos-u` operator."""
+    name, shape, arena = tensor.spec.name, shape_of(tensor), part.inputs[2]
+    assert arena is not None
     if tensor.offset is None:
         raise InvalidInput(f"the model's OfflineMemoryAllocation has no offset for {name!r}")
     offset, room = tensor.offset - (arena.offset or 0), math.prod(shape_of(arena))

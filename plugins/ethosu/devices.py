@@ -1,20 +1,27 @@
 """The two Ethos-U devices. Each compiles a plain model, and turns a program into a job."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu import driver
-from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Program, programs
+from inferd.plugins.ethosu import delegate, driver
+from inferd.plugins.ethosu.adapting import adapted, has_inner_parts
+from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, OPERATOR, Program, programs
 from inferd.plugins.ethosu.emulator import Emulator
+from inferd.plugins.ethosu.regions import Refused, needs
 from inferd.plugins.ethosu.tracing import Origin
+from inferd.plugins.tflite.reader import contents, parse
 from inferd.sdk import Client, InvalidInput
-from inferd.sdk.kinds import Device, Graph, LoadFailed, Node, Target, register_device
-from inferd.sdk.npu import Codegen, VelaSettings, check_accelerator
+from inferd.sdk.kinds import Device, Graph, LoadFailed, Node, Target, Tensor, register_device
+from inferd.sdk.npu import UNCHECKED, Codegen, Compilation, VelaSettings, check_accelerator
+
+log = logging.getLogger("inferd")
 
 
 class Job(Protocol):
@@ -43,6 +50,8 @@ class Npu(Device):
     def __init__(self) -> None:
         self.accelerator: str | None = None
         self.origin: Origin | None = None  # of a model that was compiled here
+        #: Results that one part has handed out, and that a later one has yet to finish.
+        self.unfinished: WeakValueDictionary[Tensor, NDArray[Any]] = WeakValueDictionary()
         self._vela: dict[str, Any] = {}
         self._jobs: dict[Node, Job] = {}
 
@@ -60,7 +69,9 @@ class Npu(Device):
             built_for = {program.payload.accelerator.name for program in programs(graph)}
         if self.accelerator and (others := built_for - {self.accelerator}):
             raise LoadFailed(f"it is compiled for {min(others)}, not for {self.accelerator}")
-        if built_for or (target.delegate and not self.accelerator):
+        if built_for:
+            return self._adapt(graph, target, None)
+        if target.delegate and not self.accelerator:
             return None
         if not self.accelerator:
             raise LoadFailed(
@@ -68,17 +79,32 @@ class Npu(Device):
                 'such as "ethos-u65-256"'
             )
         with loading(), Client(target.service_dir) as client, Codegen(client) as codegen:
-            compilation = codegen.compile(graph.path.read_bytes(), self.accelerator, self._vela)
+            compilation = self._compile(codegen, graph, self.accelerator)
+        if compilation.report.check.startswith(UNCHECKED) and self._vela.get("check", True):
+            log.warning("%s is %s", target.source, compilation.report.check)
         self.origin = Origin(graph, compilation)
-        return compilation.model
+        return self._adapt(parse(compilation.model), target, compilation.model)
 
-    def job(self, node: Node, program: Program) -> Job:
+    def job(self, node: Node, graph: Graph) -> Job:
         """The sessions of a stateful model each load the node, and share its job."""
-        if node not in self._jobs:
-            self._jobs[node] = self._bind(program)
+        if not self._jobs:
+            nodes = [each for each in graph.nodes if each.operator == OPERATOR]
+            self._jobs = dict(zip(nodes, self._bind(programs(graph)), strict=True))
         return self._jobs[node]
 
-    def _bind(self, program: Program) -> Job:
+    def _compile(self, codegen: Codegen, graph: Graph, accelerator: str) -> Compilation:
+        return codegen.compile(graph.path.read_bytes(), accelerator, self._vela)
+
+    def _adapt(self, graph: Graph, target: Target, compiled: bytes | None) -> bytes | None:
+        """A delegate gets a model whole if that has a single operator, or NPU parts in a loop."""
+        nested = bool(target.delegate) and has_inner_parts(compiled or contents(graph.path))
+        self.takes_delegate = bool(target.delegate) and len(graph.nodes) > 1 and not nested
+        if target.delegate and not self.takes_delegate:
+            return compiled
+        with loading():
+            return adapted(graph, compiled) or compiled
+
+    def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
         raise NotImplementedError
 
 
@@ -109,23 +135,19 @@ class EmulatedJob:
 
 @register_device(name="ethos-u-emulator", api="1.0")
 class Emulated(Npu):
-    """An Ethos-U55 or Ethos-U65 in numpy: exact, and slow."""
-
-    _arena: NDArray[np.uint8] | None = None
+    """An Ethos-U in numpy: exact, and slow."""
 
     def open(self, target: Target) -> None:
         super().open(target)
         if target.delegate:
             raise LoadFailed("a `delegate` would run in place of the emulator; set only one")
-        if self.accelerator and "u85" in self.accelerator:
-            raise LoadFailed(f"the emulator does not implement the {self.accelerator}")
 
-    def _bind(self, program: Program) -> Job:
-        if self._arena is None:
-            self._arena = np.zeros(program.arena_size, np.uint8)
-        job = EmulatedJob(program, self._arena)
-        job.run()  # decodes the weights, so that damage shows now and the first request is not slow
-        return job
+    def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
+        arena = np.zeros(programs[0].arena_size, np.uint8)
+        jobs = [EmulatedJob(program, arena) for program in programs]
+        for job in jobs:  # decodes the weights, so that damage shows now and no request is slow
+            job.run()
+        return jobs
 
 
 @register_device(name="ethos-u", api="1.0")
@@ -133,6 +155,7 @@ class Hardware(Npu):
     """An Ethos-U65 or Ethos-U85 behind the mainline Linux driver, or a vendor's delegate."""
 
     _driver: driver.Driver | None = None
+    _target: Target
 
     def absence(self) -> str | None:
         if driver.find():
@@ -144,6 +167,7 @@ class Hardware(Npu):
 
     def open(self, target: Target) -> None:
         super().open(target)
+        self._target = target
         if target.delegate:
             return
         Device.open(self, target)
@@ -154,7 +178,32 @@ class Hardware(Npu):
         if found.sram_size:  # Vela assumes 384 kB, whatever the board has
             self._vela.setdefault("arena_cache_size", found.sram_size)
 
-    def _bind(self, program: Program) -> Job:
+    def _compile(self, codegen: Codegen, graph: Graph, accelerator: str) -> Compilation:
+        """Operators whose commands the mainline driver would refuse go to the CPU."""
+        while True:
+            compilation = super()._compile(codegen, graph, accelerator)
+            ignored = tuple(self._vela.get("ignore_ops", ()))
+            kinds = set(_refused(graph, compilation) if self._driver else ()) - set(ignored)
+            if not kinds:
+                return compilation
+            self._vela["ignore_ops"] = (*ignored, *sorted(kinds))
+
+    def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
         if self._driver is None:
-            raise LoadFailed("with a `delegate`, the ethos-u operators must be left to LiteRT")
-        return driver.Job(self._driver, program)
+            arena, alone = np.zeros(programs[0].arena_size, np.uint8), len(programs) == 1
+            return [delegate.Job(each, arena, self._target, alone) for each in programs]
+        try:
+            sizes = driver.sizes_for(programs)
+        except Refused as error:
+            raise LoadFailed(f"{error}. Give the engine the model that it came from") from None
+        return [driver.Job(self._driver, each, sizes) for each in programs]
+
+
+def _refused(source: Graph, compilation: Compilation) -> Iterator[str]:
+    parts = programs(parse(compilation.model))
+    for program, origins in zip(parts, compilation.sources(), strict=False):
+        try:
+            needs(program.payload)
+        except Refused as error:
+            if error.offset in origins:
+                yield source.nodes[origins[error.offset]].operator

@@ -1,11 +1,11 @@
 """The mainline Linux driver, drivers/accel/ethosu. This code has not run on a board.
 
 The structures are those of the kernel's uapi/drm/ethosu_accel.h. The driver takes the bare command
-words once, and then with each job a buffer for every region that they use, and for no other.
+words once, and then with each job a buffer for every region that it sees them use, and for no
+other. Its versions differ in what they see, so every stream here ends by reading from each region.
 
 When the NPU faults or hangs, the driver resets it, and the wait ends as it does after a success.
-So every stream gets one more operation at its end, which copies the number of the run to a
-receipt. Both lie behind the arena.
+So the last operation copies the number of the run to a receipt. Both lie behind the arena.
 """
 
 import ctypes
@@ -14,6 +14,8 @@ import mmap
 import os
 import time
 import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from ctypes import Structure, c_int64, c_uint32, c_uint64
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -23,7 +25,8 @@ from numpy.typing import NDArray
 
 from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Program
 from inferd.plugins.ethosu.payload import Accelerator
-from inferd.plugins.ethosu.registers import bits, commands, encode
+from inferd.plugins.ethosu.regions import needs
+from inferd.plugins.ethosu.registers import commands, encode
 from inferd.sdk import InvalidInput, LoadFailed, PluginError
 
 NAME = "ethosu"
@@ -137,34 +140,28 @@ class Driver:
 
 
 class Job:
-    def __init__(self, driver: Driver, program: Program) -> None:
+    """`sizes` are those of `sizes_for`, so that the jobs of a model share their buffers."""
+
+    def __init__(self, driver: Driver, program: Program, sizes: Mapping[int, int]) -> None:
         self._driver, self._info = driver, JobInfo()
         try:
-            self._prepare(program)
+            self._prepare(program, sizes)
         except OSError as error:
             raise LoadFailed(f"{driver.node} refuses the model: {error}") from None
 
-    def _prepare(self, program: Program) -> None:
-        driver, handles = self._driver, self._info.region_bo_handles
-        end = program.arena_size + -program.arena_size % _RECEIPT
-        stream, used = _with_receipt(program.payload.stream, end), _regions(program.payload.stream)
-        if strange := used - {CONSTANTS, ARENA, FAST}:
-            raise LoadFailed(f"its commands use region {min(strange)}, which the model lacks")
-        handles[ARENA], memory = driver.buffer(ARENA, end + 2 * _RECEIPT)
+    def _prepare(self, program: Program, sizes: Mapping[int, int]) -> None:
+        driver, handles, end = self._driver, self._info.region_bo_handles, sizes[ARENA]
+        handles[ARENA], memory = driver.buffer(ARENA, end + 3 * _RECEIPT)
         self.arena = memory[: program.arena_size]
-        self._number, self._receipt = memory[end:].view(np.uint64).reshape(2, -1)
-        if CONSTANTS in used:
-            handles[CONSTANTS], memory = driver.buffer(
-                id(program.constants), len(program.constants)
-            )
-            memory[:] = program.constants
-        if FAST in used:
-            if not program.fast_size:
-                raise LoadFailed("its commands use the fast scratch, which the model lacks")
-            if program.fast_size <= driver.sram_size:
-                self._info.sram_size = program.fast_size
-            else:
-                handles[FAST], _ = driver.buffer(FAST, program.fast_size)
+        self._number, self._receipt, _ = memory[end:].view(np.uint64).reshape(3, -1)
+        if CONSTANTS in sizes:
+            handles[CONSTANTS], memory = driver.buffer(id(program.constants), sizes[CONSTANTS])
+            memory[: len(program.constants)] = program.constants
+        if sizes.get(FAST, 0) <= driver.sram_size:
+            self._info.sram_size = sizes.get(FAST, 0)
+        else:
+            handles[FAST], _ = driver.buffer(FAST, sizes[FAST])
+        stream = _with_receipt(program.payload.stream, end, sizes.keys() - {ARENA})
         words = ctypes.create_string_buffer(stream, len(stream))
         made = CmdstreamBoCreate(size=len(stream), data=ctypes.addressof(words))
         self._info.cmd_bo = driver.call(made).handle
@@ -181,26 +178,31 @@ class Job:
             raise PluginError("the NPU stopped before the end of the job; see the kernel's log")
 
 
-def _regions(stream: bytes) -> set[int]:
-    """Vela sets a region register only for an operation that uses it. Bit 8 stands for SHRAM."""
-    words = [each.parameter for each in commands(stream) if each.name.endswith("_REGION")]
-    return {bits(word, 0, 3) for word in words if not bits(word, 8)}
+def sizes_for(programs: Iterable[Program]) -> dict[int, int]:
+    """The bytes of each region that a model has: enough for its parts, and for the driver."""
+    sizes = Counter({ARENA: 1})
+    for each in programs:
+        own = {CONSTANTS: len(each.constants), ARENA: each.arena_size, FAST: each.fast_size}
+        asked = needs(each.payload)
+        if strange := [region for region in asked if not own.get(region)]:
+            raise LoadFailed(f"its commands use region {min(strange)}, which the model lacks")
+        sizes |= Counter(own) | asked
+    return {region: size + -size % _RECEIPT for region, size in sizes.items()}
 
 
-def _with_receipt(stream: bytes, address: int) -> bytes:
-    """These commands are the same on the Ethos-U65 and the Ethos-U85."""
+def _with_receipt(stream: bytes, address: int, regions: Iterable[int]) -> bytes:
+    """These commands are the same on the Ethos-U65 and the Ethos-U85. Nothing may follow STOP."""
     stop = next((each.offset for each in commands(stream) if each.name == "STOP"), None)
     if stop is None:
         raise InvalidInput("the command stream ends without STOP")
-    receipt = [
+    ending = [
         encode("KERNEL_WAIT"),
         encode("DMA_WAIT"),
-        encode("DMA0_SRC_REGION", ARENA),
-        encode("DMA0_SRC", address),
         encode("DMA0_DST_REGION", ARENA),
-        encode("DMA0_DST", address + _RECEIPT),
         encode("DMA0_LEN", _RECEIPT),
-        encode("DMA_START"),
-        encode("DMA_WAIT"),
     ]
-    return b"".join([stream[:stop], *receipt, stream[stop:]])
+    sources = [(region, 0, address + 2 * _RECEIPT) for region in sorted(regions)]
+    for region, source, destination in [*sources, (ARENA, address, address + _RECEIPT)]:
+        ending += [encode("DMA0_SRC_REGION", region), encode("DMA0_SRC", source)]
+        ending += [encode("DMA0_DST", destination), encode("DMA_START"), encode("DMA_WAIT")]
+    return b"".join([stream[:stop], *ending, stream[stop : stop + 4]])

@@ -1,4 +1,10 @@
-"""The custom operator `ethos-u`: copy the inputs into the arena, run, and copy the outputs out."""
+"""The custom operator `ethos-u`.
+
+Vela plans a model for one arena, in which every tensor stays from its first write to its last read.
+So what the NPU has written is left there, and only what comes from outside is copied in. A part's
+list of outputs is not to be trusted: several parts may fill a join that only the first one names.
+A result is therefore copied out again after the last part that precedes its reader.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,10 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.plugins.ethosu import tracing
-from inferd.plugins.ethosu.compiled import OPERATOR, Placed, Program
+from inferd.plugins.ethosu.compiled import OPERATOR, Placed, Program, place
 from inferd.plugins.ethosu.devices import EmulatedJob, Npu, loading
 from inferd.sdk import InvalidInput
-from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, Layers, Node, Target, register_layers
+from inferd.sdk.kinds import (
+    Empty,
+    Graph,
+    Kernel,
+    Layer,
+    Layers,
+    Node,
+    Target,
+    Tensor,
+    register_layers,
+)
 
 _REGIONS = 4  # the operator's inputs that come before its tensors
 
@@ -24,30 +40,42 @@ class EthosU(Layers):
     def load(self, node: Node, graph: Graph, target: Target) -> Kernel:
         assert isinstance(target.device, Npu)
         with loading():
-            return _Kernel(node, graph, target.device)
+            return Part(node, graph, target.device)
 
 
-class _Kernel(Kernel):
+class Part(Kernel):
     def __init__(self, node: Node, graph: Graph, device: Npu) -> None:
         self._node, self._device, self._program = node, device, Program.of(node)
         parts = [each for each in graph.nodes if each.operator == OPERATOR]
         self._stream = parts.index(node)
-        # Several parts may each write a piece of a join. A dump has it when the last is done.
-        later = {tensor for part in parts[self._stream + 1 :] for tensor in part.outputs}
-        placed = zip(node.outputs, self._program.outputs, strict=True)
-        self._finished = [place for tensor, place in placed if tensor not in later]
-        self._job = device.job(node, self._program)
-        # Variables are kept here between runs, because sessions share the arena.
+        finishers = _finishers(graph)
+        self._foreign = [each not in finishers for each in node.inputs[_REGIONS:]]
+        self._early = {tensor for tensor in node.outputs if finishers[tensor] is not node}
+        self._late = {
+            tensor: place(tensor, node)
+            for tensor, last in finishers.items()
+            if last is node and tensor not in node.outputs
+        }
+        self._finished = [place(t, node) for t, last in finishers.items() if last is node]
+        self._job = device.job(node, graph)
+        self.reset()
+
+    def reset(self) -> bool:
+        """Variables are kept here between runs, because sessions share the arena."""
         self._variables = {
-            tensor.spec: np.full(tensor.shape, tensor.spec.zero_point, tensor.spec.dtype)
+            tensor: np.full(tensor.shape, tensor.spec.zero_point, tensor.spec.dtype)
             for tensor in self._program.inputs
             if tensor.variable
         }
+        return True
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
-        program, arena = self._program, self._job.arena
-        for tensor, given in zip(program.inputs, inputs[_REGIONS:], strict=True):
-            value = self._variables[tensor.spec] if tensor.variable else given
+        program, arena, unfinished = self._program, self._job.arena, self._device.unfinished
+        taken = zip(program.inputs, inputs[_REGIONS:], self._foreign, strict=True)
+        for tensor, given, foreign in taken:
+            if not (foreign or tensor.variable):
+                continue
+            value = self._variables[tensor] if tensor.variable else given
             if value is None:
                 raise InvalidInput(f"nothing in the model writes {tensor.spec.name!r}")
             if value.shape != tensor.shape:
@@ -57,12 +85,16 @@ class _Kernel(Kernel):
                 )
             _view(tensor, arena)[...] = value
         self._job.run()
-        for tensor in program.inputs:
-            if tensor.variable:
-                self._variables[tensor.spec][...] = _view(tensor, arena)
+        for tensor, kept in self._variables.items():
+            kept[...] = _view(tensor, arena)
         results = [empty(tensor.shape, tensor.spec.dtype) for tensor in program.outputs]
-        for tensor, result in zip(program.outputs, results, strict=True):
+        for output, tensor, result in zip(self._node.outputs, program.outputs, results):  # noqa: B905
             result[...] = _view(tensor, arena)
+            if output in self._early:
+                unfinished[output] = result
+        for output, tensor in self._late.items():
+            if (earlier := unfinished.pop(output, None)) is not None:
+                earlier[...] = _view(tensor, arena)
         return results
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
@@ -73,6 +105,21 @@ class _Kernel(Kernel):
         given = [(tensor.spec, _view(tensor, job.earlier).copy()) for tensor in program.inputs]
         results = [(tensor.spec, _view(tensor, job.arena).copy()) for tensor in self._finished]
         return tracing.layers(job.replay, self._node, given, results, origin, self._stream)
+
+
+def _finishers(graph: Graph) -> dict[Tensor, Node]:
+    """For each tensor that the NPU writes, the part after which it is certain to be whole."""
+    finishers: dict[Tensor, Node] = {}
+    unread: set[Tensor | None] = set()
+    leaving = {t for node in graph.nodes if node.operator != OPERATOR for t in node.inputs}
+    leaving.update(graph.outputs)
+    for node in graph.nodes:
+        if node.operator == OPERATOR:
+            unread.update(leaving.intersection(node.outputs))
+            finishers |= dict.fromkeys([*node.outputs, *filter(None, unread)], node)
+        else:
+            unread.difference_update(node.inputs)
+    return finishers
 
 
 def _view(tensor: Placed, arena: NDArray[np.uint8]) -> NDArray[Any]:

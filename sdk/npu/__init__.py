@@ -18,6 +18,7 @@ from inferd.ipc.errors import InvalidInput
 from inferd.sdk.client import Client
 from inferd.sdk.npu._models import (
     ACCELERATORS,
+    UNCHECKED,
     Compilation,
     CpuOperator,
     Report,
@@ -59,6 +60,7 @@ from inferd.sdk.npu._operations import (
 __all__ = [
     "ACCELERATORS",
     "INTERNAL_REGION",
+    "UNCHECKED",
     "ByteAlignmentError",
     "ByteSizeError",
     "Call",

@@ -16,13 +16,16 @@ ACCELERATORS = (
     *(f"ethos-u85-{macs}" for macs in (128, 256, 512, 1024, 2048)),
 )
 
+#: What `Report.check` starts with if a build was not compared with the CPU.
+UNCHECKED = "not checked"
+
 # These go into the text of Vela's own configuration, where a line break would start a new key.
 _Section = Annotated[str, Meta(pattern=r"\A[\w.-]{1,128}\Z")]
 _Operator = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,64}\Z")]
 
 
 class VelaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """All but `strict` are options of the `vela` command, with the same defaults."""
+    """All but `strict` and `check` are options of the `vela` command, with the same defaults."""
 
     optimise: Literal["Performance", "Size"] = "Performance"
     arena_cache_size: Annotated[int, Meta(ge=0, le=2**40)] | None = None
@@ -33,6 +36,7 @@ class VelaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     cpu_tensor_alignment: Annotated[int, Meta(ge=16, le=2**16)] = 16
     ignore_ops: Annotated[tuple[_Operator, ...], Meta(max_length=256)] = ()  # left on the CPU
     strict: bool = False  # refuse a model that leaves any operator on the CPU
+    check: bool = True  # compare the result, on the emulator, with the CPU's reference kernels
 
     @classmethod
     def of(cls, given: "Mapping[str, Any] | VelaSettings") -> Self:
@@ -97,6 +101,7 @@ class Report(Struct, frozen=True):
     cycles: int
     seconds: float
     warnings: list[str]
+    check: str = UNCHECKED  # what came of comparing it with the CPU, or why that was not done
 
 
 class Table(Struct, frozen=True):

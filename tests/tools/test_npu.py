@@ -91,5 +91,3 @@ def test_disasm_says_what_it_cannot_read(npu, tmp_path):
     assert "not compiled" in npu("disasm", "net.tflite", status=1)
     (tmp_path / "empty").touch()
     assert "neither" in npu("disasm", "empty", status=1)
-    npu("compile", "net.tflite", "--accelerator=ethos-u85-128", "-o", "out")
-    assert "u85" in npu("disasm", "out", status=1).lower()

@@ -15,6 +15,7 @@ from inferd.sdk.npu import Codegen
 from tests.plugins.codegen.models import chain
 from tests.support import is_gone, wait_until, worker_pid
 
+VELA_ALONE = {"check": False}
 U55 = "ethos-u55-128"
 
 
@@ -55,7 +56,7 @@ def stopped_compiler(codegen, model):
 
     def compile_until_caught():
         while not enough.is_set():
-            done = codegen.compile(model, U55)
+            done = codegen.compile(model, U55, VELA_ALONE)
         return done
 
     with ThreadPoolExecutor(1) as pool:
@@ -85,9 +86,9 @@ def test_vela_is_stopped_at_the_deadline(service, tmp_path):
         codegen.npu_get_api_version()
         codegen.timeout = 0.03
         with pytest.raises(DeadlineExceeded):
-            codegen.compile(slow, U55)
+            codegen.compile(slow, U55, VELA_ALONE)
         codegen.timeout = 60
-        assert not codegen.compile(slow, U55).cached  # as it would be, had Vela gone on
+        assert not codegen.compile(slow, U55, VELA_ALONE).cached  # as it would be, had Vela gone on
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ import sys
 from inferd.sdk import Client, npu
 codegen, model = npu.Codegen(Client(sys.argv[1])), sys.stdin.buffer.read()
 while True:
-    codegen.compile(model, "ethos-u55-128")
+    codegen.compile(model, "ethos-u55-128", {"check": False})
 """
 
 

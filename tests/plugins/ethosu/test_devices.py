@@ -41,7 +41,6 @@ def test_a_service_compiles_on_first_use_and_only_then(small, compiled, tmp_path
     [
         ({}, "needs an `accelerator`"),
         ({"accelerator": "ethos-u65-265"}, "did you mean 'ethos-u65-256'"),
-        ({"accelerator": "ethos-u85-256"}, "does not implement the ethos-u85-256"),
         ({"accelerator": "ethos-u55-64", "vela": {"optimize": "Size"}}, "did you mean 'optimise'"),
         ({"accelerator": "ethos-u55-64", "vela": {"ignore_ops": ["CONV_2D"]}}, "nothing in this"),
     ],
@@ -58,11 +57,6 @@ def test_a_model_that_does_not_suit_is_refused(on_npu, compiled, tmp_path):
         on_npu(add_constant(tmp_path / "float.tflite"), "ethos-u65-256")
     with pytest.raises(LoadFailed, match="ethos-u"):
         on_npu(compiled, device="cpu")
-
-
-def test_a_model_for_the_u85_is_refused(on_npu, data):
-    with pytest.raises(LoadFailed, match="ethos-u85-256"):
-        on_npu(data / "golden/kws_cnn_small/u85/model_u85_256_vela.tflite")
 
 
 def test_a_free_batch_size_is_one(on_npu, data):

@@ -1,0 +1,52 @@
+"""Vela writes its models for TFLite Micro. This makes one mean the same when it is run in parts.
+
+Two things differ. There, all operators see the same resource variables, and here each part on the
+CPU would have its own. And there a result has the shape that the file gives it, while LiteRT works
+it out from the operator's inputs, whose shapes Vela may have changed.
+"""
+
+import math
+import struct
+
+from inferd.plugins.ethosu import variables
+from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
+from inferd.plugins.ethosu.editor import Editor
+from inferd.plugins.tflite.reader import NODES, contents
+from inferd.sdk import InvalidInput
+from inferd.sdk.kinds import Graph
+
+#: Operators that map each value by itself, so that the shape of their input does not matter.
+BY_ELEMENT = frozenset(
+    """ABS CAST CEIL COS DEQUANTIZE ELU EXP FLOOR GELU HARD_SWISH LEAKY_RELU LOG LOGICAL_NOT
+    LOGISTIC NEG QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT SQUARE
+    TANH""".split()  # noqa: SIM905
+)
+
+
+def adapted(graph: Graph, data: bytes | None = None) -> bytes | None:
+    """None if the model needs no change. `data` stands in for the graph's file."""
+    try:
+        editor = Editor(data or contents(graph.path), additions=4 * len(graph.nodes))
+        variables.replace(graph, editor)
+        _restore_shapes(graph, editor)
+        return editor.finish() if editor.changed else None
+    except (struct.error, ValueError, IndexError) as error:
+        raise InvalidInput(f"the model is damaged: {error}") from None
+
+
+def has_inner_parts(data: bytes | memoryview) -> bool:
+    """Whether the NPU has work inside a loop or a branch."""
+    editor = Editor(data, additions=0)
+    inner = (each for subgraph in editor.subgraphs[1:] for each in subgraph.tables(NODES))
+    return any(editor.names[each.number(0, "I")] == OPERATOR for each in inner)
+
+
+def _restore_shapes(graph: Graph, editor: Editor) -> None:
+    for node in graph.nodes:
+        if node.operator in BY_ELEMENT and (given := node.inputs[0]):
+            has, wanted = shape_of(given), shape_of(node.outputs[0])
+            if has != wanted and math.prod(has) == math.prod(wanted):
+                shaped = editor.add_tensor(editor.tensors[given.index], wanted)
+                inputs = [given.index, editor.add_integers(wanted)]
+                editor.insert(node.index, "RESHAPE", inputs, [shaped])
+                editor.rewire(node.index, [shaped])
