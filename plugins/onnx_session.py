@@ -32,12 +32,15 @@ def options_for(target: Target) -> Any:
         **target.session_options,
     }
     for name, value in settings.items():
-        if "." in name:
+        if "." not in name:
+            _set(options, name, value)
+            continue
+        try:
             options.add_session_config_entry(
                 name, str(int(value) if type(value) is bool else value)
             )
-        else:
-            _set(options, name, value)
+        except RuntimeError as error:
+            raise LoadFailed(f"session_options: {error}") from None
     return options
 
 

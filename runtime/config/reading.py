@@ -131,6 +131,10 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     engine.models = {key: str(folder / path) for key, path in engine.models.items()}
     if engine.delegate is not None and "/" in engine.delegate:  # a bare name is for the linker
         engine.delegate = str(folder / engine.delegate)
+    if engine.plugin == "model" and str(engine.model).lower().endswith(".tflite"):
+        for key in ("providers", "session_options"):
+            if getattr(engine, key):
+                raise ConfigError(f"{where}.{key}: it is for ONNX models; TFLite has `delegate`")
     if unused := set(engine.provider_options) - set(engine.providers):
         raise ConfigError(f"{where}.provider_options: {min(unused)!r} is not among its `providers`")
     if engine.exclusive and engine.workers > 1:

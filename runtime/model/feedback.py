@@ -1,6 +1,7 @@
 """State that the service carries: outputs that become inputs of the session's next request."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,9 +40,23 @@ class FedBack:
         self.plan.notes.extend(f"the output {a!r} is fed back to {b!r}" for a, b in pairs.items())
 
     def run(self, inputs: Sequence[Any], request: Request | None = None) -> list[NDArray[Any]]:
-        arrays, count = self._signature.check(inputs), len(self.inputs)
-        known = None if request is None else self._states.get(request.session)
-        state = known or self._zeros(arrays)
+        arrays = self._signature.check(inputs)
+        if request is not None and (state := self._states.get(request.session)):
+            return self._step(arrays, state, request)
+        *others, last = self._batch_sizes(arrays)
+        for size in others:
+            with suppress(InvalidInput):
+                return self._step(arrays, self._zeros(size), request)
+        return self._step(arrays, self._zeros(last), request)
+
+    def forget(self, session: PluginSession) -> None:
+        self._states.pop(session, None)
+        self._model.forget(session)
+
+    def _step(
+        self, arrays: Sequence[Any], state: list[NDArray[Any]], request: Request | None
+    ) -> list[NDArray[Any]]:
+        count = len(self.inputs)
         values = [*arrays[:count], *state]
         results = self._model.run([*map(values.__getitem__, self._order), *arrays[count:]], request)
         following = [results[at].copy() for at in self._sources]  # out of the client's memory
@@ -55,17 +70,15 @@ class FedBack:
             self._states[request.session] = following
         return [*map(results.__getitem__, self._shown)]
 
-    def forget(self, session: PluginSession) -> None:
-        self._states.pop(session, None)
-        self._model.forget(session)
+    def _batch_sizes(self, arrays: Sequence[Any]) -> list[int]:
+        """What a state's free dimension may be. Some models put time before the batch."""
+        free = any(None in (spec.shape or ()) for spec in self._specs)
+        first = getattr(arrays[0], "shape", ()) if free and arrays else ()
+        return [*dict.fromkeys([*first[:-1][:2], 1])]
 
-    def _zeros(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-        """A free dimension is the batch, which is the first of the first input."""
-        shape = self.inputs[0].shape if self.inputs else None
-        batched = shape and len(shape) > 1 and arrays[0] is not None
-        rows = len(arrays[0]) if batched else 1
+    def _zeros(self, size: int) -> list[NDArray[Any]]:
         return [
-            np.full([rows if n is None else n for n in s.shape or ()], s.zero_point, s.dtype)
+            np.full([size if n is None else n for n in s.shape or ()], s.zero_point, s.dtype)
             for s in self._specs
         ]
 

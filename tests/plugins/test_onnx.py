@@ -5,7 +5,6 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from onnx import parser
 
 from inferd.plugins import onnx_file
 from inferd.plugins.onnx import Onnx
@@ -13,6 +12,7 @@ from inferd.runtime.sealed import path_of
 from inferd.runtime.worker.loading import take_model
 from inferd.sdk import Client, InvalidInput, LimitExceeded, LoadFailed, Service, TensorSpec
 from tests.support import wait_until, worker_pid
+from tests.support.onnx import build
 from tests.support.opening import opened
 
 A, B = np.array([[5, 7]], "float32"), np.array([[1, 2]], "float32")
@@ -24,10 +24,6 @@ MIXED = """mixed (string[N] text, int64 at) => (string word, int64 same) {
     word = Gather(text, at)
     same = Identity(at)
 }"""
-
-
-def build(text):
-    return parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
 
 
 def save_split(path, weights):

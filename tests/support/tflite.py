@@ -51,6 +51,16 @@ class Graph:
         self.graph.operators.append(operator)
         return operator
 
+    def sign(self, key, subgraph, inputs, outputs):
+        """`inputs` and `outputs` have the tensors by name."""
+        signature = schema.SignatureDefT()
+        signature.signatureKey, signature.subgraphIndex = key, subgraph
+        signature.inputs, signature.outputs = (
+            [schema.TensorMapT(name, index) for name, index in side.items()]
+            for side in (inputs, outputs)
+        )
+        self.model.signatureDefs = [*(self.model.signatureDefs or ()), signature]
+
     def save(self, path, inputs, outputs):
         self.graph.inputs, self.graph.outputs = inputs, outputs
         builder = flatbuffers.Builder()

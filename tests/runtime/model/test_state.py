@@ -106,6 +106,15 @@ def test_fed_back_state_survives_a_bad_request_and_not_a_crash(client):
         assert session.infer(ONE) == 1
 
 
+def test_a_state_finds_its_batch_behind_the_time_axis(tmp_path):
+    text = """g (float[T, N, 1] x, float[1, N, 1] h) => (float[T, 1, N, 1] y, float[1, N, 1] next) {
+        one = Constant<value = float[1, 1, 1] {1}>()
+        y, next = RNN<hidden_size = 1, activations = ["Relu"]>(x, one, one, , , h)
+    }"""
+    model = opened(onnx.save(tmp_path / "m.onnx", text), feedback={"next": "h"})
+    assert model.run([np.ones((3, 2, 1), "float32")])[0].ravel().tolist() == [1, 1, 2, 2, 3, 3]
+
+
 def test_quantised_state_starts_at_its_zero_point(tmp_path):
     path = carried_sum(tmp_path / "m.tflite", "int8", scale=1, zero_point=-100)
     assert opened(path, feedback={"after": "before"}).run([np.int8([[-95]])]) == [-95]
@@ -152,6 +161,14 @@ def test_only_a_layer_over_a_whole_sequence_starts_afresh(tmp_path, shape, time_
     assert model.stateful == kept == (first != second).any()
     assert first.flat[0] == 1
     assert model.plan.notes[0].startswith(f'state = "{"keep" if kept else "reset"}"')
+
+
+def test_variables_outlive_the_return_of_memory(tmp_path):
+    model = opened(sequence_sum(tmp_path / "m.tflite", [1, None, 1]), state="keep")
+    request = Request(1, 0, None, PluginSession(1, 0, 0), None)
+    assert model.run([np.ones((1, 3, 1), "float32")], request)[0].flat[-1] == 3
+    model.trim()
+    assert model.run([np.ones((1, 2, 1), "float32")], request)[0].flat[-1] == 5
 
 
 def test_resource_variables_can_start_afresh_in_each_request(tmp_path):

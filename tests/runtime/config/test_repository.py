@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+from inferd.runtime.config.reading import ConfigSource, load
+from inferd.sdk import ConfigError
+
+
+def engines(root, files, inside=""):
+    for name in files.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    found = load(ConfigSource.of(None, {}, [str(root / inside)])).engines
+    return {name: str(Path(e.model).relative_to(root)) for name, e in found.items() if e.model}
+
+
+def test_a_repository_gives_the_highest_version_of_each_model(tmp_path):
+    files = """relu/9/model.onnx relu/10/model.onnx relu/config.pbtxt relu/old/model.onnx
+        v1.2/1/any.tflite big/1/model.onnx/model.onnx loose.ort notes/read.me .git/1/model.onnx
+        both/1/model.onnx both/1/extra.onnx"""
+    assert engines(tmp_path, files) == {
+        "relu": "relu/10/model.onnx",
+        "v1.2": "v1.2/1/any.tflite",
+        "big": "big/1/model.onnx/model.onnx",
+        "both": "both/1/model.onnx",
+        "loose": "loose.ort",
+    }
+    assert engines(tmp_path, "", "relu") == {"relu": "relu/10/model.onnx"}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("a/1/model.onnx a/2/model.plan", "holds no .* none as NAME/VERSION/FILE"),
+        ("a/1/model.onnx a/1/model.tflite", "would both be the engine 'a'"),
+    ],
+)
+def test_no_other_model_stands_in_for_the_one_that_is_meant(tmp_path, files, message):
+    with pytest.raises(ConfigError, match=message):
+        engines(tmp_path, files)
+
+
+def test_the_paths_of_named_models_start_at_the_configuration(tmp_path):
+    (tmp_path / "c.toml").write_text('engines.a = { plugin = "p", models = { b = "m/b.onnx" } }')
+    config = load(ConfigSource.of(str(tmp_path / "c.toml"), {}, []))
+    assert config.engines["a"].models == {"b": str(tmp_path / "m/b.onnx")}
