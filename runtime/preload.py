@@ -13,13 +13,12 @@ from inferd.runtime.config.settings import EngineConfig
 
 _WORKER = ("inferd.runtime.worker.__main__", "inferd.runtime.worker.loading", "importlib.metadata")
 _ZEROMQ = ("inferd.runtime.worker.routing",)
-_MODEL = ("inferd.runtime.model.opening", "inferd.plugins.model", "inferd.plugins.cpu", "hashlib")
-_ONNX = ("inferd.plugins.onnx", "onnxruntime")
-_RUNTIMES = {
-    ".tflite": ("inferd.plugins.tflite.litert", "ai_edge_litert.interpreter"),
-    ".onnx": _ONNX,
-    ".ort": _ONNX,
-}
+_MODEL = (
+    "hashlib",
+    "inferd.runtime.model.opening",
+    *(f"inferd.plugins.{name}" for name in ("model", "cpu", "onnx", "tflite.litert")),
+)
+_RUNTIMES = {".tflite": "ai_edge_litert.interpreter", ".onnx": "onnxruntime", ".ort": "onnxruntime"}
 
 
 def modules_for(engine: EngineConfig) -> tuple[str, ...]:
@@ -29,8 +28,8 @@ def modules_for(engine: EngineConfig) -> tuple[str, ...]:
     files = [file for file in (engine.model, *engine.models.values()) if file]
     modules = [*_WORKER, *(_ZEROMQ if "zmq" in engine.channels else ())]
     for file in files:
-        modules += (*_MODEL, *_RUNTIMES.get(Path(file).suffix.lower(), ()))
-    return tuple(dict.fromkeys(modules))
+        modules += (*_MODEL, _RUNTIMES.get(Path(file).suffix.lower(), ""))
+    return tuple(dict.fromkeys(filter(None, modules)))
 
 
 def set_environment(threads: int) -> None:
