@@ -14,13 +14,12 @@ from typing import NamedTuple
 
 from inferd.ipc.errors import LoadFailed
 
-__all__ = ["MAX_LABELS_FILE", "embedded_labels", "is_background", "parse_labels", "read_labels"]
+__all__ = ["MAX_LABELS_FILE", "embedded_labels", "parse_labels", "read_labels"]
 
 MAX_LABELS_FILE = 2**22
 
 # What a file may list before the classes of a model that has no score for it.
 _NO_CLASS = ("background", "???", "unlabeled", "unlabelled")
-_BACKGROUND = (*_NO_CLASS, "backgroundnoise", "silence", "unknown")
 
 _NUMBER = r"""["']?(?P<number>[0-9]{1,9})["']?"""
 _NUMBER_FIRST = re.compile(
@@ -35,11 +34,6 @@ class _Entry(NamedTuple):
     line: int
     number: int
     name: str
-
-
-def is_background(label: str) -> bool:
-    """Whether it names no thing or word, as `_silence_` and `Background Noise` do."""
-    return _word(label) in _BACKGROUND
 
 
 def read_labels(path: Path, classes: int | None, name: object = None) -> list[str]:
@@ -155,7 +149,7 @@ def _table(lines: Sequence[str]) -> list[_Entry]:
         names = [header.index(each) for each in _NAME_COLUMNS if each in header]
         if not numbers or not names:
             continue
-        entries = []
+        entries: list[_Entry] = []
         for at, line in enumerate(lines[first + 1 :], first + 2):
             try:
                 if row := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)):
@@ -184,7 +178,7 @@ def _json(text: str) -> object:
 
 def _pairs(table: dict[str, object]) -> list[_Entry]:
     """From numbers to labels, or the other way round. Keras has [identifier, label] for a label."""
-    entries = []
+    entries: list[_Entry] = []
     for key, value in table.items():
         number, name = (str(value), key) if isinstance(value, int) else (key, value)
         name = name[-1] if isinstance(name, list) and name else name

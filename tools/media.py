@@ -1,41 +1,76 @@
 """Audio and image files in `inferd run`: each goes through the SDK of its engine's plugin."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from inferd.runtime.loader.registry import Registry
 from inferd.runtime.log import printable
-from inferd.sdk import Client, InvalidInput, kws, vision
+from inferd.sdk import Client, InferdError, InvalidInput, kws, vision
+from inferd.sdk.kinds import Framework
+from inferd.tools.drawing import draw
 from inferd.tools.inputs import is_npy, plugin_for, read_npy, read_raw
 
-PLUGINS = (kws.PLUGIN, vision.PLUGIN)
+PLUGINS = (kws.PLUGIN, vision.PLUGIN, vision.DETECTION_PLUGIN)
 
 Channel = Literal["zmq", "lane"]
 Result = dict[str, Any]
 
 
+def plugin_of(model: Path, inputs: Sequence[str], options: Mapping[str, Any]) -> str | None:
+    """The plugin that a model file needs for these inputs, if they are audio or images."""
+    plugin = next(filter(None, map(plugin_for, map(Path, inputs))), None)
+    if plugin == vision.PLUGIN and ("head" in options or _gives_boxes(model)):
+        return vision.DETECTION_PLUGIN
+    return plugin
+
+
+def _gives_boxes(model: Path) -> bool:
+    """A classifier has a row of scores, and a detector a table."""
+    with suppress(InferdError, OSError, ValueError, LookupError):  # which the engine will report
+        metadata = Registry().find(Framework, model.suffix.lower()[1:]).metadata(model)
+        shapes = metadata.output_shapes
+        tables = [shape for shape in shapes if len(shape) == 3 and 1 not in shape[1:]]
+        return metadata.task == "detect" or bool(tables)
+    return False
+
+
 def run(
-    client: Client, engine: str, plugin: str, inputs: Sequence[str], channel: Channel, top_k: int
+    client: Client,
+    engine: str,
+    plugin: str,
+    inputs: Sequence[str],
+    channel: Channel,
+    top_k: int | None,
+    drawing: Path | None = None,
 ) -> Iterator[Result]:
     """One result for each file, as soon as it is there."""
     if not inputs:
         raise InvalidInput(f"engine {engine!r} runs {plugin}, and needs at least one file")
     paths = list(map(Path, inputs))
     for path in paths:
-        if (wanted := plugin_for(path)) not in (None, plugin):
+        wanted = plugin_for(path)
+        if wanted and (wanted == kws.PLUGIN) != (plugin == kws.PLUGIN):
             raise InvalidInput(f"{path} is for {wanted}, and engine {engine!r} runs {plugin}")
     if plugin == kws.PLUGIN:
         return _listen(client, engine, paths, channel)
-    return _look(client, engine, paths, channel, top_k)
+    if plugin == vision.PLUGIN:
+        return _look(client, engine, paths, channel, top_k or 5)
+    return _search(client, engine, paths, channel, top_k, drawing)
 
 
 def as_text(result: Result) -> str:
-    if "detections" in result:
+    if "range" not in result:
         lines = [f"{result['input']}:" + ("" if result["detections"] else " no keyword")]
         lines += ["{time:7.2f} s  {score:.3f}  {label}".format(**d) for d in result["detections"]]
-    else:
-        lines = ["{}, with pixels from {:g} to {:g}:".format(result["input"], *result["range"])]
-        lines += ["{score:8.3f}  {label}".format(**each) for each in result["predictions"]]
+        return "\n".join(map(printable, lines))
+    lines = ["{}, with pixels from {:g} to {:g}:".format(result["input"], *result["range"])]
+    for each in result.get("predictions") or result["detections"]:
+        box = "  ({:.0f}, {:.0f}, {:.0f}, {:.0f})".format(*each["box"]) if "box" in each else ""
+        lines.append("{score:8.3f}  {label}".format(**each) + box)
+    if len(lines) == 1:
+        lines[0] += " nothing found"
     return "\n".join(map(printable, lines))
 
 
@@ -62,6 +97,24 @@ def _look(
             best = classifier.classify(read_npy(path) if is_npy(path) else path, top_k)
             predictions = [each._asdict() for each in best]
             yield {"input": _name(path), "range": classifier.range, "predictions": predictions}
+
+
+def _search(
+    client: Client,
+    engine: str,
+    paths: list[Path],
+    channel: Channel,
+    limit: int | None,
+    drawing: Path | None,
+) -> Iterator[Result]:
+    with vision.ObjectDetector(engine, client=client, channel=channel) as detector:
+        for path in paths:
+            image = read_npy(path) if is_npy(path) else path
+            found = detector.detect(image, max_results=limit)
+            if drawing:
+                draw(vision.to_frame(image), found, drawing)
+            detections = [each._asdict() for each in found]
+            yield {"input": _name(path), "range": detector.range, "detections": detections}
 
 
 def _name(path: Path) -> str:

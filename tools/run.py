@@ -10,9 +10,10 @@ import click
 import numpy as np
 
 from inferd.runtime.log import printable
-from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode
+from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode, vision
 from inferd.tools import media, options
-from inferd.tools.inputs import plugin_for, read_request
+from inferd.tools.inputs import read_request
+from inferd.tools.output import whole
 from inferd.tools.target import connect, is_model
 
 
@@ -25,7 +26,16 @@ from inferd.tools.target import connect, is_model
     type=click.Path(path_type=Path),
     help="Save arrays to this .npz, as arr_0, arr_1 and so on.",
 )
-@click.option("--top-k", type=click.IntRange(1), default=5, show_default=True, help="Per image.")
+@click.option(
+    "--top-k",
+    type=click.IntRange(1),
+    help="The most results for an image [default: 5 labels, or every box].",
+)
+@click.option(
+    "--draw",
+    type=click.Path(path_type=Path),
+    help="Save the image with a detector's boxes to this file, such as boxes.jpg.",
+)
 @click.option("--device", help="Where a model file runs [default: cpu].")
 @click.option("--accelerator", help="The Ethos-U configuration, such as ethos-u65-256.")
 @click.option(
@@ -50,7 +60,8 @@ def command(
     target: str,
     inputs: tuple[str, ...],
     output: Path | None,
-    top_k: int,
+    top_k: int | None,
+    draw: Path | None,
     device: str | None,
     accelerator: str | None,
     assignments: tuple[str, ...],
@@ -60,29 +71,36 @@ def command(
     folder: str | None,
     as_json: bool,
 ) -> None:
-    """Run one inference, or find the labels of audio and image files.
+    """Run one inference, or find what is in audio and image files.
 
     A model file, or an engine of --config, gets a private service. Any other name is an engine of
     the running service. An INPUT is a .npy file or raw bytes; NAME=FILE gives it by name. Audio
-    goes through keyword spotting and images through classification, one file after another.
+    goes through keyword spotting and images through classification or detection, one file after
+    another.
     """
     given = {"device": device, "accelerator": accelerator, "options": _options(assignments)}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value}
     if is_model(target) and not config:
-        if plugin := next(filter(None, map(plugin_for, map(Path, inputs))), None):
+        if plugin := media.plugin_of(Path(target), inputs, settings.get("options", {})):
             settings["plugin"] = plugin
     elif settings:
         raise click.UsageError(
             "--device, --accelerator and --set are for a model file without --config; "
             "an engine has its settings in its configuration"
         )
+    if draw and (len(inputs) != 1 or draw.resolve() == Path(inputs[0]).resolve()):
+        raise click.UsageError("--draw takes one image, and saves to another file")
     with connect(target, config, folder, settings) as (client, engine):
         client.timeout = timeout
         with client.prepare(engine, channel=channel) as session:
-            if (plugin := session.info.plugin) in media.PLUGINS:
+            plugin = session.info.plugin
+            if draw and plugin != vision.DETECTION_PLUGIN:
+                raise click.UsageError(f"{plugin} gives no boxes for --draw")
+            if plugin in media.PLUGINS:
                 if output is not None:
                     raise click.UsageError(f"{plugin} gives no arrays for --output; use --json")
-                _label(engine, media.run(client, engine, plugin, inputs, channel, top_k), as_json)
+                found = media.run(client, engine, plugin, inputs, channel, top_k, draw)
+                _label(engine, found, as_json)
                 return
             results = _infer(session, inputs)
     if output is not None:
@@ -143,11 +161,8 @@ def _save(path: Path, results: list[tuple[TensorSpec, Any]]) -> None:
     for spec, value in results:
         if not isinstance(value, np.ndarray | np.generic | int | float | str):
             raise InvalidInput(f"{spec.name} is a {type(value).__name__}, not an array; use --json")
-    try:
-        with path.open("wb") as file:
-            np.savez(file, *[value for _, value in results])
-    except OSError as error:
-        raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
+    with whole(path) as file:
+        np.savez(file, *[value for _, value in results])
 
 
 def _plain(value: Any) -> Any:

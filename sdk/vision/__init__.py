@@ -1,61 +1,52 @@
-"""Image classification: give a picture, and get the likeliest labels.
+"""Give a picture, and get the likeliest labels, or the things in it with their boxes.
 
-This is the SDK of a synchronous, stateless plugin. Files are decoded here, so the service only
-ever sees raw pixels, and a frame that is in shared memory gets there without a copy.
+These are the SDKs of synchronous, stateless plugins. Files are decoded here, so the service only
+ever sees raw pixels, and a frame that is in shared memory gets there without a copy. Plugin authors
+add `inferd.sdk.vision.steps`.
 """
 
-import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.ipc.datainfo import Data
-from inferd.sdk import Client, DataInfo, InvalidInput, ServiceDeadEvent, decode
-from inferd.sdk.vision._images import MAX_PIXELS, from_array, from_pillow, read_image
+from inferd.sdk import Client, InvalidInput, ServiceDeadEvent, decode
+from inferd.sdk.vision._frames import Box, Format, Frame, Matrix
+from inferd.sdk.vision._images import MAX_PIXELS, from_array, from_pillow, is_picture, read_image
+from inferd.sdk.vision._results import Detection, Prediction
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["MAX_PIXELS", "PLUGIN", "Format", "Frame", "ImageClassifier", "Matrix", "Prediction"]
+__all__ = [
+    "DETECTION_PLUGIN",
+    "MAX_PIXELS",
+    "PLUGIN",
+    "Box",
+    "Detection",
+    "Format",
+    "Frame",
+    "ImageClassifier",
+    "Matrix",
+    "ObjectDetector",
+    "Prediction",
+    "is_picture",
+    "to_frame",
+]
 
 PLUGIN = "image-classification"
+DETECTION_PLUGIN = "object-detection"
 
-Format = Literal["rgb", "bgr", "grey", "nv12"]
-Matrix = Literal["bt601", "bt709"]
-
-
-@dataclass(frozen=True)
-class Frame:
-    """Raw pixels of 8 bits, as a camera gives them. The keywords are for NV12."""
-
-    data: Data
-    format: Format
-    width: int
-    height: int
-    stride: int | None = None  # bytes from one row to the next; by default there is no padding
-    _: KW_ONLY
-    uv_offset: int | None = None  # where the plane of colours starts; by default stride * height
-    matrix: Matrix = "bt601"
-    full_range: bool = False  # black and white are 0 and 255, and not 16 and 235
+#: An array is uint8 or uint16, with rows first and then grey or RGB, and perhaps alpha.
+Picture: TypeAlias = "str | os.PathLike[str] | NDArray[Any] | Image | Frame"
 
 
-class Prediction(NamedTuple):
-    label: str
-    score: float
-    class_id: int  # the place of the score in the model's output
-
-
-class ImageClassifier:
-    """Safe across threads, and works again after any death.
-
-    Without `client`, it has one of its own to the installed service.
-    """
+class _ImageEngine:
+    _PLUGIN: ClassVar[str]
 
     def __init__(
         self,
@@ -70,8 +61,8 @@ class ImageClassifier:
             self._session = session = stack.enter_context(
                 client.prepare(engine, channel=channel, on_service_dead=on_service_dead)
             )
-            if session.info.plugin != PLUGIN:
-                raise InvalidInput(f"engine {engine!r} runs {session.info.plugin}, not {PLUGIN}")
+            if (plugin := session.info.plugin) != self._PLUGIN:
+                raise InvalidInput(f"engine {engine!r} runs {plugin}, not {self._PLUGIN}")
             self._resources = stack.pop_all()
 
     @property
@@ -86,22 +77,6 @@ class ImageClassifier:
         _, _, black, white = decode(self._session.prepared)
         return black, white
 
-    def classify(
-        self,
-        image: "str | os.PathLike[str] | NDArray[Any] | Image | Frame",
-        top_k: int = 5,
-        timeout: float | None = None,
-    ) -> list[Prediction]:
-        """The `top_k` labels with the highest scores, the best first.
-
-        An array is uint8 or uint16, with rows first and then grey or RGB, and perhaps alpha.
-        """
-        frame = image if isinstance(image, Frame) else self._frame(image)
-        form = {name: _plain(each) for name, each in vars(frame).items() if name != "data"}
-        form["top_k"] = _plain(top_k)
-        values = self._session.infer(_buffer(frame.data), form, timeout=timeout)
-        return list(map(Prediction, values[::3], values[1::3], values[2::3]))
-
     def close(self) -> None:
         self._resources.close()
 
@@ -111,31 +86,72 @@ class ImageClassifier:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _frame(self, image: object) -> Frame:
+    def _frame(self, image: Picture) -> tuple[Frame, tuple[int, int]]:
+        """And the image's own width and height, which a large JPEG's frame falls short of."""
         if isinstance(image, str | os.PathLike):
-            pixels = read_image(Path(image), 4 * max(self.size))
-        elif isinstance(image, np.ndarray):
-            pixels = from_array(image)
-        elif hasattr(image, "getexif"):  # a caller with frames only does not load Pillow
-            pixels = from_pillow(image)
-        else:
-            raise InvalidInput(
-                "an image is a path, an array, a Pillow image or a Frame, "
-                f"not {type(image).__name__}"
-            )
-        height, width, channels = pixels.shape
-        return Frame(pixels, "grey" if channels == 1 else "rgb", width, height)
+            pixels, size = read_image(Path(image), 4 * max(self.size))
+            return to_frame(pixels), size
+        frame = to_frame(image)
+        return frame, (frame.width, frame.height)
 
 
-def _buffer(data: Data) -> DataInfo | NDArray[Any]:
-    """Bytes go as an array, which the plugin reads in place."""
-    if isinstance(data, DataInfo | np.ndarray):
-        return data
-    try:
-        return np.asarray(memoryview(data))
-    except TypeError:
-        raise InvalidInput(f"a frame's data is a buffer, not {type(data).__name__}") from None
+class ImageClassifier(_ImageEngine):
+    """Safe across threads, and works again after any death.
+
+    Without `client`, it has one of its own to the installed service.
+    """
+
+    _PLUGIN = PLUGIN
+
+    def classify(
+        self, image: Picture, top_k: int = 5, timeout: float | None = None
+    ) -> list[Prediction]:
+        """The `top_k` labels with the highest scores, the best first."""
+        values = self._session.infer(*self._frame(image)[0].values(top_k=top_k), timeout=timeout)
+        return list(map(Prediction, values[::3], values[1::3], values[2::3]))
 
 
-def _plain(value: object) -> object:
-    return operator.index(value) if isinstance(value, np.integer) else value
+class ObjectDetector(_ImageEngine):
+    """Safe across threads, and works again after any death.
+
+    Without `client`, it has one of its own to the installed service.
+    """
+
+    _PLUGIN = DETECTION_PLUGIN
+
+    def detect(
+        self,
+        image: Picture,
+        timeout: float | None = None,
+        *,
+        threshold: float | None = None,
+        classes: Sequence[str | int] | None = None,
+        max_results: int | None = None,
+    ) -> list[Detection]:
+        """The best first. The keywords replace the engine's options of the same names."""
+        frame, (width, height) = self._frame(image)
+        values = frame.values(threshold=threshold, classes=classes, max_results=max_results)
+        rows = self._session.infer(*values, timeout=timeout)
+        x, y = width / frame.width, height / frame.height
+        return [
+            Detection(label, score, class_id, (left * x, top * y, right * x, bottom * y))
+            for label, score, class_id, (left, top, right, bottom) in rows
+        ]
+
+
+def to_frame(image: Picture) -> Frame:
+    """The pixels that a viewer shows, as grey or RGB. A frame stays as it is."""
+    if isinstance(image, Frame):
+        return image
+    if isinstance(image, str | os.PathLike):
+        pixels, _ = read_image(Path(image))
+    elif isinstance(image, np.ndarray):
+        pixels = from_array(image)
+    elif hasattr(image, "getexif"):  # a caller with frames only does not load Pillow
+        pixels = from_pillow(image)
+    else:
+        raise InvalidInput(
+            f"an image is a path, an array, a Pillow image or a Frame, not {type(image).__name__}"
+        )
+    height, width, channels = pixels.shape
+    return Frame(pixels, "grey" if channels == 1 else "rgb", width, height)

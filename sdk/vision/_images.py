@@ -13,8 +13,14 @@ from inferd.sdk._extras import require
 
 MAX_PIXELS = 2**26
 
-# Pillow knows many more, and for some of them it starts other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# Of what Pillow opens: those for which it starts other programs, and those that it cannot decode.
+_REFUSED = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
+# Their first bytes are unmistakable. Raw tensors could pass for several of the others.
+_SIGNED = ("JPEG", "PNG", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "BMP", "QOI")
+_SUFFIXES = ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif .heic .heif .jxl"
+
+_BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLE_FORMAT = 258, 262, 274, 339  # tags of TIFF and EXIF
+_WHITE_IS_ZERO, _SIGNED_SAMPLES = 0, 2
 
 Pixels = NDArray[np.uint8]
 
@@ -24,20 +30,48 @@ def check_size(what: object, width: int, height: int) -> None:
         raise LimitExceeded(f"{what} has {width} x {height} pixels, past the limit of {MAX_PIXELS}")
 
 
-def read_image(path: Path, least: int) -> Pixels:
-    """A JPEG is decoded at a fraction of its size, if that leaves `least` pixels to a side."""
+def is_picture(path: Path) -> bool:
+    """By a usual suffix, or by what Pillow finds in it. A .bin or .raw file is never one."""
+    suffix = path.suffix.lower()
+    if suffix in _SUFFIXES.split():
+        return True
+    if suffix in (".npy", ".bin", ".raw", ".pcm") or not path.is_file():
+        return False
+    with suppress(Exception):  # no Pillow, or any error of any decoder
+        pillow = require("PIL.Image", "vision")
+        named = pillow.registered_extensions().get(suffix)
+        formats = [each for each in _formats(pillow) if each in (*_SIGNED, named)]
+        with pillow.open(path, formats=formats):
+            return True
+    return False
+
+
+def _formats(pillow: Any) -> list[str]:
+    pillow.init()
+    return [each for each in pillow.ID if each not in _REFUSED]
+
+
+def read_image(path: Path, least: int | None = None) -> tuple[Pixels, tuple[int, int]]:
+    """The pixels, and the width and height of the upright picture.
+
+    A JPEG is decoded at a fraction of that, if it leaves `least` pixels to a side.
+    """
     pillow = require("PIL.Image", "vision")
     try:
-        with path.open("rb") as file, pillow.open(file, formats=_FORMATS) as image:
-            check_size(path, *image.size)
-            image.draft(None, (least, least))
-            return from_pillow(image)
+        with path.open("rb") as file, pillow.open(file, formats=_formats(pillow)) as image:
+            check_size(path, *(size := image.size))
+            if least:
+                image.draft(None, (least, least))
+            whole, pixels = image.size == size, from_pillow(image)
+            if whole:
+                return pixels, (pixels.shape[1], pixels.shape[0])
+            return pixels, size[::-1] if _orientation(image) > 4 else size
     except LimitExceeded:
         raise
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise LimitExceeded(f"{path} has more pixels than the limit of {MAX_PIXELS}") from None
     except pillow.UnidentifiedImageError:
-        raise InvalidInput(f"{path} is in none of the formats {', '.join(_FORMATS)}") from None
+        raise InvalidInput(f"{path} is no picture in a format that inferd reads") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         if isinstance(error, OSError) and error.strerror:
             raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
@@ -46,19 +80,51 @@ def read_image(path: Path, least: int) -> Pixels:
 
 def from_pillow(image: Any) -> Pixels:
     """As a viewer shows it: upright, in sRGB, and on white."""
+    pillow = require("PIL.Image", "vision")
+    check_size("the image", *image.size)
+    image.load()  # which turns a TIFF upright, and takes the tag away
+    orientation, info = _orientation(image), image.info
+    tags = getattr(image, "tag_v2", {})
+    if _SIGNED_SAMPLES in tags.get(_SAMPLE_FORMAT, ()):
+        raise InvalidInput("its samples are signed and have no agreed black; save it unsigned")
     # Pillow gives a PGM of 16 bits the same mode as 32-bit integers, which have no agreed white.
-    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
-    if image.mode in ("I", "F") and not deep:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+        image = pillow.fromarray(_deep_grey(np.asarray(image), tags, info.get("transparency")))
+    elif image.mode in ("I", "F"):
         raise InvalidInput("its samples have 32 bits and no agreed white; save it with 8 or 16")
-    image = require("PIL.ImageOps", "vision").exif_transpose(image)
-    profile = image.info.get("icc_profile")
-    if deep:  # which `convert` would clip, and not scale
-        image = require("PIL.Image", "vision").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("La", "RGBa"):  # with colours that have been multiplied by alpha
+        image = image.convert(image.mode.upper())
+    alpha = None
+    if image.has_transparency_data:
+        alpha = (image := image.convert("LA" if image.mode == "LA" else "RGBA")).getchannel("A")
     mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
-    if not image.has_transparency_data:
-        return from_array(_srgb(image, mode, profile))
-    image = image.convert("RGBA")
-    return from_array(np.dstack([_srgb(image, mode, profile), image.getchannel("A")]))
+    pixels = _srgb(image, mode, info.get("icc_profile"))
+    # A PNG's own gamma gives way to a profile. One near 1 / 2.2 stands for sRGB.
+    gamma = 2.2 * info.get("gamma", 0) if info.keys().isdisjoint(("icc_profile", "srgb")) else 0
+    if gamma and abs(gamma - 1) > 0.05:
+        pixels = np.rint(255 * np.linspace(0, 1, 256) ** (1 / gamma)).astype(np.uint8)[pixels]
+    pixels = from_array(pixels if alpha is None else np.dstack([pixels, alpha]))
+    mirrored = pixels[:, ::-1] if orientation in (2, 4, 5, 7) else pixels
+    return np.rot90(mirrored, (0, 0, 2, 2, 1, 3, 3, 1)[orientation - 1])
+
+
+def _orientation(image: Any) -> int:
+    """From 1 to 8. No other tag is read, so none can be in the way."""
+    with suppress(Exception):  # a viewer shows a picture with broken EXIF as it is stored
+        if (value := image.getexif().get(_ORIENTATION)) in range(1, 9):
+            return int(value)
+    return 1
+
+
+def _deep_grey(samples: NDArray[Any], tags: Any, transparent: int | None) -> Pixels:
+    """Pillow leaves these as they are stored, and its `convert` would clip them."""
+    (bits, *_) = tags.get(_BITS, (16,))
+    grey: Pixels = (samples >> (bits - 8)).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        grey = ~grey
+    if transparent is not None:
+        grey[samples == transparent] = 255
+    return grey
 
 
 def _srgb(image: Any, mode: str, profile: bytes | None) -> Pixels:

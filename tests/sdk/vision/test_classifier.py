@@ -129,7 +129,7 @@ def test_nv12_in_its_other_forms(mirror):
         (Frame(bytes(36), "nv12", 4, 4, stride=4), "give its uv_offset, which is 16 unless"),
         (Frame(bytes(24), "nv12", 4, 4, uv_offset=8), "inside the brightness plane"),
         (Frame(PICTURE, "bgr", 96, 128), r"rows of 288 bytes, unlike its array \(96, 128, 3\)"),
-        (Frame(bytes(32), "yuyv", 4, 4), r"'yuyv' - at `\$.format"),
+        (Frame(bytes(32), "p010", 4, 4), r"'p010' - at `\$.format"),
         (Frame(b"", "rgb", 0, 4), r">= 1 - at `\$.width"),
         (Frame(np.zeros(48, "int16"), "rgb", 4, 4), "uint8, not int16"),
         (Frame("cat.png", "rgb", 4, 4), "a buffer, not str"),
@@ -223,8 +223,8 @@ def test_what_is_transparent_is_white(mirror, tmp_path):
         ("a.png", lambda raw: raw[: len(raw) // 2], "truncated"),
         ("a.jpg", lambda raw: raw[:-200], "truncated"),
         ("a.bmp", lambda raw: raw[:1000], "truncated"),
-        ("a.png", lambda raw: b"", "none of the formats JPEG, PNG"),
-        ("a.jpg", lambda raw: b"<html>Not found</html>", "none of the formats"),
+        ("a.png", lambda raw: b"", "no picture in a format"),
+        ("a.jpg", lambda raw: b"<html>Not found</html>", "no picture in a format"),
     ],
 )
 def test_a_broken_file_is_named_with_its_fault(mirror, tmp_path, name, damage, message):

@@ -1,0 +1,125 @@
+"""What the plugins that name things share: a model's metadata, its labels, and its scores."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.sdk import ops
+from inferd.sdk.kinds import Framework, LoadFailed
+from inferd.sdk.labels import read_labels
+from inferd.sdk.metadata import Metadata
+from inferd.sdk.plugin import Context, Model, PluginError, Request, TensorSpec
+
+__all__ = ["Labels", "Scorer", "choose_labels", "describe", "open_described", "real"]
+
+#: The option `labels`: a list, or the name of a file.
+Labels = str | list[str] | None
+
+log = logging.getLogger("inferd")
+
+
+class Scorer:
+    """A model that gives a score for each label, with quantisation on both sides taken care of.
+
+    `name` is one of the engine's `models`, or None for its `model`.
+    """
+
+    def __init__(
+        self, context: Context, labels: Labels, softmax: bool, name: str | None = None
+    ) -> None:
+        model, self.metadata = open_described(context, name)
+        if len(model.inputs) != 1 or len(model.outputs) != 1:
+            raise LoadFailed(
+                f"a classifier has one input and one output, and this model has "
+                f"{len(model.inputs)} and {len(model.outputs)}"
+            )
+        if model.stateful:
+            raise LoadFailed("a classifier judges each input alone, and this model keeps state")
+        self._model, self.input, self._output = model, model.inputs[0], model.outputs[0]
+        for spec in (self.input, self._output):
+            if spec.shape is None or np.dtype(spec.dtype).kind not in "iuf":
+                raise LoadFailed(f"a classifier cannot use {spec.name!r}, {describe(spec)}")
+        self._dtype = given = np.dtype(self.input.dtype)
+        if given.kind != "f" and given.itemsize > 2:
+            raise LoadFailed(f"a classifier takes floats, or integers of 8 or 16 bits, not {given}")
+        self._limits = () if given.kind == "f" else (np.iinfo(given).min, np.iinfo(given).max)
+        self.labels = choose_labels(context, labels, self.metadata.labels, _classes(self._output))
+        self._softmax = softmax
+
+    def scores(self, values: NDArray[np.float32], request: Request) -> NDArray[np.float32]:
+        """`values` are real numbers, in the shape of the model's input."""
+        if self._limits:  # as `ops.quantize` does, without its checks on every call
+            values = np.rint(values / (self.input.scale or 1)) + self.input.zero_point
+            values = np.minimum(np.maximum(values, self._limits[0]), self._limits[1])
+        return self.run(values.astype(self._dtype, "C", copy=False), request)
+
+    def run(self, tensor: NDArray[Any], request: Request | None) -> NDArray[np.float32]:
+        """`tensor` is as the model takes it."""
+        (output,) = self._model.run([tensor], request)
+        scores = real(output, self._output).reshape(len(self.labels))
+        if not self._output.scale and not np.isfinite(scores).all():
+            raise PluginError("the model gave a score that is not a finite number")
+        if self._softmax:
+            ops.softmax(scores, scores)
+        return scores
+
+
+def open_described(context: Context, name: str | None = None) -> tuple[Model, Metadata]:
+    """`context.open_model`, and what the file says about itself."""
+    model = context.open_model() if name is None else context.open_model(name)
+    path = context.model if name is None else context.accept(context.models[name])
+    assert path is not None
+    try:
+        return model, context.find(Framework, model.plan.framework).metadata(path)
+    except (ValueError, LookupError) as error:
+        log.warning("the model's metadata is damaged, and is not used: %s", error)
+        return model, Metadata()
+
+
+def choose_labels(
+    context: Context, option: Labels, embedded: Sequence[str], classes: int | None
+) -> list[str]:
+    """Those of the option, or else the model's own, or else the classes' numbers."""
+    if isinstance(option, str):
+        path = context.folder / option
+        try:
+            accepted = context.accept(path)
+        except OSError as error:
+            raise LoadFailed(f"cannot read the labels in {path}: {error.strerror}") from None
+        return read_labels(accepted, classes, path)
+    if option is not None:
+        if classes not in (None, len(option)):
+            raise LoadFailed(
+                f"the model scores {classes} classes, and there are {len(option)} labels; "
+                "see the option `labels`"
+            )
+        return option
+    if classes in (None, len(embedded)):
+        return list(embedded)
+    if embedded:
+        log.warning("the model has %d classes, so its %d labels go unused", classes, len(embedded))
+    return [str(index) for index in range(classes or 0)]
+
+
+def real(values: NDArray[Any], spec: TensorSpec) -> NDArray[np.float32]:
+    """What the values of this tensor stand for, in a new array."""
+    numbers = values.astype(np.float32)
+    if spec.scale:
+        numbers -= spec.zero_point
+        numbers *= spec.scale
+    return numbers
+
+
+def describe(spec: TensorSpec) -> str:
+    return f"{spec.dtype} of shape {spec.shape}".replace("None", "any")
+
+
+def _classes(spec: TensorSpec) -> int:
+    sizes = [size or 1 for size in spec.shape or ()]
+    if not sizes or math.prod(sizes) != max(sizes) or not any(spec.shape or ()):
+        raise LoadFailed(f"output {spec.name!r}, {describe(spec)}, is not one score for each class")
+    return max(sizes)
