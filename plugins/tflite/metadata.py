@@ -38,7 +38,7 @@ def read(path: Path) -> Metadata:
         stored = graph.metadata.get("TFLITE_METADATA")
         if isinstance(notes, dict):  # its label file is these notes, and no list of labels
             export_notes.add(notes, metadata)
-        elif stored is not None and stored[4:8] == b"M001":
+        elif stored is not None and bytes(stored[4:8]) == b"M001":
             for main in Table.root(stored).tables(_SUBGRAPHS)[:1]:
                 for tensor in main.tables(_INPUTS)[:1]:
                     _image(tensor, metadata)

@@ -9,7 +9,6 @@ from inferd.sdk import InvalidInput, LoadFailed, TensorSpec
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.vision import Frame, to_frame
 from inferd.sdk.vision.steps import ImageInput, InputOptions
-from tests.support.media import nv12
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (4, 6, 3), "uint8")
 NHWC = (1, 4, 6, 3)
