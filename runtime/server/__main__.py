@@ -1,4 +1,4 @@
-"""The server's start: the supervisor sends the models that it has kept, and then `Boot`."""
+"""The server's start: the supervisor sends the files that it has kept, and then `Boot`."""
 
 import os
 import socket
@@ -20,7 +20,7 @@ def main() -> None:
     def on_message(message: c.FromSupervisor, fds: Sequence[int]) -> None:
         nonlocal server
         if isinstance(message, c.Accepted):
-            kept[message.engine] = SealedFile(fds[0], message.sha256)
+            kept[message.sha256] = SealedFile(fds[0], message.sha256)
         elif isinstance(message, c.Boot):
             server = Server(loop, supervisor, message, kept)
         elif server is not None:

@@ -26,10 +26,10 @@ class Reporter:
         engines: Mapping[str, Engine],
         clients: Collection[ClientRecord],
         restarts: int,
-        watch: Watch | None = None,
+        watch: Watch,
     ) -> None:
         self.template: int | None = None  # its pid
-        self._watch = watch or Watch(context.loop, engines)
+        self._watch = watch
         self._context, self._engines, self._clients = context, engines, clients
         self._restarts = restarts
         self._cpu_seconds = 0.0

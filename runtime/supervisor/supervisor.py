@@ -18,7 +18,6 @@ from inferd.runtime import control as c
 from inferd.runtime import forking, sockets
 from inferd.runtime.children import Tethered, describe_exit
 from inferd.runtime.log import log
-from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server.__main__ import main as run_server
 from inferd.runtime.supervisor.spawner import Launch, Template
 from inferd.runtime.supervisor.systemd import Notifier
@@ -34,11 +33,11 @@ class Supervisor:
         self, loop: Loop, template: Template, notifier: Notifier, boot: c.Boot, ready_fd: int | None
     ) -> None:
         self.loop = loop
-        self._template = template
+        self._template, template.on_change = template, self._announce_template
         self._boot = boot
         self._ready_fd = ready_fd
         self._notifier = notifier
-        self._models: dict[str, SealedFile] = {}
+        self._files: dict[str, int] = {}  # sealed ones, by SHA-256
         self._server: Tethered | None = None
         self._peer: packets.Peer | None = None
         self._workers: dict[int, Launch] = {}  # of the present server, by its numbers
@@ -91,9 +90,15 @@ class Supervisor:
         self._peer = packets.Peer(
             self.loop, ours, c.decoder(c.ToSupervisor), self._on_message, lambda _: None
         )
-        for engine, model in self._models.items():
-            self._peer.send(c.Accepted(engine, model.sha256), os.dup(model.fd))
+        for sha256, fd in self._files.items():
+            self._peer.send(c.Accepted(sha256), os.dup(fd))
         self._peer.send(self._boot)
+        self._announce_template()
+
+    def _announce_template(self) -> None:
+        if self._peer is not None:
+            process = self._template.process
+            self._peer.send(c.TemplateIs(process and process.pid))
 
     def _signal_server(self, number: int) -> None:
         if self._server is not None:
@@ -123,12 +128,12 @@ class Supervisor:
             case c.Ping():
                 self._unanswered = 0
             case c.Accepted():
-                self._drop_models([message.engine])
-                self._models[message.engine] = SealedFile(fds[0], message.sha256)
+                self._drop_files([message.sha256])
+                self._files[message.sha256] = fds[0]
             case c.Adopted():
                 self._boot.config = message.config
                 self._boot.snapshots = message.snapshots
-                self._drop_models(message.stale)
+                self._drop_files(message.stale)
             case c.Up():
                 self._notifier.send("READY=1")
                 log.info("ready in %s", self._boot.folder)
@@ -136,8 +141,8 @@ class Supervisor:
                 report(self._ready_fd, None)
                 self._ready_fd = None
 
-    def _drop_models(self, engines: list[str]) -> None:
-        packets.close_all(self._models.pop(name).fd for name in engines if name in self._models)
+    def _drop_files(self, digests: list[str]) -> None:
+        packets.close_all(self._files.pop(each) for each in digests if each in self._files)
 
     def _spawn(self, request: c.Spawn, control_fd: int) -> None:
         peer, workers = self._peer, self._workers
