@@ -99,6 +99,8 @@ class Client(Allocator):
             driver.abort()
             raise
         self._sessions.add(session)
+        if self._dump is not None:
+            self._dump.warn_of_unknown(session.engine, lambda: self.status()["engines"])
         return session
 
     def alloc(self, length: int, *, name: str | None = None, mode: int = 0o600) -> DataInfo:

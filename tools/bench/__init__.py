@@ -26,6 +26,7 @@ SECTIONS = (
     "emulator",
     "ops",
     "media",
+    "camera",
     "voice",
     "c_client",
 )
