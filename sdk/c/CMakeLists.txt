@@ -11,8 +11,8 @@ if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
 endif()
 
 add_library(aie_objects OBJECT
-  src/call.c src/client.c src/data.c src/decode.c src/encode.c src/error.c src/infer.c
-  src/lifeline.c src/link.c src/loop.c src/message.c src/ops.c src/peer.c src/pool.c
+  src/attach.c src/call.c src/client.c src/data.c src/decode.c src/encode.c src/error.c
+  src/infer.c src/lifeline.c src/link.c src/loop.c src/message.c src/ops.c src/peer.c src/pool.c
   src/recovery.c src/scan.c src/session.c)
 set_target_properties(aie_objects PROPERTIES
   C_STANDARD 11 C_EXTENSIONS OFF C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)

@@ -71,6 +71,11 @@ static inline aie_data aie_bytes(const void *data, size_t length)
 /* A shared buffer, aligned to 64 bytes and sent without a copy. It may hold earlier data. */
 AIE_API int aie_alloc(aie_data *dst, aie_client *client, size_t length);
 
+/* All that lies behind a descriptor, as a read-only buffer. `fd` stays yours, and may be closed.
+ * A DMA-BUF, or a memfd with F_SEAL_SHRINK, is sent without a copy. Any other file is copied each
+ * time that it is sent. */
+AIE_API int aie_attach(aie_data *dst, aie_client *client, int fd);
+
 /* Gives up a buffer. One that is lent is reused only once its loan ends. A zeroed aie_data is
  * fine; freeing twice is AIE_OWNERSHIP_ERROR. */
 AIE_API int aie_free(aie_client *client, aie_data *data);

@@ -9,11 +9,15 @@
 
 #include "message.h"
 
+/* Whose memory a segment is. A worker is never sent one that can shrink: reading it could fault. */
+enum source { INFERD, CALLERS_SEALED, CALLERS_DMA_BUF, CALLERS_SHRINKABLE };
+
 struct segment {
     struct segment *next; /* in the pool, or among those of its link */
     size_t references;
     uint64_t id; /* what we call it */
     int fd;
+    enum source source;
     char *base;
     size_t size;
     struct range *holes; /* of a pool's segment: sorted, and never adjacent */
@@ -58,10 +62,16 @@ struct memory {
 
 /* pool.c */
 
+/* Takes over `fd`, also if it fails. */
+int aie__segment_map(struct segment **dst, aie_client *client, int fd, size_t size, int protection,
+                     int flags);
+
 /* Maps a worker's segment. Takes over `fd`, also if it fails. */
 int aie__segment_adopt(struct segment **dst, aie_client *client, int fd, uint64_t size);
 void aie__segment_drop(aie_client *client, struct segment *segment);
 int aie__block_shared(struct block **dst, aie_client *client, size_t length);
+
+/* If `bytes` is NULL, the block is yet to be filled. */
 int aie__block_private(struct block **dst, const void *bytes, size_t length);
 int aie__block_result(struct block **dst, struct segment *segment, const struct part *part);
 void aie__block_count(aie_client *client, struct block *block);
@@ -69,6 +79,11 @@ void aie__block_drop(aie_client *client, struct block *block);
 
 /* Retires the segments that have been idle for long enough at `now`. */
 void aie__pool_trim(aie_client *client, double now);
+
+/* attach.c */
+
+/* Copies a span's bytes in the way that their source asks for. */
+int aie__span_read(void *dst, struct span span);
 
 /* data.c */
 

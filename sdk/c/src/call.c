@@ -86,12 +86,65 @@ void aie__finish(aie_session *session, struct call *call, int code, struct block
     aie__call_free(session->client, call);
 }
 
-void aie__send(aie_session *session, struct call *call)
+static void send_cancel(aie_session *session, const struct call *call)
 {
-    int code = aie__link_send(session->link, call);
-    call->sent = !code;
-    if (code)
-        aie__finish(session, call, code, NULL);
+    aie__pack_cancel(&session->client->loop.packet, call->id);
+    aie__peer_send(&session->link->peer, -1);
+}
+
+/* A busy worker reads nothing, so it could not drop old frames. It gets one at a time. */
+static bool holds_back(const aie_session *session, enum op op)
+{
+    const aie_engine_info *info = aie_session_info(session);
+    return session->config.latest_only && op == OP_PROCESS && !(info && info->asynchronous);
+}
+
+static int superseded(void)
+{
+    return aie__fail(AIE_SUPERSEDED, "a newer request took this one's place");
+}
+
+static void supersede(aie_session *session)
+{
+    struct call *older = NULL;
+    for (struct call *call = session->calls; call; call = call->next) {
+        if (call->op != OP_PROCESS)
+            continue;
+        if (older && !older->sent) {
+            aie__finish(session, older, superseded(), NULL);
+        } else if (older && older->ending && !older->overtaken) {
+            older->overtaken = true;
+            send_cancel(session, older);
+        }
+        older = call;
+    }
+}
+
+void aie__advance(aie_session *session)
+{
+    if (holds_back(session, OP_PROCESS))
+        supersede(session);
+    bool busy = false;
+    for (struct call *call = session->calls, *next; call && session->state == READY; call = next) {
+        next = call->next;
+        if (!call->sent && busy && call->op == OP_PROCESS)
+            return;
+        int code = call->sent ? AIE_SUCCESS : aie__link_send(session->link, call);
+        if (code) {
+            aie__finish(session, call, code, NULL);
+        } else {
+            call->sent = true;
+            busy |= holds_back(session, call->op);
+        }
+    }
+}
+
+void aie__on_answered(aie_session *session, struct call *call, int code, struct block *result)
+{
+    aie__finish(session, call, call->overtaken && code == AIE_CANCELLED ? superseded() : code,
+                result);
+    if (session->config.latest_only)
+        aie__advance(session);
 }
 
 /* Ends a call for its caller. If a worker has it, the loan goes on until the answer. */
@@ -102,8 +155,7 @@ static void abandon(aie_session *session, struct call *call, int code)
         return;
     }
     aie__end(session->client, call, code, NULL);
-    aie__pack_cancel(&session->client->loop.packet, call->id);
-    aie__peer_send(&session->link->peer, -1);
+    send_cancel(session, call);
 }
 
 void aie__expire_calls(aie_session *session, double now)
@@ -123,6 +175,7 @@ void aie__expire_calls(aie_session *session, double now)
                              session->name, call->timeout);
         abandon(session, call, code);
     }
+    aie__advance(session);
 }
 
 static int check_session(const aie_session *session)
@@ -145,7 +198,7 @@ static int admit(aie_session *session, enum op op, bool queued)
     size_t count = queued ? session->undelivered : 0;
     for (struct call *call = session->calls; call; call = call->next)
         count++;
-    if (count >= session->max_in_flight && op != OP_RELEASE)
+    if (count >= session->max_in_flight && op != OP_RELEASE && !holds_back(session, op))
         return aie__fail(AIE_QUEUE_FULL,
                          "this session has %zu calls in flight, which is the max_in_flight of "
                          "engine '%s'",
@@ -183,10 +236,8 @@ static int start(double *until, aie_session *session, struct event *ending, enum
     *end = call;
     call->ending = ending;
     ending->request = call->id = ++session->last_call;
-    if (session->state == READY)
-        aie__send(session, call);
-    else
-        aie__need_worker(session);
+    aie__advance(session);
+    aie__need_worker(session);
     return AIE_SUCCESS;
 }
 
@@ -273,6 +324,7 @@ int aie_client_cancel(aie_session *session, uint64_t request)
         call = call->next;
     if (call && call->ending)
         abandon(session, call, aie__fail(AIE_CANCELLED, "the call was cancelled"));
+    aie__advance(session);
     aie__signal_events(session->client);
     return AIE_SUCCESS;
 }

@@ -45,7 +45,8 @@ struct call {
     struct setting *setting;
     struct event *ending; /* NULL once it has ended */
     bool sent;
-    int losses; /* workers that died under it */
+    bool overtaken; /* it was sent, and then cancelled for a newer request's sake */
+    int losses;     /* workers that died under it */
 };
 
 /* A session's socket pair with one worker. */
@@ -151,7 +152,12 @@ void aie__read_out(aie_session *session);
 
 void aie__call_free(aie_client *client, struct call *call);
 void aie__setting_free(aie_client *client, struct setting *setting);
-void aie__send(aie_session *session, struct call *call);
+
+/* Sends in order the calls that can go now, and ends those that a newer request supersedes. */
+void aie__advance(aie_session *session);
+
+/* The worker has answered a call. */
+void aie__on_answered(aie_session *session, struct call *call, int code, struct block *result);
 
 /* Gives the caller its outcome. If it has had one, a result is freed. */
 void aie__end(aie_client *client, struct call *call, int code, struct block *result);

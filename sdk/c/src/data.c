@@ -108,20 +108,18 @@ void aie__payload_drop(aie_client *client, struct payload *payload)
 static int add_span(struct payload *dst, aie_client *client, struct span span, bool private)
 {
     struct block *copy;
-    if (!private && span.block && span.block->segment) {
+    const struct segment *segment = span.block ? span.block->segment : NULL;
+    if (!private && segment && segment->source != CALLERS_SHRINKABLE) {
         span.block->references++;
         dst->spans[dst->count++] = span;
         return AIE_SUCCESS;
     }
-    if (private || (!dst->count && span.length <= MAX_INLINE)) {
-        TRY(aie__block_private(&copy, span.data, span.length));
-    } else {
+    if (private || (!dst->count && span.length <= MAX_INLINE))
+        TRY(aie__block_private(&copy, NULL, span.length));
+    else
         TRY(aie__block_shared(&copy, client, span.length));
-        if (span.length)
-            memcpy(copy->data, span.data, span.length);
-    }
     dst->spans[dst->count++] = (struct span){copy, copy->data, span.length};
-    return AIE_SUCCESS;
+    return aie__span_read(copy->data, span);
 }
 
 static int gather(struct payload *dst, aie_client *client, const aie_data *src, bool private)
@@ -257,13 +255,19 @@ static int share(bool *shared, void *context, const aie_data *data)
     struct block *block;
     TRY(find_block(&block, sharing->client, data));
     *shared = block && block->segment && data->length && parts->count + 1 < MAX_PARTS;
+    if (!*shared && data->length && block && block->segment && block->segment->source != INFERD)
+        return aie__fail(AIE_OUT_OF_MEMORY,
+                         "an attached buffer must be among the first %d shared values",
+                         MAX_PARTS - 1);
     if (!*shared)
         return AIE_SUCCESS;
     struct span *spans = realloc(parts->spans, (parts->count + 1) * sizeof *spans);
     if (!spans)
         return aie__no_memory();
     parts->spans = spans;
-    return add_span(parts, sharing->client, (struct span){block, data->data, data->length}, false);
+    parts->spans[parts->count++] = (struct span){block, data->data, data->length};
+    block->references++;
+    return AIE_SUCCESS;
 }
 
 int aie_encode(aie_data *dst, aie_client *client, const aie_value *src, size_t count)

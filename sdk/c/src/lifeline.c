@@ -76,7 +76,7 @@ void aie__ask_for_worker(aie_session *session)
 {
     aie_client *client = session->client;
     if (client->welcomed) {
-        aie__pack_open(&client->loop.packet, session->open_id, &session->config);
+        aie__pack_open(&client->loop.packet, session->open_id, &session->config, aie__now());
         int code = aie__peer_send(&client->lifeline, -1);
         if (code)
             aie__fail_all(session, code);
@@ -189,6 +189,8 @@ static void on_readable(void *owner)
         aie__peer_receive(&message, &fd, &client->lifeline, &client->from_server);
     if (arrival == ARRIVED)
         on_message(client, &message, fd);
+    else if (arrival == MISSED) /* only an Opened is that long, but whose is unknown */
+        refuse_all(client, AIE_OUT_OF_MEMORY);
     else if (arrival == BROKEN)
         on_end(client, aie_last_error());
     else if (arrival == END_OF_FILE)

@@ -97,7 +97,7 @@ static int on_reply(struct link *link, const struct message *reply)
     if (call == session->step)
         aie__on_replayed(session, reply->code, result);
     else
-        aie__finish(session, call, reply->code, result);
+        aie__on_answered(session, call, reply->code, result);
     return AIE_SUCCESS;
 }
 
@@ -137,7 +137,7 @@ static bool read_one(struct link *link)
         link->hung_up = true;
         aie__peer_unwatch(&link->peer); /* the server is about to say why */
     } else if (arrival != NOTHING) {
-        int code = arrival == BROKEN ? AIE_PROTOCOL_ERROR : on_message(link, &message, fd);
+        int code = arrival == ARRIVED ? on_message(link, &message, fd) : AIE_PROTOCOL_ERROR;
         if (code)
             aie__on_broken(session, code);
     }

@@ -68,7 +68,9 @@ void aie__peer_hang_up(struct peer *peer);
 int aie__peer_send(struct peer *peer, int fd);
 void aie__peer_flush(struct peer *peer);
 
-enum arrival { ARRIVED, NOTHING, END_OF_FILE, BROKEN /* with the error's text set */ };
+/* The last two set the error's text. A message is MISSED if it lay in a descriptor that this
+ * process had no room for. */
+enum arrival { ARRIVED, NOTHING, END_OF_FILE, MISSED, BROKEN };
 
 /* `fd` is the message's descriptor, which the caller closes, or -1. */
 enum arrival aie__peer_receive(struct message *dst, int *fd, struct peer *peer,
@@ -76,5 +78,8 @@ enum arrival aie__peer_receive(struct message *dst, int *fd, struct peer *peer,
 
 /* For a message that should have had a descriptor. */
 int aie__no_descriptor(void);
+
+/* Refuses `what` while there is still room for the descriptors that open sessions will be sent. */
+int aie__check_room(const char *what);
 
 #endif

@@ -75,9 +75,9 @@ void aie__pack_tidy(struct packet *dst, const uint64_t *handle, const uint64_t *
     pack_list(&packer, segment, segment != NULL);
 }
 
-void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *config)
+void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *config, double clock)
 {
-    msgpack_packer packer = begin(dst, TAG_OPEN, 6);
+    msgpack_packer packer = begin(dst, TAG_OPEN, 7);
     msgpack_pack_uint64(&packer, id);
     if (config->engine) {
         pack_text(&packer, config->engine);
@@ -90,6 +90,7 @@ void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *c
     msgpack_pack_int64(&packer, config->priority);
     (config->latest_only ? msgpack_pack_true : msgpack_pack_false)(&packer);
     (config->no_poll ? msgpack_pack_false : msgpack_pack_true)(&packer);
+    msgpack_pack_double(&packer, clock);
 }
 
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,

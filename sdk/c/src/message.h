@@ -40,7 +40,8 @@ struct packet {
 };
 
 void aie__pack_hello(struct packet *dst);
-void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *config);
+void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *config,
+                    double clock);
 void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes);
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,
                     const struct part *parts, size_t count);

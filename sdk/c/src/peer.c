@@ -1,12 +1,17 @@
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "error.h"
 #include "loop.h"
+
+enum { SPARE_DESCRIPTORS = 32 };
 
 static const double STALL_TIME = 0.01;
 static const unsigned char SPILLED = 0xc0; /* a long message, which is in the last descriptor */
@@ -138,6 +143,29 @@ int aie__no_descriptor(void)
                      "process %d has reached its limit on open files (ulimit -n)", (int)getpid());
 }
 
+/* The free numbers are mostly the highest, and poll marks them without taking any. */
+int aie__check_room(const char *what)
+{
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    int next = limit.rlim_cur < INT_MAX ? (int)limit.rlim_cur : INT_MAX, spare = 0;
+    while (next && spare < SPARE_DESCRIPTORS) {
+        struct pollfd fds[SPARE_DESCRIPTORS];
+        nfds_t count = 0;
+        while (next && count < SPARE_DESCRIPTORS)
+            fds[count++] = (struct pollfd){.fd = --next};
+        poll(fds, count, 0);
+        while (count)
+            spare += fds[--count].revents == POLLNVAL;
+    }
+    if (spare >= SPARE_DESCRIPTORS)
+        return AIE_SUCCESS;
+    return aie__fail(AIE_OUT_OF_MEMORY,
+                     "process %d has room for only %d more open files, and %s needs %d; close "
+                     "some, or raise the limit (ulimit -n)",
+                     (int)getpid(), spare, what, SPARE_DESCRIPTORS);
+}
+
 static int parse_spilled(struct message *dst, msgpack_zone *zone, int fd)
 {
     struct stat file;
@@ -165,11 +193,13 @@ enum arrival aie__peer_receive(struct message *dst, int *fd, struct peer *peer, 
     size_t count = header.msg_controllen ? (rights.header.cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
     memcpy(fds, CMSG_DATA(&rights.header), count * sizeof(int));
     bool spilled = size == 1 && (unsigned char)inbox->bytes[0] == SPILLED;
+    enum arrival failure = BROKEN;
     msgpack_zone_clear(inbox->zone);
     if (header.msg_flags & MSG_TRUNC) {
         code = aie__fail(AIE_PROTOCOL_ERROR, "a message is longer than %d bytes", MAX_MESSAGE);
     } else if (spilled && header.msg_flags & MSG_CTRUNC) {
         code = aie__no_descriptor();
+        failure = MISSED;
     } else if (spilled && count) {
         code = parse_spilled(dst, inbox->zone, fds[--count]);
         close(fds[count]);
@@ -180,5 +210,5 @@ enum arrival aie__peer_receive(struct message *dst, int *fd, struct peer *peer, 
         close(fds[--count]);
     if (count)
         *fd = fds[0];
-    return code ? BROKEN : ARRIVED;
+    return code ? failure : ARRIVED;
 }

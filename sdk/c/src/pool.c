@@ -46,10 +46,11 @@ __attribute__((constructor)) static void count_forks(void)
     pthread_atfork(before_fork, in_parent, in_child);
 }
 
-static int map(struct segment **dst, aie_client *client, int fd, size_t size, int protection)
+int aie__segment_map(struct segment **dst, aie_client *client, int fd, size_t size, int protection,
+                     int flags)
 {
     struct segment *segment = malloc(sizeof *segment);
-    void *base = segment ? mmap(NULL, size, protection, MAP_SHARED, fd, 0) : MAP_FAILED;
+    void *base = segment ? mmap(NULL, size, protection, flags, fd, 0) : MAP_FAILED;
     if (base == MAP_FAILED) {
         aie__fail(0, "cannot map a shared segment of %zu bytes: %s", size, strerror(errno));
         free(segment);
@@ -69,7 +70,7 @@ int aie__segment_adopt(struct segment **dst, aie_client *client, int fd, uint64_
     if (seals >= 0 && (seals & SEALS) == SEALS && !fstat(fd, &file) && size &&
         size <= PTRDIFF_MAX && size <= (uint64_t)file.st_size &&
         size <= (uint64_t)file.st_blocks * 512)
-        return map(dst, client, fd, (size_t)size, PROT_READ);
+        return aie__segment_map(dst, client, fd, (size_t)size, PROT_READ, MAP_SHARED);
     close(fd);
     return aie__fail(AIE_PROTOCOL_ERROR, "a shared segment is not sealed, reserved and whole");
 }
@@ -116,7 +117,7 @@ static int reserve(struct segment **dst, aie_client *client, size_t size)
         close(fd);
         return cannot_make(size, error);
     }
-    TRY(map(dst, client, fd, size, PROT_READ | PROT_WRITE));
+    TRY(aie__segment_map(dst, client, fd, size, PROT_READ | PROT_WRITE, MAP_SHARED));
     struct segment *segment = *dst, **end = &memory->pool;
     if (fcntl(fd, F_ADD_SEALS, SEALS) || !(segment->holes = malloc(sizeof(struct range)))) {
         error = errno;
@@ -234,7 +235,7 @@ int aie__block_private(struct block **dst, const void *bytes, size_t length)
     char *data = (char *)(block + 1);
     data += -(uintptr_t)data % ALIGNMENT;
     *block = (struct block){.references = 1, .data = data, .length = length};
-    if (length)
+    if (bytes)
         memcpy(data, bytes, length);
     *dst = block;
     return AIE_SUCCESS;

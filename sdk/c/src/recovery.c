@@ -56,7 +56,7 @@ static void detach(aie_session *session, int code)
             call->next = lent;
             lent = call;
         } else {
-            call->sent = false;
+            call->sent = call->overtaken = false;
             at = &call->next;
         }
     }
@@ -159,10 +159,9 @@ static void become_ready(aie_session *session)
         if (call->op == OP_READY) {
             session->prepared->references++;
             aie__finish(session, call, AIE_SUCCESS, session->prepared);
-        } else {
-            aie__send(session, call);
         }
     }
+    aie__advance(session);
     aie__block_drop(session->client, session->prepared);
     session->prepared = NULL;
 }

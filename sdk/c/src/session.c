@@ -94,6 +94,7 @@ static int create(aie_session **dst, aie_client *client, const aie_session_confi
         return aie__fail(AIE_INVALID_PARAM, "a priority is -100 to 100, not %d", config->priority);
     if (client->closing)
         return aie__fail(AIE_SERVER_NOT_INIT, "this client is being destroyed");
+    TRY(aie__check_room("a new session"));
     aie_session *session = calloc(1, sizeof *session);
     if (!session)
         return aie__no_memory();

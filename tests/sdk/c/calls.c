@@ -247,23 +247,6 @@ CASE(a_full_socket_delays_requests_and_a_full_session_refuses_them)
     end();
 }
 
-CASE(a_newer_request_supersedes)
-{
-    aie_session *session;
-    struct ending held = {0}, older = {0}, newer = {0};
-    aie_session_config config = {
-        .engine = "stateless", .latest_only = true, .on_result = on_result};
-    begin_with((aie_client_config){0});
-    OK(aie_client_prepare_sync(&session, NULL, client, &config, NULL, 0));
-    hold(session, &held, 0);
-    OK(aie_client_process(NULL, session, NULL, ECHO, 0, &older));
-    OK(aie_client_process(NULL, session, NULL, ECHO, 0, &newer));
-    let_go();
-    UNTIL(newer.count);
-    CHECK(older.code == AIE_SUPERSEDED && !newer.code);
-    end();
-}
-
 CASE(a_result_read_during_a_wait_still_wakes_the_loop)
 {
     aie_session *session = begin("stateless");

@@ -169,3 +169,40 @@ CASE(running_out_of_descriptors_is_an_error_that_passes)
     CHECK(answers(session, ECHO, "still") && answers(prepare("stateless"), ECHO, "new"));
     end();
 }
+
+CASE(sessions_are_refused_while_the_open_ones_still_work)
+{
+    static char frame[100000];
+    aie_data result, plain = aie_bytes(frame, sizeof frame);
+    aie_session *other, *first = begin("stateful");
+    aie_session_config config = {.engine = "stateful"};
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, limit.rlim_max});
+    int count = 0;
+    for (; !aie_client_prepare_sync(&other, NULL, client, &config, NULL, 0); count++) {
+        OK(aie_client_process_sync(&result, other, &plain, ECHO, 0));
+        if (count % 2) /* its result keeps a descriptor */
+            OK(aie_client_release_sync(other, NULL, 0));
+    }
+    CHECK(count > 10 && strstr(aie_last_error(), "a new session needs 32"));
+    OK(aie_client_process_sync(&result, first, &plain, ECHO, 0));
+    end();
+}
+
+CASE(descriptors_that_run_out_after_the_question_cost_only_that_session)
+{
+    aie_session *other, *session = begin("stateful");
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    for (int wide = 0; wide < 2; wide++) {
+        aie_session_config config = {.engine = wide ? "wide" : "stateless"};
+        OK(aie_client_prepare(&other, client, &config, NULL));
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, limit.rlim_max});
+        int code = aie_client_process_sync(NULL, other, NULL, ECHO, 0);
+        setrlimit(RLIMIT_NOFILE, &limit);
+        CHECK(code == AIE_OUT_OF_MEMORY && strstr(aie_last_error(), "ulimit -n"));
+        CHECK(answers(other, ECHO, "now") && answers(session, HISTORY, "prepare:3"));
+    }
+    end();
+}

@@ -26,3 +26,19 @@ CASE(be_refused)
     printf("%d %s", code, aie_last_error());
     end();
 }
+
+/* The client sends no Cancel while it sleeps, so only the worker can drop the late request. */
+CASE(keep_deadlines)
+{
+    aie_session *session = begin("stateful");
+    struct ending held = {0}, late = {0};
+    OK(aie_client_process_sync(NULL, session, NULL, ECHO, 10));
+    hold(session, &held, 0);
+    OK(aie_client_process(NULL, session, NULL, ECHO, 0.01, &late));
+    usleep(1200000);
+    let_go();
+    usleep(100000);
+    UNTIL(late.count);
+    CHECK(!held.code && late.code == AIE_SYNC_MSG_TIMEOUT);
+    end();
+}

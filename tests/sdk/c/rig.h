@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { ECHO, PID, CRASH, HOLD, HISTORY, RAISE, RECODE, SHARE };
+enum { ECHO, PID, CRASH, HOLD, HISTORY, RAISE, RECODE, SHARE, INODE };
 
 #define TEXT(text) (&(aie_data){.data = (char *)(text), .length = strlen(text)})
 

@@ -14,7 +14,15 @@ from inferd.sdk.plugin import (
     plugin_interface_impl,
 )
 
-ECHO, PID, CRASH, HOLD, HISTORY, RAISE, RECODE, SHARE = range(8)
+ECHO, PID, CRASH, HOLD, HISTORY, RAISE, RECODE, SHARE, INODE = range(9)
+
+
+def inode_of(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(each, 16) for each in line.split()[0].split("-"))
+        if start <= address < end:
+            return int(line.split()[4])
+    raise AssertionError
 
 
 class Rig(Plugin):
@@ -63,6 +71,8 @@ class Rig(Plugin):
             doubled = request.empty(array.shape, array.dtype)
             doubled[...] = array * 2
             return Response(request.encode(doubled, len(data.spans())))
+        if operation == INODE:  # of the file that a tensor lies in
+            return Response(b"%d\0" % inode_of(decode(data)[0].ctypes.data))
         return Response(data)
 
 

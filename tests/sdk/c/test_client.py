@@ -1,4 +1,4 @@
-"""Runs the cases of calls.c and deaths.c under the sanitizers, against a real service."""
+"""Runs the cases of calls.c, deaths.c and frames.c under the sanitizers, against a real service."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from tests.support.tflite import add_constant
 HERE = Path(__file__).parent
 CASES = [
     (file, name)
-    for file in ("calls.c", "deaths.c")
+    for file in ("calls.c", "deaths.c", "frames.c")
     for name in re.findall(r"^CASE\((\w+)\)", (HERE / file).read_text(), re.MULTILINE)
 ]
 CONFIG = """
@@ -100,6 +101,16 @@ def assert_same_as_python(library, service, engine, x):
 
 def test_a_model_gives_what_it_gives_in_python(library, service):
     assert_same_as_python(library, service, "add", np.float32([[0.1, -2, 3e9, np.inf]]))
+
+
+@pytest.mark.parametrize("ahead", [-1, 1])
+def test_deadlines_hold_in_another_time_namespace(library, service, tmp_path, ahead):
+    offset = ahead * min(int(time.monotonic()) - 1, 1000)
+    unshare = ["unshare", "--map-current-user", "--time", f"--monotonic={offset}", "--fork"]
+    if subprocess.call([*unshare, "true"]):
+        pytest.skip("this user cannot make a time namespace")
+    program = library.program(HERE / "infer.c")
+    c.run(*unshare, *program, "keep_deadlines", service.dir, tmp_path / "gate")
 
 
 def test_a_public_model_gives_what_it_gives_in_python(library, data):

@@ -42,13 +42,22 @@ static bool encodes(const char *name, const aie_value *values, size_t count)
     return packed(name);
 }
 
+/* The vectors leave out the clock, which is the last field. */
+static void pack_open(uint64_t id, aie_session_config config)
+{
+    aie__pack_open(&packet, id, &config, 2.5);
+    packet.bytes[0]--;
+    packet.size -= 9;
+    CHECK(!memcmp(packet.bytes + packet.size, "\xcb\x40\x04\0\0\0\0\0\0", 9));
+}
+
 static void check_sent(void)
 {
     aie__pack_hello(&packet);
     CHECK(packed("hello"));
-    aie__pack_open(&packet, 1, &(aie_session_config){.engine = "kws"});
+    pack_open(1, (aie_session_config){.engine = "kws"});
     CHECK(packed("open"));
-    aie__pack_open(&packet, 2, &(aie_session_config){NULL, 7, 3, -100, true, .no_poll = true});
+    pack_open(2, (aie_session_config){NULL, 7, 3, -100, true, .no_poll = true});
     CHECK(packed("open_algorithm"));
     aie__pack_buffer_count(&packet, 2, 70000);
     CHECK(packed("buffer_count"));
