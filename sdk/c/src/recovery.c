@@ -198,6 +198,7 @@ static void on_death(aie_session *session, const char *text, uint64_t running)
     detach(session, AIE_SUCCESS);
     for (struct call *call = session->calls, *next; call; call = next) {
         next = call->next;
+        in_use &= call->op != OP_RELEASE;
         if (call->id == running)
             aie__fail(0, "%s while it ran this request", text);
         else if (!resend || is_lone_release(session, call))
