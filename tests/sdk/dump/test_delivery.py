@@ -173,6 +173,14 @@ def test_statistics_take_the_place_of_tensors(service, tmp_path):
     assert made[:1] + made[6:9] == ["Output", "12.0", "2.0", "6.0"]
 
 
+def test_a_model_name_that_is_no_engine_is_reported_once(service, tmp_path, caplog):
+    listed = [{"model_name": name} for name in ("one", "add", "ad")]
+    table = {"dump": {"dump_path": str(tmp_path), "dump_list": listed}}
+    with Client(service.dir, dump=table) as client, client.prepare("one"), client.prepare("one"):
+        (message,) = caplog.messages
+    assert message.startswith("dump_list names ['ad'], but the service's engines are ['add', ")
+
+
 def test_no_name_leaves_the_folder(service, tmp_path):
     names = ["../../../../../../../up", "/tmp/x", "..", "", "a\0b\n\\c", "é" * 5000]
     (folder := tmp_path / "out").mkdir()
