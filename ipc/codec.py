@@ -15,6 +15,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import repeat
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -122,7 +123,7 @@ class InlineDecoder:
         head = data[: _PREFIX.size + _PREFIX.unpack_from(data)[1]]
         repeated, self._head = head == self._head, head
         layout = _layout_of(head) if repeated else None
-        self._spares = [(head, *spare) for spare in layout.several()] if layout else []
+        self._spares = [*zip(repeat(head), *layout.several())] if layout else []
         return values
 
 
@@ -176,7 +177,7 @@ class Layout(Struct):
     def arrays(self, memory: Any) -> tuple[NDArray[Any], ...]:
         return (*map(_array, self.shapes, self.dtypes, [memory] * _FEW, self.offsets),)
 
-    def several(self) -> Iterator[tuple[memoryview, tuple[NDArray[Any], ...]]]:
+    def several(self) -> tuple[Iterator[memoryview], Iterator[tuple[NDArray[Any], ...]]]:
         """Private buffers, each with read-only arrays over it. They share 16 KiB at most."""
         step = self.length + -self.length % ALIGNMENT
         size = step * min(32, 2**14 // step)
@@ -186,7 +187,7 @@ class Layout(Struct):
             map(partial(_array, shape, dtype, memory.toreadonly()), range(at, size + at, step))
             for shape, dtype, at in zip(self.shapes, self.dtypes, self.offsets, strict=True)
         ]
-        return zip(map(memory.__getitem__, buffers), zip(*columns, strict=True), strict=True)
+        return map(memory.__getitem__, buffers), zip(*columns, strict=True)
 
     def prepare(self, memory: memoryview) -> tuple[NDArray[Any], ...]:
         """Write all but the arrays, and return them to be filled."""

@@ -57,6 +57,7 @@ class WorkerLink:
         self._loop = connection.loop
         self.wire = Wire(self._link, self._channel.send, connection.ticker.poke)
         self._send, self._shared = self._channel.send, self.wire.shared
+        self._peek, self._drop = self._channel.peek, self._channel.drop
         self._poll = self._channel.poller(waker.fd)
         self._spinner = Spinner()
         self._results: dict[int, Lease] = {}  # by their handles
@@ -97,7 +98,7 @@ class WorkerLink:
             self._spinner.wait(self._poll, partial(self._poll, wait))
         else:
             self._poll(wait)
-        packet = self._channel.peek()
+        packet = self._peek()
         try:
             _, id, (outcome,), _ = _inline_reply(packet)
         except DecodeError:
@@ -105,7 +106,7 @@ class WorkerLink:
         if id != call.id:
             return None
         call.answered = True
-        self._channel.drop()
+        self._drop()
         return outcome
 
     def _other_reply(self, packet: bytes | memoryview) -> tuple[int, Any]:

@@ -51,21 +51,20 @@ class Memory:
 
     def fill_slot(self, key: int, values: Sequence[Any]) -> Slot | None:
         """A slot with the values, if they are a few arrays that must be copied anyway."""
+        slot = self.slots.pop(key, None)
         try:
             forms = [*map(form_of, values)]
-            for value in values:
-                if value.base is not None and span_of(value):
-                    return None
         except AttributeError:
             return None
-        slot = self.slots.pop(key, None)
         if slot is None or slot.forms != forms:
             del slot  # so that its memory can serve
-            if (layout := layout_for(*forms)) is None:
+            if (layout := layout_for(*forms)) is None or any(map(span_of, values)):
                 return None
             block = self._allocate(layout.length)
             slot = Slot(forms, layout.prepare(block.memory), ((block, 0, layout.length),))
         for view, value in zip(slot.views, values):  # noqa: B905
+            if value.base is not None and span_of(value):
+                return None
             view[...] = value
         slot.used = True
         self._poke_idle()

@@ -16,8 +16,8 @@ from inferd.tools.bench.measure import Figure, Settings
 
 # Each is a module here with `measure(settings) -> Iterator[Figure]`.
 SECTIONS = (
+    "calls",
     "latency",
-    "model",
     "footprint",
     "recovery",
     "scheduling",

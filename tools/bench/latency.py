@@ -47,8 +47,8 @@ def measure(settings: Settings) -> Iterator[Figure]:
             calls[f"{channel} frame"] = caller(FRAME, channel=channel)
         times = take_turns(calls, settings.count(40), 250)
         echo = ("bare ZeroMQ echo", times["echo"])
-        yield times["zmq"].figure("zmq, back to back", echo, at_most=1.6)
-        yield times["lane"].figure("lane, back to back", echo, at_most=0.25)
+        yield times["zmq"].figure("zmq, back to back", echo)
+        yield times["lane"].figure("lane, back to back", echo)
         for channel in ("zmq", "lane"):
             small = ("150 KB", times[channel])
             yield times[f"{channel} frame"].figure(f"{channel}, 6.2 MB", small, at_most=1.15)

@@ -67,13 +67,17 @@ class Times(list[float]):
 
 
 def take_turns(
-    calls: Mapping[str, Callable[[], object]], rounds: int, each: int, gap: float = 0.0
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int,
+    each: int,
+    gap: float = 0.0,
+    warm_up: bool = True,
 ) -> dict[str, Times]:
     """Time the calls in alternating runs, so that a drifting machine affects them all alike."""
     times = {name: Times() for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            for _ in range(1 + each // 10):  # each run starts cold
+            for _ in range(warm_up * (1 + each // 10)):  # each run starts cold
                 call()
             for _ in range(each):
                 if gap:
