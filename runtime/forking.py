@@ -12,7 +12,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -79,9 +79,15 @@ def take_role(module: str, label: str, control_fd: int) -> None:
     """Look as if started by `Child`: to the module's `main`, and to `ps` and `top`."""
     os.environ[CONTROL_FD], sys.argv = str(control_fd), [module, label]
     _prctl(_PR_SET_NAME, f"inferd:{label or module.rpartition('.')[2]}".encode())
-    with suppress(OSError):
-        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-        start, end = map(int, fields[_ARG_START : _ARG_START + 2])
-        if size := end - start:
-            title = f"{module}\0{label}".encode()[: size - 1].ljust(size, b"\0")
-            ctypes.memmove(start, title, size)
+    area = _command_line()
+    area[:-1] = f"{module}\0{label}".encode().ljust(len(area), b"\0")[: len(area) - 1]
+
+
+@cache
+def _command_line() -> memoryview:
+    """The memory that the kernel shows as /proc/PID/cmdline."""
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    start, end = map(int, fields[_ARG_START : _ARG_START + 2])
+    if start == end:  # the kernel does not tell
+        return memoryview(bytearray(1))
+    return memoryview((ctypes.c_char * (end - start)).from_address(start)).cast("B")

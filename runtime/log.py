@@ -11,14 +11,15 @@ log = logging.getLogger("inferd")
 
 _LEVELS = {"trace": TRACE, "debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _SYSLOG = {50: 2, 40: 3, 30: 4, 20: 6}  # the priorities of sd-daemon(3)
+_role = {"role": ""}
 
 
 class _OneLine(logging.Formatter):
     """Escapes line breaks and other control characters, so that no text can forge a line."""
 
-    def __init__(self, process: str, journal: bool) -> None:
+    def __init__(self, journal: bool) -> None:
         stamp = "" if journal else "%(asctime)s %(levelname)s "
-        super().__init__(f"{stamp}%(role)s: %(message)s", defaults={"role": process})
+        super().__init__(f"{stamp}%(role)s: %(message)s", defaults=_role)
         self._journal = journal
 
     def format(self, record: logging.LogRecord) -> str:
@@ -36,12 +37,17 @@ def journal_stream(fd: int) -> str:
     return f"{found.st_dev}:{found.st_ino}"
 
 
+def name_process(process: str) -> None:
+    _role["role"] = process
+
+
 def start_logging(process: str, stream: Any = None) -> None:
     """INFERD_LOG names the level. A `stream` needs only `write`."""
+    name_process(process)
     logging.addLevelName(TRACE, "TRACE")
     journal = os.environ.get("JOURNAL_STREAM") == journal_stream(2)
     handler = logging.StreamHandler(stream or sys.stderr)
-    handler.setFormatter(_OneLine(process, journal))
+    handler.setFormatter(_OneLine(journal))
     wanted = os.environ.get("INFERD_LOG", "info").lower()
     level = _LEVELS.get(wanted, logging.INFO)
     logging.basicConfig(handlers=[handler], level=max(level, logging.INFO), force=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from inferd.runtime.config.settings import EngineConfig
 
-_WORKER = ("inferd.runtime.worker.__main__", "inferd.runtime.worker.loading", "importlib.metadata")
+_WORKER = ("inferd.runtime.worker.__main__", "inferd.runtime.worker.loading")
 _ZEROMQ = ("inferd.runtime.worker.routing",)
 _MODEL = (
     "hashlib",
@@ -43,3 +43,5 @@ def load(modules: Iterable[str]) -> None:
     for name in modules:
         with suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module(name)
+    with suppress(Exception):
+        importlib.import_module("inferd.runtime.loader.sources").installed()  # which it remembers

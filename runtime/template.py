@@ -11,12 +11,12 @@ Until `Become`, nothing is lost with a process. End-of-file just makes the super
 """
 
 import gc
-import importlib
+import io
 import os
 import select
 import socket
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -48,36 +48,36 @@ _decoder = c.decoder(Fork | Become)
 
 
 class _Installation:
-    """Tells when a package has been installed, removed or upgraded under this process."""
+    """Tells when a package has been installed, removed or upgraded under this process.
+
+    The paths are one string and the result is one number. A check that touched an object for each
+    module would copy pages that the workers share.
+    """
 
     def __init__(self) -> None:
-        self._folders = list(sys.path)
-        self._packages = self._list_packages()
-        self._files: dict[str, int] = {}
         self.note_imports()
 
     def note_imports(self) -> None:
         files = (getattr(each, "__dict__", {}).get("__file__") for each in sys.modules.values())
-        self._files.update(_changed_at(file for file in files if file and file not in self._files))
+        self._files = b"\n".join(os.fsencode(file) for file in files if file)
+        self._noted = self._fingerprint()
 
     def has_changed(self) -> bool:
-        return self._list_packages() != self._packages or _changed_at(self._files) != self._files
+        return self._fingerprint() != self._noted
 
-    def _list_packages(self) -> dict[str, int]:
-        found = []
-        for folder in self._folders:
+    def _fingerprint(self) -> int:
+        """From the inodes' times, which move even where images and packages fix the files' own."""
+        total = 0
+        for path in self._paths():
+            with suppress(OSError):
+                total += hash((path, os.stat(path).st_ctime_ns))  # noqa: PTH116
+        return total
+
+    def _paths(self) -> Iterator[str | bytes]:
+        yield from map(bytes.rstrip, io.BytesIO(self._files))
+        for folder in sys.path:
             with suppress(OSError), os.scandir(folder) as entries:
-                found += [each.path for each in entries if each.name.endswith(("-info", ".pth"))]
-        return _changed_at(found)
-
-
-def _changed_at(paths: Iterable[str]) -> dict[str, int]:
-    """By the inode's time, which moves even where images and packages fix a file's own."""
-    times = {}
-    for path in paths:
-        with suppress(OSError):
-            times[path] = os.stat(path).st_ctime_ns  # noqa: PTH116
-    return times
+                yield from (each.path for each in entries if each.name.endswith(("-info", ".pth")))
 
 
 def _receive(sock: socket.socket) -> tuple[Any, Sequence[int]]:
@@ -112,11 +112,10 @@ def _become(birth: socket.socket) -> None:
         order, (control_fd, tether) = _receive(birth)
     os.set_inheritable(tether, True)
     forking.take_role(order.module, order.label, control_fd)
-    importlib.invalidate_caches()
     if random := sys.modules.get("numpy.random"):  # Python's own seeds itself after a fork
         random.seed()
     gc.enable()
-    importlib.import_module(f"{order.module}.__main__").main()
+    sys.modules[f"{order.module}.__main__"].main()
 
 
 def main() -> None:

@@ -17,7 +17,9 @@ from inferd.ipc.messages import MAX_TEXT, pack, unpack
 from inferd.runtime import control as c
 from inferd.runtime import preload
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.log import log, start_logging
+from inferd.runtime.log import log, name_process, start_logging
+
+_decoder = c.decoder(c.ToWorker)  # made in the template, since that touches many pages
 
 
 def _await_order(control: socket.socket) -> tuple[c.Load, Sequence[int]]:
@@ -25,7 +27,7 @@ def _await_order(control: socket.socket) -> tuple[c.Load, Sequence[int]]:
     data, fds = packets.read_spilled(*packets.receive(control))
     if not data:
         sys.exit()
-    order: c.Load = unpack(c.decoder(c.Load), data)
+    order: c.Load = unpack(_decoder, data)
     return order, fds
 
 
@@ -70,7 +72,7 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)  # needs no GIL, so it works in a native deadlock too
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe to the supervisor
         sys.stdout.reconfigure(line_buffering=True)
-    start_logging(f"worker {os.getpid()} ({sys.argv[1]})")
+    name_process(f"worker {os.getpid()} ({sys.argv[1]})")
     control = socket.socket(fileno=int(os.environ.pop(c.CONTROL_FD)))
     control.set_inheritable(False)
     status = 1
@@ -88,4 +90,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    start_logging("worker")  # a fork has the template's
     main()
