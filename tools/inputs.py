@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import Client, DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec
+from inferd.sdk import DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec
 
 MAX_FILE = 2**30
 
@@ -28,13 +28,18 @@ def plugin_for(path: Path) -> str | None:
 def read_request(session: Session, arguments: Sequence[str]) -> DataInfo | bytes:
     """Each argument is a path, or NAME=PATH for one of the engine's inputs."""
     if session.inputs:
-        paths = _match(session.inputs, arguments)
-        client: Client = session.client
-        return client.encode(*map(read_tensor, paths, session.inputs))
-    values = [read_npy(p) if is_npy(p) else read_raw(p) for p in map(Path, arguments)]
-    if len(values) == 1 and isinstance(values[0], bytes):
-        return values[0]
-    return session.client.encode(*values) if values else b""
+        specs, client = {spec.name: spec for spec in session.inputs}, session.client
+        arrays = {
+            name: read_tensor(path, specs[name]) if name in specs else read_npy(path)
+            for name, path in _match([*specs], arguments, session.info.plugin == "model").items()
+        }
+        values = map(arrays.get, specs) if arrays.keys() == specs.keys() else [arrays]
+        request: DataInfo = client.encode(*values)
+        return request
+    files = [read_npy(p) if is_npy(p) else read_raw(p) for p in map(Path, arguments)]
+    if len(files) == 1 and isinstance(files[0], bytes):
+        return files[0]
+    return session.client.encode(*files) if files else b""
 
 
 def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:
@@ -44,6 +49,8 @@ def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:
     if plugin := plugin_for(path):
         raise InvalidInput(f'{path} is not a tensor; give it to an engine with plugin = "{plugin}"')
     raw, dtype, shape = read_raw(path), np.dtype(spec.dtype), spec.shape
+    if shape is None and len(raw) == dtype.itemsize:  # older TFLite files do not mark scalars
+        shape = ()
     if shape is None or shape.count(None) > 1 or dtype.kind not in "biufc":
         raise InvalidInput(f"{path} is raw, so it cannot give {spec.name!r} its shape; use .npy")
     step = math.prod(size for size in shape if size is not None) * dtype.itemsize
@@ -57,20 +64,22 @@ def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:
     return np.frombuffer(raw, dtype).reshape([-1 if size is None else size for size in shape])
 
 
-def _match(specs: Sequence[TensorSpec], arguments: Sequence[str]) -> list[Path]:
-    names = [spec.name for spec in specs]
-    if len(arguments) != len(names):
-        raise InvalidInput(f"the engine takes {len(names)} inputs, {names}; given {len(arguments)}")
+def _match(names: Sequence[str], arguments: Sequence[str], is_model: bool) -> dict[str, Path]:
+    """A model says itself which inputs may be left out, and which further ones have defaults."""
     named, others = {}, []
     for argument in arguments:
         name, equals, path = argument.partition("=")
-        if equals and name in names:
+        if equals and (name in names or (is_model and not Path(argument).exists())):
             if name in named:
                 raise InvalidInput(f"input {name!r} is given twice")
             named[name] = path
         else:
             others.append(argument)
-    return [Path(named[name] if name in named else others.pop(0)) for name in names]
+    rest = [name for name in names if name not in named]
+    if len(others) > len(rest) or (len(others) < len(rest) and not (is_model and arguments)):
+        raise InvalidInput(f"the engine takes {len(names)} inputs, {names}; given {len(arguments)}")
+    named.update(zip(rest, others, strict=False))
+    return {name: Path(path) for name, path in named.items()}
 
 
 def is_npy(path: Path) -> bool:
