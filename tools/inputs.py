@@ -9,20 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec
+from inferd.sdk import DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec, vision
 
 MAX_FILE = 2**30
 
-_SUFFIXES = {
-    "keyword-spotting": ".wav .flac .ogg .opus .mp3 .aif .aiff .aifc .au .caf .oga .rf64 .w64",
-    "image-classification": ".jpg .jpeg .png .bmp .gif .tif .tiff .webp .ppm .pgm",
-}
+_AUDIO = ".wav .flac .ogg .opus .mp3 .aif .aiff .aifc .au .caf .oga .rf64 .w64"
 
 
 def plugin_for(path: Path) -> str | None:
     """The plugin that takes a file of this kind, if it is audio or an image."""
-    suffix = path.suffix.lower()
-    return next((name for name, known in _SUFFIXES.items() if suffix in known.split()), None)
+    if path.suffix.lower() in _AUDIO.split():
+        return "keyword-spotting"
+    return vision.PLUGIN if vision.is_picture(path) else None
 
 
 def read_request(session: Session, arguments: Sequence[str]) -> DataInfo | bytes:
