@@ -1,223 +1,218 @@
-"""The NPU's integer arithmetic, on arrays that are indexed by row, column and channel.
+"""The output stage of every operation: scale, round, add the zero point, clamp and look up.
 
-Values come in as they are stored. Each operation removes its inputs' zero points and gives a wide
-result, which `rescale` and `finish` bring into the OFM's type.
+Arrays are indexed by row, column and channel. A function here and in `sliding.py` and
+`elementwise.py` plans its part of an operation once, and returns a function that does it. A plan
+knows a bound on its values, and leaves out the checks that the bound makes needless.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu.operations import (
-    Computation,
-    Convolution,
-    Elementwise,
-    FeatureMap,
-    Scalar,
-    Scale,
-    Sliding,
-)
+from inferd.plugins.ethosu.operations import Computation, Rounding, Scalar, Scale, Values
 from inferd.plugins.ethosu.registers import bits
-from inferd.sdk import InvalidInput
 
 Array = NDArray[Any]
-
-_INT32 = np.iinfo(np.int32)
+Function = Callable[..., Array]
 
 # The built-in sigmoid and tanh interpolate between 256 points of the sigmoid, 1/24 apart, as
 # TFLite's 16-bit kernels do. The points whose bits are set here lie one step above the curve.
 _RAISED = 0x800000000000000000000000000000800011009020440005C0467BAEFA7BD110
 _SIGMOID = np.array([round(65536 / (1 + math.exp(-i / 24))) + bits(_RAISED, i) for i in range(256)])
 
+_SIGN = np.array(63)
+_ROW = 4096  # elements for which constants by channel are repeated, since numpy likes long loops
 
-def rescale(values: Array, multiplier: Array | int, shift: Array | int, rounding: str) -> Array:
-    """values * multiplier / 2**shift, for int64 values."""
-    if _magnitude(values) * int(np.max(multiplier)) >= 1 << 62:
-        values = values.astype(object)  # Python's integers are slow, but do not overflow
-    result: Array = values * multiplier
-    if rounding == "truncate":
-        result = np.sign(result) * (np.abs(result) >> shift)
+
+def reach(source: Values) -> int:
+    """The largest magnitude, once the zero point is removed."""
+    if isinstance(source, Scalar):
+        return abs(source.value - source.zero_point)
+    limits = np.iinfo(source.dtype)
+    return max(limits.max - source.zero_point, source.zero_point - limits.min)
+
+
+def centred(stored: Array, source: Values) -> Array:
+    """A copy in 64 bits, without the zero point."""
+    values = stored.astype(np.int64)
+    if source.zero_point:
+        values -= source.zero_point
+    return values
+
+
+def nudges(shift: Array, rounding: Rounding) -> tuple[Array, Array]:
+    """What to add before the shift: to a positive value, and on top of that to a negative one."""
+    some, zero = np.minimum(shift, 1), np.zeros_like(shift)
+    half = some << shift - some
+    if rounding.mode.startswith("double"):
+        # To round twice is the same as to move by half a step of the first, and round once.
+        early = (shift > rounding.first) * (1 << rounding.first >> 1)
+        return half + early, -2 * early if rounding.mode == "double" else zero
+    return {
+        "natural": (half, zero),
+        "symmetric": (half, -some),
+        "truncate": (zero, half - some + half),
+        "floor": (zero, zero),
+    }[rounding.mode]
+
+
+def scaler(
+    multiplier: Array | int,
+    shift: Array | int,
+    rounding: Rounding,
+    bound: int,
+    bias: Array | int = 0,
+    negatives: bool = True,
+) -> Function:
+    """(values + bias) * multiplier / 2**shift. It overwrites the values, which have 64 bits.
+
+    Without `negatives`, a negative result need only stay at or below zero.
+    """
+    multiplier, shift, bias = (np.asarray(each, np.int64) for each in (multiplier, shift, bias))
+    nudge, negative = nudges(shift, rounding)
+    room = ((1 << 63) - 1 - int(nudge.max())) // max(int(multiplier.max()), 1) - _magnitude(bias)
+    offset = np.multiply(bias, multiplier)
+    stages: list[tuple[Callable[..., object], Array, int]]  # with the operand that does nothing
+    if negatives and negative.any():
+        stages = [(np.multiply, multiplier, 1), (np.add, offset, 0)]
+        stages += [(_add_to_negatives, negative, 0), (np.add, nudge, 0)]
     else:
-        nudge = np.where(np.greater(shift, 0), 1 << np.maximum(shift - 1, 0), 0)
-        if rounding == "double":
-            # TFLite rounds after the first 31 bits of a shift and again after the rest. That is
-            # the same as to move away from zero by 2**30 and to round once.
-            early = np.where(np.greater(shift, 31), 1 << 30, 0)
-            result += (result < 0) * (-2 * early)
-            nudge = nudge + early
-        result += nudge
-        result >>= shift
-    if result.dtype == object:
-        return np.clip(result, -1 << 62, 1 << 62).astype(np.int64)
-    return result
+        stages = [(np.multiply, multiplier, 1), (np.add, np.add(offset, nudge), 0)]
+    stages.append((np.right_shift, shift, 0))
+    needed = [(call, _squeezed(by)) for call, by, neutral in stages if np.any(by != neutral)]
+
+    def scale(values: Array) -> Array:
+        if bound > room and _magnitude(values) > room:
+            exact = (values.astype(object) + bias) * multiplier  # slow, but without overflow
+            exact = exact + nudge + (exact < 0) * negative >> shift
+            return np.array(np.clip(exact, -1 << 62, 1 << 62), np.int64)
+        for call, by in needed:
+            call(values, by, values)
+        return values
+
+    return scale
 
 
-def finish(op: Computation, values: Array, table: Array | None) -> Array:
-    """Add the zero point, clamp, and look up."""
-    if op.output.clamp_type == "int32":
-        return np.clip(values, _INT32.min, _INT32.max).astype(np.int32)
-    if op.output.activation in ("tanh", "sigmoid"):
-        values = _squashed(values, op.output.activation)
-    limits, (low, high) = np.iinfo(op.output.clamp_type), op.output.clamp
-    values = np.clip(values + op.ofm.zero_point, max(low, limits.min), min(high, limits.max))
-    if table is not None:
-        index = values - limits.min
-        if limits.bits == 8:
-            values = table[index]
-        else:  # 512 straight segments, each a start and a rise
-            start, rise = table[index >> 7].astype(np.int64).transpose(3, 0, 1, 2)
-            values = np.clip(start + (rise * (index & 127) + 64 >> 7), limits.min, limits.max)
-    stored: Array = values.astype(op.ofm.dtype)
-    return stored
+def narrower(
+    op: Computation, records: Array | None, bound: int, table: Array | None, offset: Array | int = 0
+) -> Function:
+    """From wide results to the clamp's type. `records` are the scales by channel, if any.
+
+    The results lack `offset`, and are overwritten.
+    """
+    output, (height, width, depth) = op.output, op.shape
+    bias, multiplier, shift = 0, 1, 0
+    if records is not None:
+        bias, multiplier, shift = records
+    elif isinstance(output.scale, Scale):
+        multiplier, shift = output.scale.multiplier, output.scale.shift
+    constants: list[Any] = [multiplier, shift, bias + offset]
+    by_channel = any(map(np.ndim, constants))
+    if by_channel:
+        most = min(max(_ROW // depth, 1), height * width)
+        places = next(n for n in range(most, 0, -1) if height * width % n == 0)
+        constants = [np.tile(np.broadcast_to(each, depth), places) for each in constants]
+    curved = output.activation in ("tanh", "sigmoid")
+    negatives = curved or not output.clamp or output.clamp[0] < op.ofm.zero_point
+    scale = scaler(constants[0], constants[1], output.rounding, bound, constants[2], negatives)
+    clamp, row, shape = _clamper(op), np.size(constants[0]), op.shape
+
+    def narrow(values: Array) -> Array:
+        values = scale(values.reshape(-1, row)).reshape(shape) if by_channel else scale(values)
+        return clamp(_squashed(values, output.activation, table) if curved else values)
+
+    return narrow
 
 
-def convolve(op: Convolution, ifm: Array, weights: NDArray[np.float32], gain: int) -> Array:
-    """`gain` is the largest sum of the magnitudes of one output channel's weights."""
-    # Only floats get a fast matrix product. They are exact while every sum fits their mantissa.
-    limits, zero_point = np.iinfo(ifm.dtype), op.ifm.zero_point
-    bound = gain * max(limits.max - zero_point, zero_point - limits.min)
-    dtype = np.float32 if bound <= 1 << 24 else np.float64
-    total = np.zeros(op.ofm.shape, dtype)
-    for place, seen in _taps(op, _centred(ifm, op.ifm, dtype), 0):
-        if op.traversal == "depthwise":
-            total += seen * weights[place][0]
-        else:
-            total += (seen.reshape(-1, seen.shape[2]) @ weights[place]).reshape(total.shape)
-    return _accumulated(op, total.astype(np.int64))
+def _clamper(op: Computation) -> Function:
+    dtype, ends, zero_point = np.dtype(op.output.clamp_type), op.output.clamp, op.ofm.zero_point
+    limits = np.iinfo(dtype)
+    if op.output.table is not None:
+        ends = ends or (limits.min, limits.max)
+    low, high = (np.array(0),) * 2
+    if ends:
+        low = np.array(max(ends[0], limits.min) - zero_point)
+        high = np.array(min(ends[1], limits.max) - zero_point)
+    wrapped = np.array(zero_point).astype(dtype)  # it is cheaper to add in the narrow type
+
+    def clamp(values: Array) -> Array:
+        stored = (values.clip(low, high, values) if ends else values).astype(dtype)
+        if zero_point:
+            stored += wrapped
+        return stored
+
+    return clamp
 
 
-def pool(op: Sliding, ifm: Array) -> Array:
-    values = _centred(ifm, op.ifm)
-    if op.name == "MAX_POOL":
-        largest = np.full(op.ofm.shape, _INT32.min, np.int64)
-        for _, seen in _taps(op, values, _INT32.min):
-            np.maximum(largest, seen, out=largest)
-        return largest
-    if op.name == "REDUCE_SUM":
-        values = values.sum(axis=2, keepdims=True)
-    total = _accumulated(op, _window_sum(op, values))
-    if op.output.scale is not None:
-        return total
-    counts = np.maximum(_window_sum(op, np.ones((*ifm.shape[:2], 1), np.int64)), 1)
-    half = 0 if op.output.rounding == "truncate" else counts // 2
-    average: Array = np.sign(total) * ((np.abs(total) + half) // counts)
-    return average
+def look_up(index: Array, table: Array, dtype: str) -> Array:
+    """A table starts with the entry for the lowest index."""
+    if index.itemsize == 1:
+        if index.dtype.kind == "i":
+            table = np.concatenate([table[128:], table[:128]])
+        return by_byte(index, table)
+    # 512 straight segments, each a start and a rise.
+    index = index.astype(np.int64) + 32768
+    start, rise = table.T.astype(np.int64).take(index >> 7, axis=1)
+    fine = (start << 7) + rise * (index & 127)
+    result: Array = fine if dtype == "int32" else np.clip(fine + 64 >> 7, -32768, 32767)
+    return result.astype(dtype)
 
 
-def elementwise(op: Elementwise, ifm: Array, ifm2: Array | None = None) -> Array:
-    """The result, with the output scale applied."""
-    a = b = _centred(ifm, op.ifm)
-    if op.ifm2 is not None:
-        b = _centred(np.array(op.ifm2.value) if isinstance(op.ifm2, Scalar) else ifm2, op.ifm2)
-    if op.reversed:
-        a, b = b, a
-    match op.name:
-        case "MUL":
-            return _scaled(op, a * b)
-        case "ADD" | "SUB":
-            a, b = _aligned(op, a, op.operand_scales[0]), _aligned(op, b, op.operand_scales[1])
-            return _scaled(op, a + b if op.name == "ADD" else a - b)
-        case "MIN" | "MAX":
-            extreme: Array = np.minimum(a, b) if op.name == "MIN" else np.maximum(a, b)
-            return extreme
-        case "ABS":
-            return _scaled(op, np.abs(a))
-        case "LRELU":
-            return np.where(a < 0, _scaled(op, a), a)
-        case "CLZ":
-            length: Array = np.frexp(a & 0xFFFFFFFF)[1]
-            return 32 - length.astype(np.int64)
-        case _:
-            return _shifted(op, *np.broadcast_arrays(a, b))
+def by_byte(index: Array, table: Array) -> Array:
+    """Each byte's entry of 256."""
+    if table.itemsize > 1:
+        return table.take(index.view(np.uint8))
+    return np.ndarray(index.shape, table.dtype, index.tobytes().translate(table.tobytes()))
 
 
-def _scaled(op: Elementwise, values: Array) -> Array:
-    scale = op.output.scale
-    assert isinstance(scale, Scale)
-    # The multiplier is bypassed on the 32-bit path, although Vela often sets one.
-    multiplier = 1 if "int32" in (op.ifm.dtype, op.ofm.dtype) else scale.multiplier
-    return rescale(values, multiplier, scale.shift, op.output.rounding)
+def tabulated(function: Function, sources: list[Values], size: int) -> Function:
+    """The same function of one or two bytes, by a table of all of its results if that pays."""
+    varying = [at for at, each in enumerate(sources) if not isinstance(each, Scalar)]
+    types = [np.dtype(sources[at].dtype) for at in varying]
+    if {each.itemsize for each in types} != {1} or (len(varying) == 2 and size < 8192):
+        return function
+    every = np.indices((256,) * len(varying), np.uint8).reshape(len(varying), 1, 1, -1)
+    given = {at: each.view(dtype) for at, each, dtype in zip(varying, every, types, strict=True)}
+    table = function(
+        *(
+            np.array([[[each.value]]]) if isinstance(each, Scalar) else given[at]
+            for at, each in enumerate(sources)
+        )
+    ).ravel()
+    if len(varying) == 2:
+        return lambda a, b: table.take(a.view(np.uint8) * np.uint16(256) + b.view(np.uint8))
+    (at,) = varying
+    if table.tobytes() == every.tobytes():
+        return lambda *inputs: inputs[at].copy().view(table.dtype)
+    return lambda *inputs: by_byte(inputs[at], table)
 
 
-def _aligned(op: Elementwise, operand: Array, scale: Scale | None) -> Array:
-    """Bring an operand of a sum to the scale that both share."""
-    if scale is not None and None not in op.operand_scales:
-        return operand if op.ifm.dtype == "int32" else operand * scale.multiplier
-    headroom = 20 if np.dtype(op.ifm.dtype).itemsize == 1 else 15
-    if scale is None:
-        return operand << headroom - 1
-    shift = min(scale.shift + headroom, 62)  # either way, nothing is left
-    return rescale(np.atleast_1d(operand << headroom), scale.multiplier, shift, op.operand_rounding)
+def _squashed(values: Array, function: str, table: Array | None) -> Array:
+    """The input counts in steps of 1/12288, and the result in steps of 1/32768.
 
-
-def _shifted(op: Elementwise, values: Array, amounts: Array) -> Array:
-    most = 63 if op.name == "SHR" else 31
-    if amounts.min() < 0 or amounts.max() > most:
-        raise InvalidInput(f"the emulator does not implement shifts outside 0 to {most}")
-    if op.name == "SHR":
-        return rescale(values, 1, amounts, op.output.rounding)
-    result: Array = values << amounts
-    if result.min() < _INT32.min or result.max() > _INT32.max:
-        raise InvalidInput("the emulator does not implement a left shift that overflows 32 bits")
-    return result
-
-
-def _squashed(values: Array, function: str) -> Array:
-    """The input counts in steps of 1/12288, and the result in steps of 1/32768."""
+    A U85 takes the curve from a table. Its two halves mirror each other.
+    """
+    points = _SIGMOID if table is None else table[256:, 0].astype(np.int64) + 32768
     width = 8 if function == "tanh" else 9  # tanh(x) is 2 * sigmoid(2 * x) - 1
     index, rest = np.divmod(np.minimum(np.abs(values), 255 << width), 1 << width)
-    curve = (_SIGMOID[index] << width) + rest * np.diff(_SIGMOID, append=0)[index]
+    curve = (points[index] << width) + rest * (points[np.minimum(index + 1, 255)] - points[index])
     if function == "tanh":
         return np.asarray(np.sign(values) * (curve - (1 << 23) + 128 >> 8))
     upper = np.where(index == 255, 32767, curve + 512 >> 10)
     return np.where(values < 0, 32768 - upper, upper)
 
 
-def _centred(stored: Array | None, source: FeatureMap | Scalar, dtype: Any = np.int64) -> Array:
-    assert stored is not None
-    values = stored.astype(dtype)
-    if source.dtype != "int32":
-        values -= source.zero_point
-    return values
+def _add_to_negatives(values: Array, amount: Array, out: Array) -> None:
+    mask = np.right_shift(values, _SIGN)
+    mask &= amount
+    out += mask
 
 
-def _taps(op: Sliding, values: Array, fill: int) -> Iterator[tuple[tuple[int, int], Array]]:
-    """Each element of the kernel, and the input that it meets at every place of the OFM."""
-    window, (height, width, _) = op.window, op.ofm.shape
-    if window.upscale == "nearest":
-        values = values.repeat(2, axis=0).repeat(2, axis=1)
-    elif window.upscale == "zeros":
-        spread = np.zeros((2 * values.shape[0], 2 * values.shape[1], values.shape[2]), values.dtype)
-        spread[::2, ::2] = values
-        values = spread
-    if window.padded:
-        (top, bottom), (left, right) = window.padding
-        rows, columns = window.span(op.ofm.shape)
-        padded = np.full((rows, columns, values.shape[2]), fill, values.dtype)
-        inner = padded[top : max(rows - bottom, 0), left : max(columns - right, 0)]
-        inner[...] = values[: inner.shape[0], : inner.shape[1]]
-        values = padded
-    for y in range(window.size[0]):
-        band = values[y * window.dilation[0] :: window.stride[0]][:height]
-        for x in range(window.size[1]):
-            yield (y, x), band[:, x * window.dilation[1] :: window.stride[1]][:, :width]
-
-
-def _window_sum(op: Sliding, values: Array) -> Array:
-    total = np.zeros((*op.ofm.shape[:2], values.shape[2]), np.int64)
-    for _, seen in _taps(op, values, 0):
-        total += seen
-    return total
-
-
-def _accumulated(op: Sliding, total: Array) -> Array:
-    width = 40 if op.accumulator == "int40" else 32
-    if total.min() < -1 << width - 1 or total.max() >= 1 << width - 1:
-        raise InvalidInput(f"the emulator does not implement a sum that overflows {width} bits")
-    return total
+def _squeezed(constant: Array) -> Array:
+    return np.array(constant.flat[0]) if constant.min() == constant.max() else constant
 
 
 def _magnitude(values: Array) -> int:

@@ -1,4 +1,4 @@
-"""Runs Ethos-U55 and Ethos-U65 command streams in numpy, to the bit.
+"""Runs Ethos-U command streams in numpy, to the bit.
 
 Operations run one after the other, and each reads all of its input before it writes. So waits,
 block dependencies and the layout of the NPU's buffers have no effect, and nothing can be learned
@@ -7,35 +7,44 @@ about timing or hazards. The stream is decoded, and its addresses are checked, b
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from inferd.plugins.ethosu import arithmetic
-from inferd.plugins.ethosu.arithmetic import Array
-from inferd.plugins.ethosu.memory import Buffer, Mapped, Memory
+from inferd.plugins.ethosu import (
+    arithmetic,
+    elementwise,
+    sliding,
+    u55,
+    u55_weights,
+    u85,
+    u85_weights,
+)
+from inferd.plugins.ethosu.arithmetic import Array, Function
+from inferd.plugins.ethosu.memory import Buffer, Memory
 from inferd.plugins.ethosu.operations import (
     SHRAM,
+    TABLE_BYTES,
     Computation,
     Convolution,
     Dma,
     Elementwise,
-    FeatureMap,
+    MatrixProduct,
     Operation,
-    Scale,
+    Pooling,
+    Resize,
+    Scalar,
     Sliding,
 )
-from inferd.plugins.ethosu.payload import Accelerator, Payload
+from inferd.plugins.ethosu.payload import Payload
 from inferd.plugins.ethosu.stream import decode
-from inferd.plugins.ethosu.weights import Order, decode_scales, decode_weights
+from inferd.plugins.ethosu.weights import Order
 from inferd.sdk import InvalidInput
 
 #: The most elements that one operation may cover. It needs some 30 bytes for each.
 MAX_ELEMENTS = 1 << 27
 
-_Step = Callable[[], tuple[Sequence[Array], Array]]
+_Read = Callable[[], Array]
 
 
 class Emulator:
@@ -43,128 +52,146 @@ class Emulator:
 
     def __init__(self, payload: Payload, regions: Mapping[int, Buffer]) -> None:
         self.operations = decode(payload)
-        self._accelerator = payload.accelerator
-        self.memory = Memory(regions, payload.accelerator.shram_size)
+        self._macs, newer = payload.accelerator.macs, payload.accelerator.product == "u85"
+        self._shram_size = payload.accelerator.shram_size or TABLE_BYTES
+        self.memory = Memory(regions, self._shram_size)
+        self._unimplemented = u85.unimplemented if newer else u55.unimplemented
+        self._scales = u85_weights.scales if newer else u55_weights.scales
+        unpack = u85_weights.weights if newer else u55_weights.weights
         # Weights pass through buffers that are reused, so it is their content that is cached.
         convolutions = sum(isinstance(op, Convolution) for op in self.operations)
-        self.weights = lru_cache(convolutions)(_weights)
-        self._steps: list[tuple[Operation, _Step]] = []
-        for op in self.operations:
-            with _blaming(op):
-                if isinstance(op, Dma):
-                    self._steps.append((op, self._copy(op)))
-                elif isinstance(op, Computation):
-                    self._steps.append((op, self._compute(op)))
+        self.weights = lru_cache(convolutions)(lambda *key: sliding.Weights.of(unpack(*key)))
+        self._steps: list[tuple[Operation, Sequence[_Read], Callable[[], Array]]] = []
+        try:
+            for op in self.operations:
+                self._add(op)
+        except InvalidInput as error:
+            raise _blamed(op, error) from None
 
     def run(self) -> None:
-        for _ in self.steps():
-            pass
+        try:
+            for op, _, step in self._steps:  # noqa: B007
+                step()
+        except InvalidInput as error:
+            raise _blamed(op, error) from None
 
     def steps(self) -> Iterator[tuple[Operation, Sequence[Array], Array]]:
         """Run, and yield each operation that moves data, with copies of its inputs and output.
 
-        Those of a DMA are bytes. All others are indexed by row, column and channel.
+        A DMA has the bytes that it moves as both. All others are by row, column and channel.
         """
-        for op, step in self._steps:
-            with _blaming(op):
-                inputs, output = step()
+        for op, readers, step in self._steps:
+            inputs = [read().copy() for read in readers]
+            try:
+                output = step().copy()
+            except InvalidInput as error:
+                raise _blamed(op, error) from None
+            if isinstance(op, Dma):
+                inputs = [output := output.ravel()]
             yield op, inputs, output
 
-    def _copy(self, op: Dma) -> _Step:
-        if op.count != (1, 1):
-            raise InvalidInput("the emulator does not implement a DMA in two or three dimensions")
-        source, destination = self.memory.range(op.source), self.memory.range(op.destination, True)
-
-        def step() -> tuple[Sequence[Array], Array]:
-            destination[...] = data = source.copy()
-            return [data], data
-
-        return step
-
-    def _compute(self, op: Computation) -> _Step:
-        if feature := _unimplemented(op):
+    def _add(self, op: Operation) -> None:
+        if feature := self._unimplemented(op) or _unimplemented(op):
             raise InvalidInput(f"the emulator does not implement {feature}")
-        _check_size(op.ofm.shape)
-        sources = [Mapped(self.memory, op.ifm)]
-        if isinstance(op, Elementwise) and isinstance(op.ifm2, FeatureMap):
-            sources.append(Mapped(self.memory, op.ifm2))
-        ofm, table = Mapped(self.memory, op.ofm, write=True), self._table(op)
-        compute = self._slide(op) if isinstance(op, Sliding) else None
+        if isinstance(op, Dma):
+            if op.count != (1, 1):
+                _check_size((*op.count, op.source.length))
+            self._steps.append((op, (), self.memory.copier(op)))
+        elif isinstance(op, Computation):
+            _check_size(op.shape)
+            readers = [self.memory.reader(each) for each in op.inputs.values()]
+            self._steps.append((op, readers, self._step(op, readers)))
 
-        def step() -> tuple[Sequence[Array], Array]:
-            inputs = [source.read() for source in sources]
-            if compute is None:
-                assert isinstance(op, Elementwise)
-                wide = arithmetic.elementwise(op, *inputs)
-            else:
-                wide = compute(*inputs)
-            output = arithmetic.finish(op, wide, table)
-            ofm.write(output)
-            return inputs, output
+    def _step(self, op: Computation, readers: Sequence[_Read]) -> Callable[[], Array]:
+        write, table, output = self.memory.writer(op.ofm), self._table(op), op.output
+        compute = (
+            elementwise.plan(op, table) if isinstance(op, Elementwise) else self._slide(op, table)
+        )
+        looks_up, shape = output.activation == "table", op.shape
+        moved = output.axes != (0, 1, 2) or output.flipped is not None
+
+        def step() -> Array:
+            values = compute(*[read() for read in readers])
+            if looks_up and table is not None:
+                values = arithmetic.look_up(values, table, op.ofm.dtype)
+            if values.shape != shape:  # every operand was broadcast along some axis
+                values = np.broadcast_to(values, shape).copy()
+            if moved:
+                values = values if output.flipped is None else np.flip(values, output.flipped)
+                values = values.transpose(output.axes).copy()
+            write(values)
+            return values
 
         return step
 
-    def _slide(self, op: Sliding) -> Callable[[Array], Array]:
-        """A convolution or pooling, up to and including the output scale."""
-        _check_size((*op.window.span(op.ofm.shape), op.ifm.shape[2]))
-        scale, rounding = op.output.scale, op.output.rounding
+    def _slide(self, op: Computation, table: Array | None) -> Function:
+        """Weights and scales may arrive by DMA, so the plan is made when they are first there."""
+        _check_size(
+            (*op.window.span(op.shape), op.ifm.shape[2])
+            if isinstance(op, Sliding)
+            else op.ifm.shape
+        )
+        scale = op.output.scale
         records = [self.memory.range(each) for each in scale] if isinstance(scale, tuple) else []
-        streams = []
-        if isinstance(op, Convolution):
-            streams = [self.memory.range(each) for each in op.weights]
-            orders = _orders(op, self._accelerator)
+        streams = (
+            [self.memory.range(each) for each in op.weights] if isinstance(op, Convolution) else []
+        )
+        changing = [each for each in records + streams if each.flags.writeable]
+        planned: tuple[list[bytes], Function] | None = None
 
-        def compute(ifm: Array) -> Array:
-            if isinstance(op, Convolution):
-                weights = self.weights(tuple(each.tobytes() for each in streams), orders)
-                total = arithmetic.convolve(op, ifm, *weights)
-            else:
-                total = arithmetic.pool(op, ifm)
-            if scale is None:
-                return total
-            if isinstance(scale, Scale):
-                return arithmetic.rescale(total, scale.multiplier, scale.shift, rounding)
-            bias, multiplier, shift = _scales(records, op.ofm.shape[2])
-            return arithmetic.rescale(total + bias, multiplier, shift, rounding)
+        def compute(*inputs: Array) -> Array:
+            nonlocal planned
+            content = [each.tobytes() for each in changing]
+            if planned is None or planned[0] != content:
+                planned = content, self._plan(op, streams, records, table)
+            return planned[1](*inputs)
 
         return compute
 
+    def _plan(
+        self, op: Computation, streams: list[Array], records: list[Array], table: Array | None
+    ) -> Function:
+        if isinstance(op, Convolution):
+            data = tuple(each.tobytes() for each in streams)
+            sums = sliding.convolution(op, self.weights(data, Order.of(op, self._macs)))
+        elif isinstance(op, MatrixProduct):
+            sums = sliding.matrix_product(op)
+        elif isinstance(op, Pooling):
+            sums = sliding.pooling(op)
+        else:
+            assert isinstance(op, Resize)
+            sums = sliding.resize(op)
+        scales = None
+        if isinstance(op, Sliding):
+            sums = sliding.accumulated(op, sums)
+            scales = self._scales([each.tobytes() for each in records], op) if records else None
+        narrow = arithmetic.narrower(op, scales, sums.bound, table, sums.offset)
+        compute, shape = sums.compute, op.shape
+        return lambda *inputs: narrow(compute(*inputs).reshape(shape))
+
     def _table(self, op: Computation) -> Array | None:
-        """Tables are in the last two kilobytes of SHRAM, where a DMA puts them."""
-        if op.output.activation != "table":
+        """A view of it in SHRAM, where a DMA puts it."""
+        if op.output.table is None:
             return None
-        address = self._accelerator.shram_size - 2048 + 256 * op.output.table
+        address = self._shram_size - TABLE_BYTES + 256 * op.output.table
         if op.output.clamp_type == "int16":
             return self.memory.view(SHRAM, address, "int16", (512, 2), (4, 2))
         size = np.dtype(op.ofm.dtype).itemsize
         return self.memory.view(SHRAM, address, op.ofm.dtype, (256,), (size,))
 
 
-def _unimplemented(op: Computation) -> str | None:
-    output = op.output
-    if output.activation in ("tanh", "sigmoid") and op.ofm.dtype != "int16":
-        return f"the built-in {output.activation} activation for {op.ofm.dtype}"
-    if output.activation == "table" and (output.clamp_type, op.ofm.dtype) not in (
-        ("int8", "int8"),
-        ("uint8", "uint8"),
-        ("int8", "int32"),
-        ("int16", "int16"),
+def _unimplemented(op: Operation) -> str | None:
+    """On any product."""
+    if isinstance(op, Elementwise) and op.upscale != "none":
+        return "upscaling in an elementwise operation"
+    if isinstance(op, Elementwise | Resize) and isinstance(op.output.scale, tuple):
+        return "scales by channel in this operation"
+    if isinstance(op, Sliding | Resize) and any(
+        isinstance(each, Scalar) for each in op.inputs.values()
     ):
-        return f"a table from {output.clamp_type} to {op.ofm.dtype}"
-    if isinstance(op, Elementwise):
-        if op.upscale != "none":
-            return "upscaling in an elementwise operation"
-        if isinstance(output.scale, tuple):
-            return "scales by channel in an elementwise operation"
-        if op.ifm.dtype == "int32" and op.operand_scales.count(None) == 1:
-            return "scaling of a 32-bit operand"
-    elif isinstance(op, Sliding):
-        if op.accumulator == "float16" and op.name != "MAX_POOL":
-            return "floating-point accumulators"
-        if op.name == "REDUCE_SUM" and op.ofm.shape[2] != 1:
-            return "a sum into more than one channel"
-        if op.name != "REDUCE_SUM" and op.ifm.dtype == "int32":
-            return "a 32-bit input to this operation"
+        return "a scalar input to this operation"
+    if isinstance(op, Pooling) and op.name == "REDUCE_SUM" and op.shape[2] != 1:
+        return "a sum into more than one channel"
     return None
 
 
@@ -175,55 +202,5 @@ def _check_size(shape: tuple[int, ...]) -> None:
         )
 
 
-def _orders(op: Convolution, accelerator: Accelerator) -> tuple[Order, ...]:
-    """Two cores take the output channels in turns, and so each has half of every block."""
-    cores, (dy, dx) = len(op.weights), op.window.dilation
-    inputs = 1 if op.traversal == "depthwise" else op.ifm.shape[2]
-    if op.block[2] < cores:
-        raise InvalidInput(f"a block of depth {op.block[2]} cannot be shared by {cores} cores")
-    return tuple(
-        Order(
-            (*op.window.size, inputs, len(range(core, op.ofm.shape[2], cores))),
-            op.traversal,
-            (op.subkernel // dy, op.subkernel // dx),
-            block_depth=len(range(core, op.block[2], cores)),
-            lanes=4 if accelerator.macs == 32 else 8,
-            wide_input=np.dtype(op.ifm.dtype).itemsize == 2,
-        )
-        for core in range(cores)
-    )
-
-
-def _weights(
-    streams: tuple[bytes, ...], orders: tuple[Order, ...]
-) -> tuple[NDArray[np.float32], int]:
-    """The arguments of `convolve`."""
-    parts = [decode_weights(*each) for each in zip(streams, orders, strict=True)]
-    weights = _interleaved(parts)
-    return weights.astype(np.float32), int(np.abs(weights).sum(axis=(0, 1, 2)).max())
-
-
-def _scales(records: Sequence[Array], channels: int) -> Array:
-    return _interleaved(
-        [
-            decode_scales(each.tobytes(), len(range(core, channels, len(records))))
-            for core, each in enumerate(records)
-        ]
-    )
-
-
-def _interleaved(parts: Sequence[Array]) -> Array:
-    """Merge the cores' output channels, which are on the last axis."""
-    channels = sum(part.shape[-1] for part in parts)
-    whole = np.empty((*parts[0].shape[:-1], channels), parts[0].dtype)
-    for core, part in enumerate(parts):
-        whole[..., core :: len(parts)] = part
-    return whole
-
-
-@contextmanager
-def _blaming(op: Operation) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise InvalidInput(f"{op.name} at {op.offset:#x}: {error}") from None
+def _blamed(op: Operation, error: InvalidInput) -> InvalidInput:
+    return InvalidInput(f"{op.name} at {op.offset:#x}: {error}")

@@ -1,15 +1,26 @@
 """The memory that an emulated job can reach. Every view is checked against its region."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu.operations import SHRAM, FeatureMap, Range, Tile, region_name
+from inferd.plugins.ethosu.operations import (
+    SHRAM,
+    Chained,
+    Dma,
+    FeatureMap,
+    Range,
+    Scalar,
+    Tile,
+    Values,
+    region_name,
+)
 from inferd.sdk import InvalidInput
 
 Buffer = bytes | bytearray | memoryview | NDArray[np.uint8]
+Array = NDArray[Any]
 
 _BRICK = 16
 
@@ -18,6 +29,9 @@ class Memory:
     def __init__(self, regions: Mapping[int, Buffer], shram_size: int) -> None:
         self._regions = {number: np.frombuffer(data, np.uint8) for number, data in regions.items()}
         self._regions[SHRAM] = np.zeros(shram_size, np.uint8)
+        # What a U85 holds between operations: in each chaining buffer, and in its accumulators.
+        self._planned: dict[int | None, Values] = {}
+        self._held: dict[int | None, Array] = {}
 
     def view(
         self,
@@ -27,7 +41,7 @@ class Memory:
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         write: bool = False,
-    ) -> NDArray[Any]:
+    ) -> Array:
         verb, name = "writes" if write else "reads", region_name(region)
         if region not in self._regions:
             raise InvalidInput(f"it {verb} {name}, which the job does not have")
@@ -44,48 +58,114 @@ class Memory:
     def range(self, where: Range, write: bool = False) -> NDArray[np.uint8]:
         return self.view(where.region, where.address, "uint8", (where.length,), (1,), write)
 
+    def reader(self, where: Values) -> Callable[[], Array]:
+        """It gives values by row, column and channel. They may be a view, and must not change."""
+        if isinstance(where, Scalar):
+            value = np.full(where.shape, where.value)
+            return lambda: value
+        if not isinstance(where, FeatureMap):
+            key = where.buffer if isinstance(where, Chained) else None
+            held = self._planned.get(key)
+            if not held or held.shape != where.shape or _size(held) != _size(where):
+                raise InvalidInput(f"it reads {where}, which no operation has left there")
+            return lambda: self._held[key].view(where.dtype)
+        pieces = self._views(where, False)
+        if len(pieces) == 1 and pieces[0][1].shape == where.shape:
+            return lambda: pieces[0][1]
 
-class Mapped:
-    """A feature map, as views of the pieces that its tiles and bricks cut it into."""
+        def read() -> Array:
+            values = np.empty(where.shape, where.dtype)
+            for place, view in pieces:
+                values[place].view(view.dtype)[...] = view
+            return values
 
-    def __init__(self, memory: Memory, where: FeatureMap, write: bool = False) -> None:
-        self._shape, self._dtype = where.shape, where.dtype
-        self._pieces = [
+        return read
+
+    def writer(self, where: Values) -> Callable[[Array], None]:
+        if not isinstance(where, FeatureMap):
+            key = where.buffer if isinstance(where, Chained) else None
+            self._planned[key] = where
+            return lambda values: self._held.__setitem__(key, values)
+        pieces = self._views(where, True)
+
+        def write(values: Array) -> None:
+            for place, view in pieces:
+                view[...] = values[place].view(view.dtype)
+
+        return write
+
+    def copier(self, op: Dma) -> Callable[[], Array]:
+        """It returns the rows that it has written, by plane."""
+        ends, index = [], op.index
+        for where, strides, write in (
+            (op.source, op.source_strides, False),
+            (op.destination, op.destination_strides, True),
+        ):
+            rows = index.most + 1 if index and index.scatters == write else op.count[1]
+            shape = op.count[0], rows, where.length
+            ends.append(
+                self.view(where.region, where.address, "uint8", shape, (*strides, 1), write)
+            )
+        source, destination = ends
+        if index is None:
+
+            def copy() -> Array:
+                destination[...] = source
+                return destination
+
+            return copy
+        first, planes = index.first, np.arange(op.count[0])[:, None]
+        numbers = self.view(
+            first.region, first.address, "uint32", op.count, (index.plane_stride, 4)
+        )
+
+        def copy_indexed() -> Array:
+            if (row := numbers.max()) > index.most:
+                raise InvalidInput(f"it asks for row {row}, and the last is {index.most}")
+            if index.scatters:
+                destination[planes, numbers] = source
+                return source
+            destination[...] = source[planes, numbers]
+            return destination
+
+        return copy_indexed
+
+    def _views(self, where: FeatureMap, write: bool) -> list[tuple[tuple[slice, ...], Array]]:
+        """The pieces that tiles and bricks cut a feature map into, and where each belongs."""
+        return [
             (
-                np.s_[_slice(tile.rows), _slice(tile.columns), channels],
-                memory.view(where.region, address, where.dtype, shape, strides, write),
+                (_slice(tile.rows), _slice(tile.columns), channels),
+                self.view(where.region, address, dtype, shape, strides, write),
             )
             for tile in where.tiles
-            for channels, address, shape, strides in _pieces(where, tile)
+            for channels, address, dtype, shape, strides in _pieces(where, tile)
         ]
-
-    def read(self) -> NDArray[Any]:
-        """A copy, indexed by row, column and channel."""
-        values = np.empty(self._shape, self._dtype)
-        for place, view in self._pieces:
-            values[place].reshape(view.shape)[...] = view  # splitting an axis never copies
-        return values
-
-    def write(self, values: NDArray[Any]) -> None:
-        for place, view in self._pieces:
-            view[...] = values[place].reshape(view.shape)
 
 
 def _pieces(
     where: FeatureMap, tile: Tile
-) -> Iterator[tuple[slice, int, tuple[int, ...], tuple[int, ...]]]:
-    """The channels, address, shape and strides of each piece of a tile."""
-    size, depth = np.dtype(where.dtype).itemsize, where.shape[2]
+) -> Iterator[tuple[slice, int, str, tuple[int, ...], tuple[int, ...]]]:
+    """The channels, address, type, shape and strides of each piece of a tile.
+
+    A brick is one element of a piece, which numpy copies much faster than its 16 values.
+    """
+    size, depth = _size(where), where.shape[2]
     area, (row, column, brick) = (len(tile.rows), len(tile.columns)), where.strides
-    if where.layout == "NHWC":
-        yield slice(depth), tile.address, (*area, depth), (row, column, size)
+    if where.layout == "NHWC" or depth == _BRICK:
+        column = column if where.layout == "NHWC" else _BRICK * size
+        yield slice(depth), tile.address, where.dtype, (*area, depth), (row, column, size)
         return
-    bricks, rest = divmod(depth, _BRICK)
-    strides = row, _BRICK * size, brick, size
+    (bricks, rest), column = divmod(depth, _BRICK), _BRICK * size
     if bricks:
-        yield slice(depth - rest), tile.address, (*area, bricks, _BRICK), strides
+        strides = row, column, brick
+        yield slice(depth - rest), tile.address, f"V{column}", (*area, bricks), strides
     if rest:
-        yield slice(depth - rest, depth), tile.address + bricks * brick, (*area, 1, rest), strides
+        address, strides = tile.address + bricks * brick, (row, column, size)
+        yield slice(depth - rest, depth), address, where.dtype, (*area, rest), strides
+
+
+def _size(where: Values) -> int:
+    return np.dtype(where.dtype).itemsize
 
 
 def _slice(indices: range) -> slice:

@@ -17,7 +17,7 @@ import numpy as np
 from inferd.plugins.ethosu.arithmetic import Array
 from inferd.plugins.ethosu.compiled import shape_of
 from inferd.plugins.ethosu.emulator import Emulator
-from inferd.plugins.ethosu.operations import Computation, Dma, Elementwise, FeatureMap, Operation
+from inferd.plugins.ethosu.operations import Computation, Dma, FeatureMap, Operation, Scalar
 from inferd.sdk.kinds import Graph, Layer, Node, Tensor, TensorSpec
 from inferd.sdk.npu import Compilation
 
@@ -208,13 +208,11 @@ def _known_inputs(
 
 def _raw(op: Computation, owner: str, inputs: Sequence[Array], output: Array) -> Layer:
     name = f"{owner}@{op.offset:#x}"
-    maps = [("ifm", op.ifm)]
-    if isinstance(op, Elementwise) and isinstance(op.ifm2, FeatureMap):
-        maps.append(("ifm2", op.ifm2))
-    maps.append(("ofm", op.ofm))
+    maps = [*op.inputs.items(), ("ofm", op.ofm)]
     *taken, made = (
         (TensorSpec(role, where.dtype, where.shape, None, where.zero_point), value)
         for (role, where), value in zip(maps, [*inputs, output], strict=True)
+        if not isinstance(where, Scalar)
     )
     return Layer(name, op.name, _KERNELS, taken, [made], part_of=owner)
 
@@ -223,7 +221,7 @@ def _start(op: Operation) -> tuple[int, int]:
     """The region and the lowest address that an operation writes."""
     if isinstance(op, Dma):
         return op.destination.region, op.destination.address
-    assert isinstance(op, Computation)
+    assert isinstance(op, Computation) and isinstance(op.ofm, FeatureMap)
     ofm, (row, column, _) = op.ofm, op.ofm.strides
     return ofm.region, min(
         tile.address + min(0, row * (len(tile.rows) - 1)) + min(0, column * (len(tile.columns) - 1))

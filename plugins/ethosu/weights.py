@@ -1,4 +1,4 @@
-"""Decodes the compressed weights of a convolution, and its table of biases and scales.
+"""Decompresses the weights of a convolution, in the coding that every Ethos-U reads.
 
 Weights are stored in the order in which the NPU consumes them, padded with zeros to whole blocks,
 and then entropy coded in slices. A slice has a header, a list of weight indices and, optionally, a
@@ -9,95 +9,67 @@ of the chunk before. `_separate` undoes this interleaving, and numpy does the re
 """
 
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.ethosu.operations import Convolution, Pair
 from inferd.sdk import InvalidInput
 
 Integers = NDArray[np.int64]
 
 _NO_ZERO_RUNS, _END = 6, 7  # in place of the remainder width of the zero runs
 _UNCOMPRESSED = 7  # in place of the remainder width of the indices
-_INPUT_LANES = 8
-
-_SCALE_RECORD = np.dtype(
-    [("bias_low", "<u4"), ("bias_high", "i1"), ("multiplier", "<u4"), ("shift", "u1")]
-)
 
 
 @dataclass(frozen=True)
 class Order:
-    """All that the order of one core's weights depends on."""
+    """All that the order of a convolution's weights depends on."""
 
     shape: tuple[int, int, int, int]  # height, width, input channels, output channels
     traversal: str
-    subkernel: tuple[int, int]
+    subkernel: Pair
+    stride: Pair
     block_depth: int  # output channels in a block
     lanes: int  # output channels that the NPU computes at once
     wide_input: bool  # the IFM has 16 bits
+    fast: bool
+    sparse: bool
+    macs: int
+
+    @classmethod
+    def of(cls, op: Convolution, macs: int) -> "Order":
+        inputs, (dy, dx) = 1 if op.traversal == "depthwise" else op.ifm.shape[2], op.window.dilation
+        return cls(
+            (*op.window.size, inputs, op.shape[2]),
+            op.traversal,
+            (op.subkernel // dy, op.subkernel // dx),
+            op.window.stride,
+            op.block[2],
+            op.lanes,
+            np.dtype(op.ifm.dtype).itemsize == 2,
+            op.fast,
+            op.sparse,
+            macs,
+        )
+
+    def misfit(self, values: int) -> InvalidInput:
+        height, width, inputs, outputs = self.shape
+        return InvalidInput(
+            f"its weight stream holds {values} values, which do not fit a {self.traversal} kernel "
+            f"of {height}x{width}x{inputs} for {outputs} channels in blocks of {self.block_depth}"
+        )
 
 
-def decode_weights(data: bytes, order: Order) -> NDArray[np.int16]:
-    """One core's weights, in the shape that `order` has."""
-    stream, (height, width, inputs, outputs) = decompress(data), order.shape
-    wrong = InvalidInput(
-        f"its weight stream holds {stream.size} values, which do not fit a {order.traversal} "
-        f"kernel of {height}x{width}x{inputs} for {outputs} channels in blocks of "
-        f"{order.block_depth}"
-    )
-    if stream.size < height * width * inputs * outputs:
-        raise wrong
-    weights, at = np.empty(order.shape, np.int16), 0
-    input_block = 16 if order.traversal == "part-kernel" or order.wide_input else 32
-    for o, i, y, x in product(
-        range(0, outputs, order.block_depth),
-        range(0, inputs, input_block),
-        range(0, height, order.subkernel[0]),
-        range(0, width, order.subkernel[1]),
-    ):
-        block = weights[
-            y : y + order.subkernel[0],
-            x : x + order.subkernel[1],
-            i : i + input_block,
-            o : o + order.block_depth,
-        ]
-        try:
-            at += _fill(block, stream[at:], order, input_block)
-        except ValueError:
-            raise wrong from None
-    if at != stream.size or np.count_nonzero(weights) != np.count_nonzero(stream):
-        raise wrong  # the padding of a stream that is read rightly is all zeros
-    return weights
+def unfolded(codes: NDArray[np.int16]) -> NDArray[np.int16]:
+    """The lowest bit of a weight's code is its sign."""
+    return np.where(codes & 1, -(codes >> 1), codes >> 1)
 
 
-def _fill(block: NDArray[np.int16], stream: NDArray[np.int16], order: Order, depth: int) -> int:
-    """Fill a block from the start of the stream, and return how many values that took."""
-    height, width, inputs, outputs = block.shape
-    elements, groups = height * width, -(-outputs // order.lanes)
-    outer, inner, lanes = 1, 1, _INPUT_LANES  # groups of input channels, and their size
-    if order.traversal == "depthwise":
-        elements, lanes = elements + -elements % 4, 1
-    elif order.traversal == "part-kernel":
-        elements += -elements % (2 if order.wide_input else 4)
-        outer = -(-inputs // lanes)
-    else:
-        inner = depth // lanes
-    size: int = outer * groups * elements * inner * order.lanes * lanes
-    stored = stream[:size].reshape(outer, groups, elements, inner, order.lanes, lanes)
-    padded = stored.transpose(2, 0, 3, 5, 1, 4).reshape(elements, -1, groups * order.lanes)
-    block[:] = padded[: height * width, :inputs, :outputs].reshape(block.shape)
-    return size
-
-
-def decode_scales(data: bytes, channels: int) -> Integers:
-    """Three rows: the bias, the multiplier and the shift of each of one core's channels."""
-    if len(data) < channels * _SCALE_RECORD.itemsize:
+def scale_records(data: bytes, record: np.dtype[np.void], channels: int) -> NDArray[np.void]:
+    if len(data) < channels * record.itemsize:
         raise InvalidInput(f"its {len(data)} bytes of scales are too few for {channels} channels")
-    records = np.frombuffer(data, _SCALE_RECORD, channels)
-    bias = records["bias_high"].astype(np.int64) << 32 | records["bias_low"]
-    return np.stack([bias, records["multiplier"], records["shift"] & 63])
+    return np.frombuffer(data, record, channels)
 
 
 class _Bits:
@@ -170,8 +142,7 @@ def _palette(bits: _Bits) -> tuple[NDArray[np.int16], int]:
     size += size > 0
     listed = [bits.number(width) for _ in range(size)]
     codes = np.array([*listed, *range(offset, offset + 512 - size)], np.int16)
-    values = np.where(codes & 1, -(codes >> 1), codes >> 1)  # the lowest bit is the sign
-    return values, (size - 1).bit_length() if size else width
+    return unfolded(codes), (size - 1).bit_length() if size else width
 
 
 def _separate(bits: _Bits, layout: _Slice) -> tuple[Integers, Integers]:

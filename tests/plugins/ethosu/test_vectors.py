@@ -45,11 +45,11 @@ def test_single_operators_are_exact(on_npu, data):
     assert refused == ["test_exp_int8", "test_mean_int8", "test_split_int8"]  # by Vela
 
 
-@pytest.mark.parametrize("macs", [128, 256])
+@pytest.mark.parametrize("build", ["u55/model_u55_128", "u55/model_u55_256", "u85/model_u85_256"])
 @pytest.mark.parametrize("pair", ["u55", "u85"])
-def test_vectors_that_boards_are_checked_with(on_npu, data, macs, pair):
+def test_vectors_that_boards_are_checked_with(on_npu, data, build, pair):
     folder = data / "golden/kws_cnn_small"
-    model = on_npu(folder / f"u55/model_u55_{macs}_vela.tflite")
+    model = on_npu(folder / f"{build}_vela.tflite")
     shape = [size or 1 for size in model.inputs[0].shape]
     (result,) = model.run([np.fromfile(folder / pair / "input.bin", "int8").reshape(shape)])
     assert result.tobytes() == (folder / pair / "expected.bin").read_bytes()
