@@ -17,9 +17,17 @@ import numpy as np
 from inferd.plugins.ethosu.arithmetic import Array
 from inferd.plugins.ethosu.compiled import shape_of
 from inferd.plugins.ethosu.emulator import Emulator
-from inferd.plugins.ethosu.operations import Computation, Dma, FeatureMap, Operation, Scalar
+from inferd.plugins.ethosu.operations import (
+    Accumulators,
+    Chained,
+    Computation,
+    Dma,
+    FeatureMap,
+    Operation,
+    Scalar,
+)
 from inferd.sdk.kinds import Graph, Layer, Node, Tensor, TensorSpec
-from inferd.sdk.npu import Compilation
+from inferd.sdk.npu import Compilation, Table
 
 Values = Sequence[tuple[TensorSpec, Array]]
 
@@ -60,7 +68,7 @@ class Origin:
             for key, row in perf.items()
             if row["source_id"] in source
         }
-        fused = {row["group_id"]: row["id"] for row in tables["group"].rows()}
+        fused = _fused(tables)
         streams: dict[str, dict[str, _Step]] = {r["id"]: {} for r in tables["cmdstream"].rows()}
         for row in tables["queue"].rows():
             steps, key = streams[row["cmdstream_id"]], row["scheduled_id"]
@@ -93,6 +101,22 @@ class Origin:
         return None
 
 
+def _fused(tables: Mapping[str, Table]) -> dict[str, str]:
+    """The last step that is fused to each step which has operations.
+
+    A group lists, in order, what is fused or chained to its first step.
+    """
+    queued = {row["scheduled_id"] for row in tables["queue"].rows()}
+    fused: dict[str, str] = {}
+    latest: dict[str, str] = {}
+    for row in tables["group"].rows():
+        if row["id"] in queued:
+            latest[row["group_id"]] = row["id"]
+        else:
+            fused[latest.get(row["group_id"], row["group_id"])] = row["id"]
+    return fused
+
+
 def _step(first: Node, node: Node, name: str, plan: Mapping[str, str]) -> _Step:
     shape, start, size, stride = (
         [int(plan[f"ofm_{what}_{axis}"]) for axis in "nhwc"]
@@ -123,7 +147,9 @@ class _Assembly:
         pieces, self._pieces = self._pieces, {}
         if sum(output.nbytes for _, output in pieces.values()) < math.prod(shape) * dtype.itemsize:
             return None
-        if self._steps[-1].linear:  # the pieces may be transposed, reversed or interleaved
+        chained = any(isinstance(getattr(op, "ofm", None), Chained) for op, _ in pieces.values())
+        if self._steps[-1].linear and not chained:
+            # The pieces may be transposed, reversed or interleaved.
             region, address = min(_start(op) for op, _ in pieces.values())
             strides = np.empty(shape, dtype).strides
             return emulator.memory.view(region, address, dtype.name, shape, strides).copy()
@@ -156,6 +182,12 @@ def layers(
     """Run the job. `given` and `results` are the inputs and outputs of `node`."""
     steps = origin.streams[stream] if origin else []
     owners = {offset: step.node for step in steps for offset in step.offsets}
+    partial = {
+        op.offset
+        for op in emulator.operations
+        if isinstance(op, Computation) and isinstance(op.ofm, Accumulators)
+    }
+    steps = [step for step in steps if not partial.intersection(step.offsets)]
     assemblies = _assemblies(origin, steps) if origin else {}
     known = {spec.name: value for spec, value in given}
     for op, inputs, output in emulator.steps():
