@@ -140,7 +140,8 @@ class Network:
 
     def check(self, model):
         """Compare every output, and every layer that the model shows. Returns the layers' names."""
-        model.run([self.noise(each.shape) for each in self.inputs])  # leaves something behind
+        others = [self.noise(v.shape).astype(v.sample.dtype) | v.sample for v in self.inputs]
+        model.run(others)  # leaves something behind
         results = model.run([each.sample for each in self.inputs], request := Watched())
         whole = [layer for layer in request.layers if not layer.part_of]
         shown = {spec.name: array for layer in whole for spec, array in layer.outputs}
