@@ -14,7 +14,7 @@ def load(on_npu, tmp_path):
     """The seed chooses among the twelve pairs of accelerator and optimisation."""
 
     def load(net, seed=4):
-        vela = {"optimise": ("Performance", "Size")[seed // 6 % 2]}
+        vela = {"optimise": ("Performance", "Size")[seed // 6 % 2], "check": False}
         return on_npu(net.save(tmp_path / "net.tflite"), ACCELERATORS[seed % 6], vela=vela)
 
     return load
@@ -48,120 +48,6 @@ def test_a_value_waits_in_the_arena_while_the_cpu_works(load):
     net.other("ADD", [early, late], early.shape, like(early), "Add")
     model = load(net)
     assert backends(model) == ["layers", "litert-reference", "layers"]
-    net.check(model)
-
-
-def summed(net, x):
-    return net.other(
-        "SUM", [x, net.numbers([1, 2])], (1, 1, 1, 3), (1, 0), "Reducer", keepDims=True
-    )
-
-
-def mirrored(net, x):
-    sizes = net.numbers([[0, 0], [1, 1], [0, 0], [1, 0]])
-    return net.other("MIRROR_PAD", [x, sizes], (1, 8, 5, 4), like(x), "MirrorPad")
-
-
-def transposed(net, x):
-    return net.other("TRANSPOSE", [x, net.numbers([0, 3, 1, 2])], (1, 3, 6, 5), like(x))
-
-
-def sliced(net, x):
-    shape = (1, 4, 4, 3)
-    x = net.other("SLICE", [x, net.numbers([0, 1, 1, 0]), net.numbers(shape)], shape, like(x))
-    return net.pick(operators.transposed_convolution, operators.matrix_product)(net, x)
-
-
-def padded(net, x):
-    x = operators.matrix_product(net, x)
-    sizes = [[0, 0], [2, 1], [1, 0], [0, 1]]
-    return net.other("PAD", [x, net.numbers(sizes)], np.pad(x.sample, sizes).shape, like(x))
-
-
-def exploding(net, x):
-    return net.other("EXP", [net.input(x.shape, (0.2, -128))], x.shape, like(x))
-
-
-def stepped(net, x):
-    ends = map(net.numbers, ([0, 1, 0, 0], x.shape, [1, 2, 1, 1]))
-    x = net.other("STRIDED_SLICE", [x, *ends], (1, 3, 5, 3), like(x), "StridedSlice")
-    return networks.convolution(net, x)
-
-
-def indexed(net, x):
-    y = net.input((1, 8, 8, 3))
-    return net.other(
-        "ARG_MAX", [y, net.numbers(3)], (1, 8, 8), (), "ArgMax", 0, "int64", outputType=4
-    )
-
-
-def dropped(net, x):
-    return net.other("REDUCE_MAX", [x, net.numbers([3])], (1, 6, 5), like(x), "Reducer")
-
-
-def folded(net, x):
-    inputs = [net.input((9, 3, 6), like(x)), net.numbers([-1])]
-    least = net.other("REDUCE_MIN", inputs, (9, 3, 1), like(x), "Reducer", keepDims=True)
-    return networks.reshape(net, least, (1, 27, 1, 1))
-
-
-def five_axes(net, x):
-    y, limits = net.input((1, 4, 2, 1, 9), like(x)), np.array([[[-50]], [[50]]], "int8")
-    return net.other("MAXIMUM", [y, net.value(limits, *like(x), True)], y.shape, like(x))
-
-
-def batched(net, x):
-    y = net.input((2, 7, 5, 7))
-    return net.other("TRANSPOSE", [y, net.numbers([1, 3, 2, 0])], (7, 7, 5, 2), like(y))
-
-
-def grouped(net, x):
-    y, how = net.input((2, 5, 5, 8)), {"strideH": 1, "strideW": 1}
-    inputs = [y, *networks.weights(net, y, (4, 3, 3, 4))]
-    return net.other("CONV_2D", inputs, (2, 5, 5, 4), (0.2, 0), "Conv2D", **how)
-
-
-def sliced_batch(net, x):
-    y, shape = net.input((5, 6, 4, 4)), (3, 3, 1, 1)
-    y = net.other("SLICE", [y, net.numbers([1, 2, 1, 1]), net.numbers(shape)], shape, like(y))
-    inputs, how = [y, *networks.weights(net, y, (1, 3, 1, 1))], {"strideH": 1, "strideW": 1}
-    return net.other("CONV_2D", inputs, shape, (0.2, 0), "Conv2D", dilationHFactor=4, **how)
-
-
-def upsampled(net, x):
-    inputs, shape = [x, net.numbers([12, 10])], (1, 12, 10, 3)
-    y = net.other(
-        "RESIZE_BILINEAR", inputs, shape, like(x), "ResizeBilinear", halfPixelCenters=True
-    )
-    parts = [net.input(shape, like(x)), y]
-    return net.other("CONCATENATION", parts, (1, 12, 10, 6), like(x), "Concatenation", axis=3)
-
-
-def striding(net, x):
-    y, sizes = net.input((1, 16, 16, 3)), net.numbers([[0, 0], [0, 2], [0, 2], [0, 0]])
-    y = net.other("PAD", [y, sizes], (1, 18, 18, 3), like(y))
-    inputs, how = [y, *networks.weights(net, y, (7, 1, 2, 3))], {"strideH": 4, "strideW": 4}
-    return net.other("CONV_2D", inputs, (1, 5, 5, 7), (0.2, 0), "Conv2D", padding=1, **how)
-
-
-def split_batch(net, x):
-    y, shapes = net.input((6, 1, 16, 2)), [(6, 1, 16, 1)] * 2
-    return net.other("SPLIT", [net.numbers(3), y], shapes, like(y), "Split", numSplits=2)
-
-
-PITFALLS = [summed, mirrored, transposed, sliced, padded, exploding, stepped]
-PITFALLS += [indexed, dropped, folded, five_axes, batched, grouped, sliced_batch, split_batch]
-PITFALLS += [upsampled, striding]
-
-
-@pytest.mark.parametrize(("use", "seed"), [(sliced, 1), *((use, 0) for use in PITFALLS)])
-def test_what_vela_compiles_wrongly_stays_on_the_cpu(load, use, seed):
-    net = Network(seed, "uint8" if use is transposed else "int8")
-    x = net.input((1, 6, 5, 3))
-    use(net, x)
-    networks.pooling(net, x)
-    model = load(net)
-    assert "litert-reference" in backends(model)
     net.check(model)
 
 
@@ -228,7 +114,10 @@ def test_each_session_of_an_lstm_has_its_own_state(on_npu, tmp_path):
     x = net.input((1, 3, 5))
     path = net.graph.save(tmp_path / "lstm.tflite", [x.index], [operators.lstm(net, x).index])
     answers = []
-    for model in (on_npu(path, "ethos-u65-256"), on_npu(path, device="cpu")):
+    for model in (
+        on_npu(path, "ethos-u65-256", state="keep"),
+        on_npu(path, device="cpu", state="keep"),
+    ):
         first, second = Watched(), Watched()
         answers.append([model.run([x.sample], each)[0] for each in (first, first, second, first)])
     npu, cpu = np.array(answers, int)

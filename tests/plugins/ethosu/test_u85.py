@@ -26,6 +26,7 @@ def check(on_npu, service, tmp_path):
     def check(net, seed):
         path = net.save(tmp_path / "net.tflite")
         size, vela = SIZES[seed % 5], {"optimise": ("Performance", "Size")[seed // 5 % 2]}
+        vela["check"] = False  # this is a check of its own
         shown = net.check(on_npu(path, size, vela=vela))
         with Client(service.dir) as client, Codegen(client) as codegen:
             graph = read_model(codegen.compile(path.read_bytes(), size, vela).model)
@@ -90,7 +91,7 @@ def test_commands_have_the_u85s_names():
 def test_a_branch_is_decoded_and_not_emulated():
     payload = stream(("BRANCH", 1 << 32 | 0x40))
     assert "0x000040, if the last result is true" in str(decode(payload)[0])
-    with pytest.raises(InvalidInput, match="BRANCH at 0x0: .* not implement branches"):
+    with pytest.raises(InvalidInput, match=r"BRANCH at 0x0: .* not implement branches"):
         Emulator(payload, {})
 
 
