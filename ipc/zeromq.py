@@ -62,6 +62,7 @@ class Dealer:
         # a buffer it is safe. The first byte, which no message has zero, shows that there is one.
         self._buffer = memoryview(bytearray(MAX_MESSAGE))
         self._length = 0
+        self._fetch = partial(self._sock.recv_into, self._buffer, flags=_NOW)
 
     def send(self, data: bytes) -> None:
         try:
@@ -81,7 +82,7 @@ class Dealer:
 
     def peek(self) -> memoryview:
         try:
-            self._length = self._sock.recv_into(self._buffer, flags=_NOW)
+            self._length = self._fetch()
         except zmq.Again:
             self._length = 0
         return self._buffer[: self._length]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -34,6 +35,7 @@ class Session:
         self.client = client  # the `Client` that made it
         self._driver, self._rules = driver, driver.rules
         self._memory, self._key = driver.connection.memory, next(driver.connection.ids)
+        self._fill_slot = partial(self._memory.fill_slot, self._key)
         self._inline = InlineDecoder().decode
         self._finalizer = weakref.finalize(self, _on_forgotten, driver)
         self._finalizer.atexit = False
@@ -101,7 +103,7 @@ class Session:
         Inputs go by position, by keyword, or as one dict from name to array.
         """
         timeout = self.client.timeout if timeout is None else seconds(timeout)
-        if not named and (slot := self._memory.fill_slot(self._key, inputs)):
+        if not named and (slot := self._fill_slot(inputs)):
             result = self._driver.call(_PROCESS, 0, slot.spans, (), timeout)
         else:
             slot, data, lent = self._encode(inputs, named)
@@ -132,7 +134,7 @@ class Session:
 
     async def infer_async(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Any:
         """`infer` for asyncio."""
-        slot = None if named else self._memory.fill_slot(self._key, inputs)
+        slot = None if named else self._fill_slot(inputs)
         slot, data, lent = (slot, slot.spans, ()) if slot else self._encode(inputs, named)
         result = await self._call_async(0, data, lent, timeout)
         self._memory.slots[self._key] = slot
@@ -235,7 +237,7 @@ class Session:
             first = dict(zip(names, inputs, strict=False))
             if set(named) == set(rest):
                 inputs = [*inputs, *map(named.__getitem__, rest)]
-                if slot := self._memory.fill_slot(self._key, inputs):
+                if slot := self._fill_slot(inputs):
                     return slot, slot.spans, ()
             elif self.info.plugin == "model" and len(first | {**named}) == len(inputs) + len(named):
                 inputs = [{**first, **named}]  # it knows which inputs are optional or have defaults

@@ -72,31 +72,32 @@ class Driver:
         self._room = 0
         self._alone: WorkerLink | None = None  # set if a caller may read its own reply
         self._listening = True
-        self._last_call = 0.0
+        self._back_to_back = BACK_TO_BACK * request.poll
+        self._poll_until = 0.0  # just after the start of the latest call
 
     # For callers, in any thread.
 
     def call(
         self, op: m.Op | None, option: int | str, data: Spans, lent: Spans, timeout: float
     ) -> Result:
-        now, turn = monotonic(), self._turn
+        now = monotonic()
         call = Call(next(self._ids), op, option, data, lent, timeout, now + timeout)
         try:
             if lent:
                 lend(call, lent)
             outcome = None
-            if turn.setdefault(0, call) is call and (link := self._alone) and not self._inbox:
+            if self._turn.setdefault(0, call) is call and (link := self._alone) and not self._inbox:
                 if self._listening:
                     self._stop_listening(link)
-                gap, self._last_call = now - self._last_call, now
                 if op is _PROCESS and link.send_now(call):
-                    outcome = link.read_reply(call, gap < BACK_TO_BACK and self._request.poll)
+                    outcome = link.read_reply(call, now < self._poll_until)
+                self._poll_until = now + self._back_to_back
             if outcome is None:
                 outcome = self._wait_for(call)
             else:
                 if lent:
                     end_loan(call)
-                del turn[0]
+                del self._turn[0]
                 if self._inbox:
                     self._wake()
         except BaseException:
@@ -223,7 +224,7 @@ class Driver:
 
     def on_idle_tick(self, since: float) -> bool:
         """Take the sockets back from a caller that has gone quiet, or say to come again."""
-        if not self._listening and self._last_call < since:
+        if not self._listening and self._poll_until < since:
             self._now(lambda: None)
         return not self._listening
 

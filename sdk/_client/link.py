@@ -70,12 +70,12 @@ class WorkerLink:
 
     def send_now(self, call: Call) -> bool:
         """Send a request, unless that takes more than one message."""
-        payload: list[Any] = []
+        payload: tuple[Any, ...] = ()
         for block, start, length in call.data:
             if (segment := block.segment) is None:
-                payload.append(block.memory[start : start + length])
+                payload += (block.memory[start : start + length],)
             elif segment.id in self._shared:
-                payload.append((segment.id, block.offset + start, length, 0))
+                payload += ((segment.id, block.offset + start, length, 0),)
             else:
                 return False
         handles = self._frees_for(call) if self._freed else ()
@@ -93,11 +93,13 @@ class WorkerLink:
 
     def read_reply(self, call: Call, back_to_back: bool) -> Outcome | None:
         """Wait for the reply to the one call in flight. Anything else is left unread."""
-        wait = int(call.timeout * 1000) if call.timeout < 3600 else 3_600_000
-        if back_to_back:
-            self._spinner.wait(self._poll, partial(self._poll, wait))
-        else:
-            self._poll(wait)
+        try:
+            if back_to_back:
+                self._spinner.wait(self._poll, partial(self._poll, int(call.timeout * 1000)))
+            else:
+                self._poll(int(call.timeout * 1000))
+        except OverflowError:  # a wait of weeks, or for good
+            self._poll(-1)
         packet = self._peek()
         try:
             _, id, (outcome,), _ = _inline_reply(packet)

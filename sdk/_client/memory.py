@@ -28,7 +28,7 @@ class BufferInfo(NamedTuple):
     origin: str | None
 
 
-class Slot(Struct):
+class Slot(Struct, eq=False, weakref=True):
     """Shared memory that has the header for arrays of these forms, and views to fill."""
 
     forms: list[Any]
@@ -45,6 +45,7 @@ class Memory:
         self.trace = trace
         #: Each session's latest. A call takes it out, and puts it back only if it was answered.
         self.slots: dict[int, Slot | None] = {}
+        self._slots_alive: dict[weakref.ref[Slot], None] = {}  # with those that calls have
         self._poke_idle = poke_idle
         self._ledger: dict[weakref.ref[Block], tuple[Kind, str | None]] = {}
         self._strike = self._ledger.pop
@@ -62,12 +63,13 @@ class Memory:
                 return None
             block = self._allocate(layout.length)
             slot = Slot(forms, layout.prepare(block.memory), ((block, 0, layout.length),))
+            self._slots_alive[weakref.ref(slot, self._slots_alive.pop)] = None
+            self._poke_idle()
         for view, value in zip(slot.views, values):  # noqa: B905
             if value.base is not None and span_of(value):
                 return None
             view[...] = value
         slot.used = True
-        self._poke_idle()
         return slot
 
     def drop_idle_slots(self) -> bool:
@@ -77,7 +79,7 @@ class Memory:
                 slot.used = False
             else:
                 self.slots.pop(key, None)
-        return bool(self.slots)
+        return bool(self._slots_alive)
 
     def block(self, length: int) -> Block:
         block = self._allocate(length)
