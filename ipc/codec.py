@@ -199,7 +199,7 @@ class Layout(Struct):
 @lru_cache(maxsize=256)
 def layout_for(*forms: tuple[type, np.dtype[Any], tuple[int, ...]]) -> Layout | None:
     """None unless these are the forms of a few plain arrays."""
-    if len(forms) > _FEW or any(kind is not np.ndarray for kind, _, _ in forms):
+    if len(forms) > _FEW or any(kind is not np.ndarray or of.hasobject for kind, of, _ in forms):
         return None
     header = pack([_extension(_ARRAY, dtype, shape) for _, dtype, shape in forms])
     return _layout_of(_PREFIX.pack(_MAGIC, len(header)) + header)

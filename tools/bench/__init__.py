@@ -21,6 +21,7 @@ SECTIONS = (
     "footprint",
     "recovery",
     "scheduling",
+    "batching",
     "reloads",
     "codegen",
     "emulator",
