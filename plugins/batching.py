@@ -100,7 +100,7 @@ def _compare(model: Model, rows: Sequence[Arrays], alone: Sequence[Arrays]) -> s
     return None
 
 
-def _row(spec: TensorSpec, size: int, bound: int, random: np.random.Generator) -> NDArray[Any]:
+def _row(spec: TensorSpec, size: int, bound: int, random: "np.random.Generator") -> NDArray[Any]:
     shape, dtype = (1, *(n or size for n in (spec.shape or ())[1:])), np.dtype(spec.dtype)
     if None in (spec.shape or ())[1:] and np.prod(shape, dtype=float) > _MAX_ELEMENTS:
         raise LimitExceeded(f"{spec.name!r} would be too large")

@@ -119,11 +119,12 @@ class _Session(Kernel):
             scalars = ort_file.scalars(data) if self._is_ort else onnx_file.scalars(data)
             model = self._model(options)
         self._session = session = open_session(model, options, target)
-        self.inputs = [_spec(each, scalars) for each in session.get_inputs()]
-        self.outputs = [_spec(each, scalars) for each in session.get_outputs()]
-        self.optional = [a.name for a in session.get_inputs() if a.type.startswith("optional(")]
-        defaults = session.get_overridable_initializers()
-        self.defaults = [_spec(each, scalars) for each in defaults if _is_array(each.type)]
+        with _reading():  # a name may not be UTF-8
+            self.inputs = [_spec(each, scalars) for each in session.get_inputs()]
+            self.outputs = [_spec(each, scalars) for each in session.get_outputs()]
+            self.optional = [a.name for a in session.get_inputs() if a.type.startswith("optional(")]
+            defaults = session.get_overridable_initializers()
+            self.defaults = [_spec(each, scalars) for each in defaults if _is_array(each.type)]
         self._names = [spec.name for spec in (*self.inputs, *self.defaults)]
         self._output_names = [spec.name for spec in self.outputs]
         plain_in, self._numbers_out = (

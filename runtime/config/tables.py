@@ -25,7 +25,8 @@ def check_table(table: Any, kind: type[T], where: str, folder: Path) -> T:
             return folder / value
         return convert_size(wanted, value)
 
-    _check_keys(table, inspect.type_info(kind), where)
+    if table:
+        _check_keys(table, inspect.type_info(kind), where)
     try:
         return msgspec.convert(table, kind, dec_hook=convert)
     except msgspec.ValidationError as error:

@@ -64,6 +64,7 @@ def _settings(target: str, config: str | None, changes: dict[str, str]) -> tuple
     if not engines[target]["model"]:
         raise InvalidInput(f"the engine {target!r} has no model")
     engines[target].update(changes, plugin="model", version=None, options={}, workers=1)
+    engines[target]["max_batch"] = 1  # which may be meant for another plugin
     return target, settings
 
 
