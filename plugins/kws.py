@@ -19,7 +19,7 @@ from inferd.plugins.classifier import Classifier, describe
 from inferd.plugins.mfcc import DcOffset, Features, Mfcc, SlidingWindow
 from inferd.plugins.micro_wake_word import WakeWord
 from inferd.sdk import LimitExceeded, LoadFailed
-from inferd.sdk.kws import BEGIN, END, PLUGIN, Detection
+from inferd.sdk.kws import BEGIN, END, LIVE_CHUNK, PLUGIN, Detection
 from inferd.sdk.plugin import (
     Callback,
     Context,
@@ -36,7 +36,6 @@ from inferd.sdk.plugin import (
 )
 
 MAX_CHUNK = 10  # seconds, so that one request holds up other sessions only briefly
-LIVE_CHUNK = 0.2  # seconds, up to which a chunk is not worth waking a thread
 MLPERF_TINY = "down go left no off on right stop up yes silence unknown"
 
 _NO_VALUES = encode()

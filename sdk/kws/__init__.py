@@ -27,12 +27,17 @@ from inferd.sdk import (
 from inferd.sdk.kws._audio import Converter
 from inferd.sdk.kws._sound_files import read_audio
 
-__all__ = ["BEGIN", "END", "PLUGIN", "Detection", "KeywordSpotter"]
+__all__ = ["BEGIN", "END", "LIVE_CHUNK", "PLUGIN", "Detection", "KeywordSpotter"]
 
 PLUGIN = "keyword-spotting"
 
 #: Bits of a request's operation: its chunk is the last of a stream, or the first of a new one.
 END, BEGIN = 1, 2
+
+#: Seconds of audio that are heard so soon that handing them to another thread does not pay.
+LIVE_CHUNK = 0.2
+
+_NO_VALUES = len(encode())
 
 
 class Detection(NamedTuple):
@@ -46,7 +51,8 @@ class KeywordSpotter:
 
     `sample_rate` and `channels` describe what `feed` gets; the defaults are the engine's rate and
     mono. `threshold` and `debounce` replace the engine's. Without `client`, it has one of its own
-    to the installed service. With `wait`, `feed` returns only after its audio has been heard.
+    to the installed service. `wait` says whether `feed` returns only after its audio has been
+    heard. By default it does for a microphone's short chunks, which then wake no other thread.
 
     Callbacks run one at a time and in order, on the client's callback thread or in a call to this
     object. After a failure, listening goes on with the next audio. The error goes to `on_error`,
@@ -64,7 +70,7 @@ class KeywordSpotter:
         threshold: float | None = None,
         debounce: float | None = None,
         channel: Literal["zmq", "lane"] = "zmq",
-        wait: bool = False,
+        wait: bool | None = None,
         on_error: Callable[[InferdError], object] | None = None,
         on_service_dead: Callable[[ServiceDeadEvent], object] | None = None,
     ) -> None:
@@ -91,7 +97,9 @@ class KeywordSpotter:
         self._prepared = session.prepared  # the latest that fits this stream
         self._rate: int = rate
         self._hop: int = 2 * hop  # in bytes, as are the positions below
-        self._wait = wait
+        self._longest = max(2 * rate // self._hop, 1) * self._hop  # a second's worth
+        live = 2 * max(hop, int(LIVE_CHUNK * rate))
+        self._longest_awaited = live if wait is None else self._longest if wait else -1
         self._on_detection = on_detection
         self._on_error = on_error
         self._lock = threading.RLock()  # around the delivery of an answer
@@ -107,7 +115,7 @@ class KeywordSpotter:
         return list(decode(self._session.prepared)[2:])
 
     def feed(self, audio: Data) -> None:
-        """Take any amount of audio. Without `wait`, this only waits while the engine is behind.
+        """Take any amount of audio. This waits while the engine is behind, and as `wait` says.
 
         Bytes are 16-bit little-endian samples. An array is int16, or floats from -1 to 1, with a
         column for each channel.
@@ -168,36 +176,36 @@ class KeywordSpotter:
     def _take(self, pcm: bytes) -> None:
         """Less than a hop could not give a detection, so it stays here."""
         self._unsent += pcm
-        most = max(2 * self._rate // self._hop, 1)  # a second's worth
-        while hops := len(self._unsent) // self._hop:
-            self._send(min(hops, most) * self._hop)
+        while length := len(self._unsent) // self._hop * self._hop:
+            self._send(length if length < self._longest else self._longest)
 
     def _send(self, length: int, operation: int = 0) -> None:
         self._settle()
         chunk = bytes(self._unsent[:length])
         try:
-            future = self._submit(chunk, operation)
+            answer = self._request(chunk, operation)
         except StateLost as error:  # the worker was replaced while idle; the chunk did not run
             self._report(error)
-            future = self._submit(chunk, operation)
+            answer = self._request(chunk, operation)
         del self._unsent[:length]
         self._position += length
-        self._in_flight = future
-        future.add_done_callback(self._deliver)
+        if isinstance(answer, Future):
+            self._in_flight = answer
+            answer.add_done_callback(self._deliver)
+        else:
+            self._accept(answer)
 
-    def _submit(self, chunk: bytes, operation: int) -> Future[DataInfo]:
+    def _request(self, chunk: bytes, operation: int) -> Future[DataInfo] | DataInfo | InferdError:
         if self._origin is None:
             self._origin, operation = self._position, operation | BEGIN
-        if not self._wait:
+        if len(chunk) > self._longest_awaited:
             return self._session.submit(chunk, operation=operation)
-        done = Future[DataInfo]()
         try:
-            done.set_result(self._session.process(chunk, operation=operation))
+            return self._session.process(chunk, operation=operation)
         except (Closed, StateLost):
             raise
         except InferdError as error:
-            done.set_exception(error)
-        return done
+            return error
 
     def _settle(self) -> None:
         """Deliver here rather than wait for the callback thread, which may be this one."""
@@ -207,24 +215,27 @@ class KeywordSpotter:
 
     def _deliver(self, future: Future[DataInfo]) -> None:
         with self._lock:
-            if future is not self._in_flight:
+            if future is self._in_flight:
+                error = future.exception()
+                self._in_flight = None
+                self._accept(error if isinstance(error, InferdError) else future.result())
+
+    def _accept(self, answer: DataInfo | InferdError) -> None:
+        if isinstance(answer, InferdError):
+            self._report(answer)
+            return
+        with answer:
+            values = decode(answer) if answer.length > _NO_VALUES else ()
+        if (prepared := self._session.prepared) != self._prepared:
+            if (rate := decode(prepared)[0]) != self._rate:
+                change = f"the engine was reloaded for {rate} Hz, and not {self._rate} Hz"
+                self._report(InvalidInput(f"{change}; make a new KeywordSpotter"))
                 return
-            error = future.exception()
-            self._in_flight = None
-            if isinstance(error, InferdError):
-                self._report(error)
-                return
-            with future.result() as result:
-                values = decode(result)
-            if (prepared := self._session.prepared) != self._prepared:
-                if (rate := decode(prepared)[0]) != self._rate:
-                    change = f"the engine was reloaded for {rate} Hz, and not {self._rate} Hz"
-                    self._report(InvalidInput(f"{change}; make a new KeywordSpotter"))
-                    return
-                self._prepared = prepared
-            start = (self._origin or 0) / (2 * self._rate)
-            for label, score, time in zip(values[::3], values[1::3], values[2::3], strict=True):
-                self._call(self._on_detection, Detection(label, score, round(start + time, 6)))
+            self._prepared = prepared
+        for at in range(0, len(values), 3):
+            label, score, time = values[at : at + 3]
+            time += (self._origin or 0) / (2 * self._rate)
+            self._call(self._on_detection, Detection(label, score, round(time, 6)))
 
     def _report(self, error: InferdError) -> None:
         self._origin = None

@@ -15,6 +15,7 @@ RATES = range(4000, 384_001)
 BLOCK = 2**16  # samples that are converted at a time
 
 _FULL_SCALE = 32768
+_PCM = np.dtype("<i2")
 
 
 class Converter:
@@ -27,16 +28,20 @@ class Converter:
             raise InvalidInput(f"audio has at least one channel, not {channels}")
         self._channels = channels
         self._partial = b""  # of a frame
+        self._passes = channels == 1 and rate == wanted
         self._resampler = None
         if rate != wanted:
             self._resampler = require("soxr", "audio").ResampleStream(rate, wanted, 1)
 
     def convert(self, audio: Data) -> Iterator[bytes]:
+        if self._passes and not self._partial and (pcm := _short_pcm(audio)):
+            yield pcm
+            return
         frames = self._frames(audio)
         step = max(BLOCK // self._channels, 1)
         for start in range(0, len(frames), step):
             block = frames[start : start + step]
-            if block.dtype == "<i2" and self._channels == 1 and self._resampler is None:
+            if block.dtype == "<i2" and self._passes:
                 yield block.tobytes()
             else:
                 mono = block.mean(axis=1, dtype=np.float32)
@@ -79,3 +84,12 @@ class Converter:
         if audio.dtype.kind == "f" and not (peak := np.abs(audio).max(initial=0)) <= 16:
             raise InvalidInput(f"float samples go from -1 to 1, and one is {peak:g}")
         return frames
+
+
+def _short_pcm(audio: Data) -> bytes:
+    """A microphone's usual chunk, which needs no work. Nothing for any other."""
+    if type(audio) is bytes:
+        return audio if len(audio) <= BLOCK and len(audio) % 2 == 0 else b""
+    if type(audio) is np.ndarray and audio.dtype == _PCM and audio.ndim == 1:
+        return audio.tobytes() if len(audio) <= BLOCK else b""
+    return b""

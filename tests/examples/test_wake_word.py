@@ -73,3 +73,11 @@ def test_it_hears_recorded_words(daemon, data, tmp_path):
     with Service(config=tmp_path / "inferd.toml") as service:
         heard = c.run(*daemon, "kws", env=environment(service), input=pcm)
     assert heard.split()[::2] == [b"right", b"left", b"up"]
+
+
+def test_it_hears_the_phrase_of_a_manifest(daemon, data):
+    engine = {"plugin": "keyword-spotting", "model": data / "public/voice/okay_nabu.json"}
+    pcm = (data / "public/voice/okay_nabu_2.wav").read_bytes()[44:]
+    with Service(config={"engines": {"nabu": engine}}) as service:
+        heard = c.run(*daemon, "nabu", env=environment(service), input=pcm)
+    assert heard.split()[:-1] == [b"Okay", b"Nabu"]

@@ -188,6 +188,17 @@ def test_so_does_a_spotter(client):
     assert heard == spot(client, tones("low"))
 
 
+def test_one_that_does_not_wait_takes_a_chunk_while_its_worker_stands_still(client):
+    with KeywordSpotter("tones", print, client=client, wait=False) as spotter:
+        worker = worker_pid(client, "tones")
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            spotter.feed(bytes(3200))
+            assert not spotter._in_flight.done()
+        finally:
+            os.kill(worker, signal.SIGCONT)
+
+
 def test_a_spotter_that_waits_has_heard_what_it_was_fed(client):
     heard, errors = [], []
     how = {"client": client, "wait": True, "on_error": errors.append}

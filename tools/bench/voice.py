@@ -13,6 +13,7 @@ import wave
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -53,8 +54,10 @@ def measure(settings: Settings) -> Iterator[Figure]:
         theirs = [_Local(example["Listener"], models, folder) for _ in range(MICROPHONES)]
         supervisor = psutil.Process(service.pid)
         processes = [psutil.Process(), supervisor, *supervisor.children(recursive=True)]
+        clock = partial(_cpu_seconds, processes)
+        # The baseline has one thread, and should not pay for the idle client's.
         rounds = [
-            (_busy(ours, chunks, processes), _busy(theirs, chunks, processes[:1]))
+            (_busy(ours, chunks, clock), _busy(theirs, chunks, time.thread_time))
             for chunks in _audio(folder, 1 + settings.count(10), 25 if settings.quick else 50)
         ]
         for each in ours:
@@ -159,16 +162,16 @@ def _audio(folder: Path, rounds: int, each: int) -> NDArray[np.int16]:
 def _busy(
     microphones: Sequence[Callable[[Chunk], None]],
     chunks: NDArray[np.int16],
-    processes: Sequence[psutil.Process],
+    clock: Callable[[], float],
 ) -> float:
     """CPU time, in percent of the audio's length."""
-    before, due = _cpu_seconds(processes), time.monotonic()
+    before, due = clock(), time.monotonic()
     for row in chunks:
         for hear, chunk in zip(microphones, row, strict=True):
             hear(chunk)
             due += CHUNK / RATE / MICROPHONES
             time.sleep(max(due - time.monotonic(), 0))
-    return 100 * (_cpu_seconds(processes) - before) / (len(chunks) * CHUNK / RATE)
+    return 100 * (clock() - before) / (len(chunks) * CHUNK / RATE)
 
 
 def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
