@@ -15,7 +15,6 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from inferd.plugins.classifier import Classifier, describe
 from inferd.plugins.mfcc import DcOffset, Features, Mfcc, SlidingWindow
 from inferd.plugins.micro_wake_word import WakeWord
 from inferd.sdk import LimitExceeded, LoadFailed
@@ -34,6 +33,7 @@ from inferd.sdk.plugin import (
     encode,
     plugin_interface_impl,
 )
+from inferd.sdk.scorer import Labels, Scorer, choose_labels, describe
 
 MAX_CHUNK = 10  # seconds, so that one request holds up other sessions only briefly
 MLPERF_TINY = "down go left no off on right stop up yes silence unknown"
@@ -51,7 +51,7 @@ class Trigger(Struct, kw_only=True, forbid_unknown_fields=True):
 class Settings(Trigger, kw_only=True):
     smoothing: Annotated[int, Meta(ge=1, le=100)] | None = None  # the model's own
     hop: Annotated[float, Meta(ge=0.001, le=MAX_CHUNK)] = 0.1
-    labels: str | list[str] = msgspec.field(default_factory=MLPERF_TINY.split)
+    labels: Labels = None  # the model's own, or else MLPerf Tiny's
     background: tuple[str, ...] = ("silence", "unknown", "background", "background noise", "noise")
     softmax: bool = False
     features: Features = Features()
@@ -72,8 +72,8 @@ class Words:
 
     def __init__(self, context: Context, settings: Settings) -> None:
         features = settings.features
-        self._classifier = Classifier(context, settings.labels, settings.softmax)
-        spec, wanted = self._classifier.input, (features.frames, features.coefficients)
+        self._scorer = Scorer(context, settings.labels, settings.softmax)
+        spec, wanted = self._scorer.input, (features.frames, features.coefficients)
         self._shape = tuple(size or 1 for size in spec.shape or ())
         flat = math.prod(wanted)
         if _squeezed(self._shape) not in (_squeezed(wanted), (flat,)):
@@ -86,7 +86,9 @@ class Words:
         self.mfcc = Mfcc(features)
         self.rate, self.hop = features.sample_rate, settings.hop_samples
         self.smoothing = settings.smoothing or 2
-        self.labels = self._classifier.labels
+        self.labels = self._scorer.labels
+        if settings.labels is None and self.labels != list(self._scorer.metadata.labels):
+            self.labels = choose_labels(context, MLPERF_TINY.split(), (), len(self.labels))
         background = set(map(_letters, settings.background))
         self.background = {label for label in self.labels if _letters(label) in background}
         words = [label for label in dict.fromkeys(self.labels) if label not in self.background]
@@ -98,7 +100,7 @@ class Words:
     def score(self, coefficients: NDArray[np.float32], request: Request) -> list[float]:
         """A list, because on so few numbers Python is quicker than numpy."""
         values = coefficients.reshape(self._shape)
-        scores: list[float] = self._classifier.scores(values, request).tolist()
+        scores: list[float] = self._scorer.scores(values, request).tolist()
         if min(scores) < -0.01 or max(scores) > 1.01:
             raise PluginError(
                 f"the model gave scores from {min(scores):.3g} to {max(scores):.3g}, which are "

@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from inferd.plugins.classifier import describe
 from inferd.sdk import LoadFailed
 from inferd.sdk.kws import Detection
 from inferd.sdk.plugin import Context, Model, Request
+from inferd.sdk.scorer import describe
 
 RATE = 16_000
 STEP = 160  # samples, which the front end takes at a time

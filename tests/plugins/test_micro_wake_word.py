@@ -125,6 +125,8 @@ def test_the_model_that_it_names_changes_only_with_a_reload(tmp_path):
 @pytest.fixture(scope="module")
 def published(data):
     engines = {name: engine(data / f"public/voice/{name}.json") for name in WORDS}
+    npu = {"device": "ethos-u-emulator", "accelerator": "ethos-u65-256"}
+    engines["emulated"] = {**engines["alexa"], **npu}
     with Service(config={"engines": engines}) as service:
         yield service
 
@@ -182,3 +184,18 @@ def test_reset_forgets_half_a_word(listener, clips):
         hear(pcm[:36_000])
         session.reset()
         assert hear(pcm[36_000:]) == ()
+
+
+def test_the_command_line_takes_a_manifest(data):
+    folder = data / "public/voice"
+    clips = [folder / "okay_nabu_3.wav", folder / "alexa_1.wav"]
+    done = inferd("run", folder / "okay_nabu.json", *clips, "--json")
+    assert done.returncode == 0, done.stderr
+    heard = [each["detections"] for each in json.loads(done.stdout)["results"]]
+    assert [[word["label"] for word in each] for each in heard] == [["Okay Nabu"] * 2, []]
+
+
+def test_the_emulator_hears_what_the_cpu_hears(listener, clips):
+    audio = clips["alexa_1"][:24_000]
+    (wanted,), (heard,) = spot(listener, "alexa", audio), spot(listener, "emulated", audio)
+    assert heard == pytest.approx(wanted, abs=0.031)
