@@ -140,4 +140,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    forking.take_role("inferd.runtime.template", "", int(os.environ[c.CONTROL_FD]))
     forking.run_and_exit(main)

@@ -83,7 +83,7 @@ for file in sys.argv[1:]:
         kept.append(model := onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"]))
         types = {{"tensor(float)": "float32", "tensor(int64)": "int64"}}
         specs = model.get_inputs()
-        fed = {{each.name: made_up(file, each.name, types[each.type], each.shape) for each in specs}}
+        fed = {{x.name: made_up(file, x.name, types[x.type], x.shape) for x in specs}}
         outputs = model.run(None, fed)
     digests.append(digest(outputs))
 print(digests, flush=True)

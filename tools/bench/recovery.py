@@ -6,19 +6,52 @@ import resource
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from queue import SimpleQueue
 from statistics import median
 from time import perf_counter
 
+import numpy as np
+
 from inferd.sdk import Client, Service
-from inferd.tools.bench.measure import Figure, Settings, take_turns
+from inferd.tools.bench.footprint import TINY, until_line
+from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
 
 FEW, MANY = 20, 200
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
     yield from _kills(settings.count(20))
+    if settings.data is None:
+        skip("the restart of a model", "give --data")
+    else:
+        yield _model_kills(settings.data / TINY, settings.count(20))
     yield from _many_clients(settings)
+
+
+def _model_kills(model: Path, count: int) -> Figure:
+    imports = "import numpy, zmq, ai_edge_litert.interpreter"
+    told: SimpleQueue[object] = SimpleQueue()
+    fresh, answer = [], []
+    with (
+        Service([model]) as service,
+        Client(service.dir, on_service_dead=told.put) as client,
+        client.prepare(model.stem) as session,
+    ):
+        inputs = [
+            np.ones([n or 1 for n in each.shape or ()], each.dtype) for each in session.inputs
+        ]
+        session.infer(*inputs)
+        for _ in range(count):
+            fresh.append(until_line(f"{imports}; print(flush=True)"))
+            pid = client.status()["engines"][model.stem]["workers"][0]["pid"]
+            start = perf_counter()
+            os.kill(pid, signal.SIGKILL)
+            told.get(timeout=10)
+            session.infer(*inputs)
+            answer.append((perf_counter() - start) * 1000)
+    name, against = "kill to next answer of a tiny model", "import numpy, zmq and LiteRT"
+    return Figure(name, median(answer), "ms", None, against, median(fresh), 0.35)
 
 
 def _kills(count: int) -> Iterator[Figure]:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 
+from inferd.runtime.server.usage import size_of
 from inferd.sdk import Client, InferdError, Service, Session
 from inferd.tools.bench.measure import Figure, Settings, skip
 
@@ -18,7 +18,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
     if settings.model is None:
         skip("the reload figures", "give --model or --data")
         return
-    content, count = settings.model.read_bytes(), settings.count(100)
+    content, count = settings.model.read_bytes(), settings.count(1000)
     stop, sizes = threading.Event(), []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
         (model := Path(folder, "model.tflite")).write_bytes(content)
@@ -29,15 +29,15 @@ def measure(settings: Settings) -> Iterator[Figure]:
                 for index in range(count):
                     model.write_bytes(content + index.to_bytes(4))  # another hash, the same model
                     if client.reload()["replaced"]:
-                        sizes.append(_memory(psutil.Process(service.pid)))
+                        sizes.append(_memory(client))
             finally:
                 stop.set()
             endings = sum((caller.result() for caller in callers), Counter[bool]())
     name = f"failed or wrong, of {endings.total():,} requests through {len(sizes)} reloads"
     yield Figure(name, endings[False], "", at_most=0)
     tenth = count // 10 or 1
-    first, last = min(sizes[:tenth]), min(sizes[-tenth:])
-    yield Figure("PSS in the last tenth of them", last, "MB", None, "the first", first, 1.05)
+    growth = (min(sizes[-tenth:]) - min(sizes[tenth : 2 * tenth])) / (len(sizes) - 2 * tenth)
+    yield Figure("the service's growth in each, after the first tenth", growth, "B", at_most=300)
 
 
 def _call(session: Session, stop: threading.Event) -> Counter[bool]:
@@ -55,5 +55,8 @@ def _call(session: Session, stop: threading.Event) -> Counter[bool]:
     return endings
 
 
-def _memory(supervisor: psutil.Process) -> float:
-    return sum(each.memory_full_info().pss for each in (supervisor, *supervisor.children())) / 1e6
+def _memory(client: Client) -> int:
+    """Of the processes that outlive a reload. Their PSS would move with the workers."""
+    status = client.status()
+    pids = (status[role]["pid"] for role in ("supervisor", "server", "template"))
+    return sum(size.private for pid in pids if pid and (size := size_of(pid)))
