@@ -12,6 +12,7 @@ import mmap
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -87,6 +88,12 @@ def files(plugin_path: Sequence[str]) -> list[Source]:
 
 
 def installed() -> list[Source]:
+    return list(_installed_in(*sys.path))
+
+
+@cache
+def _installed_in(*search_path: str) -> list[Source]:
+    """The template asks once for all its workers, and ends when packages change."""
     from importlib.metadata import entry_points  # slow to import, and often not needed
 
     claims: dict[str, list[tuple[str, str]]] = {}
