@@ -32,7 +32,6 @@ class Accepted(Message, tag=True):
     """Carries a sealed file of a snapshot. The supervisor keeps it for later servers."""
 
     sha256: str
-    engine: str = ""
 
 
 # Between supervisor and server.

@@ -17,6 +17,6 @@ class Snapshot(Struct):
     copies: dict[str, str] = {}  # what later workers read
     modules: dict[str, str] = {}  # the path of each module that is not a library's
     sought: list[tuple[str, str | None]] = []  # plugins by kind and name; None for all of a kind
-    sources: dict[str, tuple[tuple[str, str], ...]] = {}  # what files in `plugin_path` supplied
+    sources: dict[str, tuple[tuple[str, str], ...]] = {}  # what each file or module supplied
     libraries: dict[str, list[str]] = {}  # what the linker loaded with each C plugin
     algorithm: tuple[int | None, int] = (None, 0)  # the plugin's algorithm type and version

@@ -27,13 +27,15 @@ class AcceptedRegistry(Registry):
         self._kept = [Source(*each) for each in self._snapshot.sources.items()]
 
     def finish(self) -> None:
-        """Note the files that hold what was sought, with no claim that depends on their text."""
+        """Note the places that hold what was sought, with no claim that depends on their text."""
+        if not self._accepted_files.is_new:
+            return
         self._modules.take_the_rest()
-        sought = self._snapshot.sought
-        for source in self._files if self._accepted_files.is_new else ():
-            if source.answers(sought):
+        for source in self._files:
+            if source.answers(self._snapshot.sought):
                 self._accepted_files.watch(source.place)
-            if isinstance(declared := self._imported.get(source), list):
+        for source, declared in self._imported.items():
+            if isinstance(declared, list) and not source.built_in:
                 claims = tuple((cls.kind, str(cls.declaration.name)) for cls in declared)
                 held = tuple(claim for claim in claims if source.may_hold(*claim))
                 self._snapshot.sources[source.place] = held

@@ -34,6 +34,6 @@ class Store:
         """Have these outlive this server. The last message makes the whole change at once."""
         wanted = {sha256 for each in snapshots.values() for sha256 in each.copies.values()}
         for sha256 in wanted - self._kept:
-            self._supervisor.send(c.Accepted(sha256, sha256), os.dup(self.files[sha256]))
+            self._supervisor.send(c.Accepted(sha256), os.dup(self.files[sha256]))
         self._supervisor.send(c.Adopted(config, [*self._kept - wanted], dict(snapshots)))
         self._kept = wanted

@@ -112,9 +112,11 @@ def test_an_installed_plugin_is_accepted_with_its_package(tmp_path, monkeypatch)
     with Service(config=site / "inferd.toml") as service, Listening(service.dir) as client:
         session = client.prepare("words")
         write(site / "_package/deep.py", "WORD = 'two'")
+        (site / "words-1.dist-info").rename(site / "in-the-middle-of-an-upgrade")
         os.kill(worker_pid(client, "words"), signal.SIGKILL)
         client.next_event()
         assert session.infer(0) == "one one one one"
+        (site / "in-the-middle-of-an-upgrade").rename(site / "words-1.dist-info")
         assert client.reload()["replaced"] == ["words"]
         assert session.infer(0) == "one one two one"
 
