@@ -1,24 +1,9 @@
 """The notes of Ultralytics' exporters: a table in JSON, or as Python prints it."""
 
-import ast
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from inferd.sdk.metadata import Metadata
-
-MAX_LITERAL = 2**20  # Python's parser takes about a hundred bytes for each that it reads
-
-
-def literal(text: str) -> Any:
-    """The value that `text` spells, or else the text itself."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    if len(text) <= MAX_LITERAL:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(text)
-    return text
 
 
 def add(notes: Mapping[str, Any], metadata: Metadata) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from inferd.plugins import export_notes, onnx_file
+from inferd.sdk.labels import literal
 from inferd.sdk.metadata import Metadata
 
 _GRAPH, _PROPERTIES = 7, 14  # of a model
@@ -22,7 +23,7 @@ def read(path: Path) -> Metadata:
     model = memoryview(onnx_file.mapped(path))
     metadata = Metadata(output_shapes=[_shape(each) for each in _all(model, _GRAPH, _OUTPUT)])
     notes = {_text(each, 1): _text(each, 2) for each in _all(model, _PROPERTIES)}
-    export_notes.add({key: export_notes.literal(text) for key, text in notes.items()}, metadata)
+    export_notes.add({key: literal(text) for key, text in notes.items()}, metadata)
     image = {key.lower(): text.lower() for key, text in notes.items()}
     if scaling := _RANGES.get(image.get("image.nominalpixelrange", "")):
         metadata.mean, metadata.std = scaling[:1], scaling[1:]

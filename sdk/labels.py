@@ -4,6 +4,7 @@ A line's place is its class, unless the lines are numbered. A label can start wi
 ("10 dollars"), so that is decided for the whole file, with the model's number of classes at hand.
 """
 
+import ast
 import csv
 import json
 import re
@@ -14,18 +15,20 @@ from typing import NamedTuple
 
 from inferd.ipc.errors import LoadFailed
 
-__all__ = ["MAX_LABELS_FILE", "embedded_labels", "parse_labels", "read_labels"]
+__all__ = ["MAX_LABELS_FILE", "embedded_labels", "literal", "parse_labels", "read_labels"]
 
 MAX_LABELS_FILE = 2**22
+_MAX_LITERAL = 2**18  # Python's parser takes some hundred bytes for each that it reads
 
 # What a file may list before the classes of a model that has no score for it.
 _NO_CLASS = ("background", "???", "unlabeled", "unlabelled")
 
 _NUMBER = r"""["']?(?P<number>[0-9]{1,9})["']?"""
 _NUMBER_FIRST = re.compile(
-    rf"[{{\[(]?{_NUMBER}(?:\s*+[:,;=|)\]]|[.-](?![0-9])|\s++-(?!\s*[0-9])|\s++(?!-))(?P<name>.+)"
+    rf"[\[(]?{_NUMBER}(?:\s*+[:,;=|)\]]|\.(?![0-9])|\s*+-(?!\s*[0-9]++\b)|\s++(?!-))(?P<name>.+)"
 )
 _NUMBER_LAST = re.compile(rf"(?P<name>.+)[:,;=|\t] {{0,4}}{_NUMBER}")
+_NUMBER_LAST_WORD = re.compile(r"(?P<name>.*[^-\s]) {1,4}(?P<number>[0-9]{1,9})")
 _NUMBER_COLUMNS = ("id", "index", "idx", "number", "no", "classid", "classindex", "labelid")
 _NAME_COLUMNS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
 
@@ -69,13 +72,28 @@ def parse_labels(text: str, classes: int | None) -> list[str]:
     lines = [line.replace("\ufeff", "").strip().rstrip(",;\t ") for line in text.split("\n")]
     if not any(lines):
         raise LoadFailed("it holds no labels")
-    stored = _json(text)
+    stored = literal(text)
     if isinstance(stored, list):
+        if not all(isinstance(each, str | int) for each in stored):
+            raise LoadFailed("its list holds more than labels")
         return _by_place([str(each) for each in stored], classes)
     if isinstance(stored, dict):
-        return _by_number(_pairs(stored), classes)
+        inner = stored.get("id2label")
+        return _by_number(_pairs(inner if isinstance(inner, dict) else stored), classes)
     entries = _table(lines) or _numbered(lines, classes)
     return _by_number(entries, classes) if entries else _by_place([*map(_name, lines)], classes)
+
+
+def literal(text: str) -> object:
+    """The list or table that `text` spells in JSON or as Python prints it, or else the text."""
+    if not text.lstrip().startswith(("[", "{")):
+        return text
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= _MAX_LITERAL:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(text.strip())
+    return text
 
 
 def _by_place(names: list[str], classes: int | None) -> list[str]:
@@ -120,19 +138,21 @@ def _by_number(entries: Sequence[_Entry], classes: int | None) -> list[str]:
 def _numbered(lines: Sequence[str], classes: int | None) -> list[_Entry]:
     """Nothing, if the lines are labels as they stand."""
     filled = {at: line for at, line in enumerate(lines, 1) if line and not line.startswith("#")}
-    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST, _NUMBER_LAST_WORD):
         matches = {at: match for at, line in filled.items() if (match := pattern.fullmatch(line))}
         entries = [_Entry(at, int(m["number"]), _name(m["name"])) for at, m in matches.items()]
         if 2 * len(entries) <= len(filled) and len(entries) != classes:
             continue
         lowest = min((each.number for each in entries), default=2)
+        if pattern is _NUMBER_LAST_WORD and lowest:  # "Gate 1" and "Exit 2" are labels
+            continue
         if classes in (None, len(filled)):  # there is a line for each class, so places would do
             alike = len({each.name.casefold().rstrip("s") for each in entries}) == 1 < len(entries)
             if alike or lowest > 1 or (lowest and len(entries) < 0.8 * len(filled)):
                 continue
         complete = classes is not None and len(entries) >= classes
         for at, line in filled.items():
-            if at in matches or line.isdecimal() or line in ("{", "}", "names:"):
+            if at in matches or line.isdecimal() or line == "names:":
                 continue
             if not (complete and at < entries[0].line):  # which makes it a title
                 raise LoadFailed(f"line {at}, {line[:40]!r}, has no number, and other lines have")
@@ -164,26 +184,14 @@ def _table(lines: Sequence[str]) -> list[_Entry]:
     return []
 
 
-def _json(text: str) -> object:
-    if not text.lstrip().startswith(("[", "{")):
-        return None
-    try:
-        stored = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(stored, list) and not all(isinstance(each, str | int) for each in stored):
-        raise LoadFailed("its JSON is not a list of labels")
-    return stored.get("id2label", stored) if isinstance(stored, dict) else stored
-
-
-def _pairs(table: dict[str, object]) -> list[_Entry]:
+def _pairs(table: dict[object, object]) -> list[_Entry]:
     """From numbers to labels, or the other way round. Keras has [identifier, label] for a label."""
     entries: list[_Entry] = []
     for key, value in table.items():
-        number, name = (str(value), key) if isinstance(value, int) else (key, value)
+        number, name = (str(value), key) if isinstance(value, int) else (str(key), value)
         name = name[-1] if isinstance(name, list) and name else name
         if not re.fullmatch("[0-9]{1,9}", number) or not isinstance(name, str):
-            raise LoadFailed(f"its JSON has {key[:40]!r}, which is no class with a label")
+            raise LoadFailed(f"its table has {str(key)[:40]!r}, which is no class with a label")
         entries.append(_Entry(len(entries) + 1, int(number), name))
     if not entries:
         raise LoadFailed("it holds no labels")
@@ -193,7 +201,7 @@ def _pairs(table: dict[str, object]) -> list[_Entry]:
 def _name(text: str) -> str:
     """Without the quotes of a spreadsheet or a program."""
     text = text.strip()
-    if quoted := re.fullmatch(r"""(["'])(.*)\1\}?""", text):
+    if quoted := re.fullmatch(r"""(["'])(.*)\1""", text):
         return quoted[2].replace(quoted[1] * 2, quoted[1]).strip()
     return text
 

@@ -14,7 +14,7 @@ from inferd.plugins import export_notes
 from inferd.plugins.tflite import reader
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk.kinds import Graph
-from inferd.sdk.labels import MAX_LABELS_FILE, embedded_labels
+from inferd.sdk.labels import MAX_LABELS_FILE, embedded_labels, literal
 from inferd.sdk.metadata import Metadata
 
 POST_PROCESSING = "TFLite_Detection_PostProcess"
@@ -34,7 +34,7 @@ def read(path: Path) -> Metadata:
     metadata = Metadata(output_shapes=[each.spec.shape or () for each in graph.outputs])
     try:
         _post_processing(graph, metadata)
-        notes = export_notes.literal(_packed(path, _NOTES))
+        notes = literal(_packed(path, _NOTES))
         stored = graph.metadata.get("TFLITE_METADATA")
         if isinstance(notes, dict):  # its label file is these notes, and no list of labels
             export_notes.add(notes, metadata)

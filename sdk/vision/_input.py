@@ -57,7 +57,7 @@ class ImageInput:
     """Crops, resizes, pads, converts, scales and quantises frames for the input `spec`.
 
     `size` is that input's width and height, and `range` what black and white become before the
-    options `mean` and `std`.
+    options `mean` and `std`. It serves one thread at a time.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class ImageInput:
         self._dtype = dtype = np.dtype(spec.dtype)
         if dtype.kind != "f" and (dtype.kind not in "iu" or dtype.itemsize > 2):
             raise LoadFailed(f"pixels are floats, or integers of 8 or 16 bits, not {dtype}")
-        self._planar, self._channels, self.size, self._shape = _geometry(spec, options, metadata)
+        self._planar, self._channels, self.size, shape = _geometry(spec, options, metadata)
         self.range, extremes = _scaling(spec, options, metadata)
         if extremes.shape[1] > self._channels:
             raise LoadFailed("the model takes grey, so mean and std are one number each")
@@ -87,7 +87,10 @@ class ImageInput:
         self._black, self._step = extremes[0], (extremes[1] - extremes[0]) / 255
         self._bounds = np.sort(extremes, axis=0).clip(*limits).astype(np.float32)
         fill = (self._black + self._step * (options.fill or 0)).clip(*limits)
-        self._fill = (fill if dtype.kind == "f" else np.rint(fill)).astype(dtype)[..., None]
+        self._blank = np.empty(shape, dtype)
+        self._by_channel(self._blank)[:] = (fill if dtype.kind == "f" else np.rint(fill))[..., None]
+        # Kept, since the allocator would hand so much back to the kernel after every frame.
+        self._scratch = np.empty(6 * math.prod(self.size), np.float32)
         self._conversions: dict[object, tuple[Floats, Floats]] = {}
 
     def tensor(self, frame: Frame) -> NDArray[Any]:
@@ -95,7 +98,8 @@ class ImageInput:
         planes, whole = planes_of(frame)
         box, (left, top, width, height) = self._placement(whole)
         count = sum(len(plane.channels) for plane in planes)
-        small, at = np.empty((count, height, width), np.float32), 0
+        room = self._scratch[: 6 * height * width].reshape(6, height, width)
+        small, values, at = room[:count], room[3 : 3 + self._channels], 0
         for plane in planes:
             self._resize(plane, box, small[at : (at := at + len(plane.channels))])
 
@@ -103,22 +107,17 @@ class ImageInput:
         if key not in self._conversions:
             self._conversions[key] = self._conversion(frame, count, len(planes) > 1)
         weights, offsets = self._conversions[key]
-        values = weights @ small.reshape(count, -1)
-        values += offsets
+        np.matmul(weights, small.reshape(count, -1), values.reshape(self._channels, -1))
+        values += offsets[..., None]
         for channel, low, high in zip(values, *self._bounds[..., 0], strict=True):
             channel.clip(low, high, channel)
         if self._dtype.kind != "f":
             np.rint(values, values)
 
-        tensor = np.empty(self._shape, self._dtype)
-        if self._planar:
-            canvas = tensor.reshape(-1, *self.size[::-1])
-        else:
-            canvas = tensor.reshape(*self.size[::-1], -1).transpose(2, 0, 1)
-        for channel, source, fill in zip(canvas, values, self._fill, strict=True):
-            if (width, height) != self.size:
-                channel[:] = fill
-            channel[top : top + height, left : left + width] = source.reshape(height, width)
+        tensor = self._blank.copy()
+        inside = self._by_channel(tensor)[:, top : top + height, left : left + width]
+        for channel, source in zip(inside, values.astype(self._dtype, copy=False), strict=True):
+            channel[:] = source  # all at once would go three at a time
         return tensor
 
     def to_frame(self, boxes: NDArray[Any], frame: Frame) -> NDArray[np.float64]:
@@ -129,6 +128,12 @@ class ImageInput:
         corners = np.subtract(boxes.reshape(-1, 2), (left, top)) * scale + np.array((x0, y0))
         inside: NDArray[np.float64] = np.minimum(np.maximum(corners, whole[:2]), whole[2:])
         return inside.reshape(-1, 4)
+
+    def _by_channel(self, tensor: NDArray[Any]) -> NDArray[Any]:
+        width, height = self.size
+        if self._planar:
+            return tensor.reshape(-1, height, width)
+        return tensor.reshape(height, width, -1).transpose(2, 0, 1)
 
     def _placement(self, box: Box) -> tuple[Box, tuple[int, int, int, int]]:
         """The part of `box` that is used, and its left, top, width and height in the input."""

@@ -60,19 +60,14 @@ def sample(plane: Plane, box: Box, out: Floats) -> None:
             np.multiply(total, np.float32(GRID**-2), small)
     else:
         (ys, down), (xs, across) = _neighbours(top, bottom, height), _neighbours(left, right, width)
-        upper, lower = rows[ys].astype(np.float32)
-        mixed, (before, after) = _mix(upper, lower, down[:, None]), xs * size
+        # Rows mix in 256ths, which 16 bits hold. That is twice as fast as floats.
+        share = np.rint(down * 256).astype(np.uint16)[:, None]
+        mixed = rows[ys[0]] * (256 - share)
+        mixed += rows[ys[1]] * share
+        (before, after), second = xs * size, across / 256
         for small, at in zip(out, plane.channels, strict=True):
-            mixed.take(before + at, 1, small, "wrap")
-            _mix(small, mixed.take(after + at, 1, mode="wrap"), across)
-
-
-def _mix(first: Floats, second: Floats, share: Floats) -> Floats:
-    """In place of `first`. It spoils `second`."""
-    second -= first
-    second *= share
-    first += second
-    return first
+            np.multiply(mixed.take(before + at, 1, mode="wrap"), 1 / 256 - second, small)
+            small += mixed.take(after + at, 1, mode="wrap") * second
 
 
 def _inside(plane: Plane, box: Box) -> Box:

@@ -1,0 +1,119 @@
+"""A label file gives each class its own label, or an error that names the line."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferd.sdk import LoadFailed
+from inferd.sdk.labels import MAX_LABELS_FILE, parse_labels, read_labels
+
+NAMES = ["plane", "7up", "tench, Tinca tinca", "3D printer"]
+
+
+@pytest.mark.parametrize(
+    "raw", [b"a b\n\xc3\xa9", b"\xef\xbb\xbfa b\r\n\xc3\xa9\r\n\r\n", b" a b\t\r\r\xc3\xa9\r"]
+)
+def test_labels_are_read_as_editors_save_them(tmp_path, raw):
+    (tmp_path / "labels.txt").write_bytes(raw)
+    assert read_labels(tmp_path / "labels.txt", 2) == ["a b", "é"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_labels_in_another_encoding_are_refused(tmp_path, encoding):
+    (tmp_path / "labels.txt").write_text("cat\ncafé\n", encoding)
+    with pytest.raises(LoadFailed, match=r"labels\.txt is not UTF-8"):
+        read_labels(tmp_path / "labels.txt", 2)
+
+
+FORMS = ["{} {}", "{}  {}", "{}\t{}", "{}:{}", "{}: '{}',", '{},"{}"', "{};{};;", "{}={}", "{}|{}"]
+FORMS += ["{}. {}", "{}) {}", "{} - {}", "[{}] {}", "{:03} {}", '"{1}",{0}', "{1}\t{0}", "{1} {0}"]
+
+
+@given(
+    st.sampled_from(FORMS),
+    st.permutations(range(4)),
+    st.sampled_from([0, 1]),
+    st.sampled_from(["", "# my labels\n", "Labels of my model\n\n"]),
+)
+def test_numbered_lines_in_any_form_and_order(form, order, start, title):
+    text = title + "\n".join(form.format(at + start, NAMES[at]) for at in order)
+    if form == "{1} {0}" and start:  # "Gate 1" and "Platform 2" are labels
+        return
+    assert parse_labels(text, 4) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("3 dog\n0 plane", "plane|1|2|dog"),
+        ("2 cat\n3 dog", "0|1|cat|dog"),
+        ("1 a\n2 b\n4 d", "a|b|2|d"),
+        ("0 background\n1 a\n2 b\n3 c\n4 d", "a|b|c|d"),
+        ("a\n\nc\nd\n\n", "a|1|c|d"),
+        ("0 0\n2 2\n1 1\n3 3", "0|1|2|3"),
+        ('index,mid,display_name\n1,/m/1,"b, c"\n0,/m/0,a', "a|b, c|2|3"),
+        ("Label;ID\nb;1\na;0", "a|b|2|3"),
+        ("names:\n  0: a\n  3: d", "a|1|2|d"),
+        ("{0: 'a',\n 1: \"b's\",\n 3: 'd'}", "a|b's|2|d"),
+        ("{0: 'a', 1: 'b', 2: 'c', 3: 'd'}", "a|b|c|d"),
+        ("['a',\n 'b',\n 'c',\n 'd']", "a|b|c|d"),
+        (json.dumps(["a", "b", "c", "d"], indent=1), "a|b|c|d"),
+        (json.dumps({"1": ["n01", "b"], "0": ["n00", "a"]}), "a|b|2|3"),
+        (json.dumps({"b": 1, "a": 0}), "a|b|2|3"),
+        (json.dumps({"size": 8, "id2label": {"0": "a"}}), "a|1|2|3"),
+    ],
+)
+def test_files_as_they_are_published(text, wanted):
+    assert parse_labels(text, 4) == wanted.split("|")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "3|1|2|0",
+        "7up|3D printer|4x4|2CV",
+        "10 dollars|5 euros|20 pounds|50 yen",
+        "0 fingers|2 fingers|1 finger|3 fingers",
+        "1 euro coin|2 euro note|button|washer",
+        "0-2|4-6|8-12|15-20",
+        "0 - 2|4 - 6|8 - 12|15 - 20",
+        "0.5 l|1.5 l|1 l|2 l",
+        "class 1|class 0|class 3|class 2",
+        "Gate 2|Platform 1|Exit 3|Door 4",
+        "#1|#2|[a]|{b}",
+    ],
+)
+def test_a_label_with_a_number_in_it_is_no_numbered_line(names):
+    assert parse_labels(names.replace("|", "\n"), 4) == names.split("|")
+
+
+@pytest.mark.parametrize("first", ["background", "__background__", "BACKGROUND", "???"])
+def test_a_background_that_the_model_does_not_score_is_left_out(first):
+    assert parse_labels(f"{first}\na\nb", 2) == ["a", "b"]
+    assert parse_labels(f"{first}\na\nb", 3) == [first, "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0 a\n1 b\n\n1 c\n3 d", "line 4 has the number 1, as line 2 has"),
+        ("0 a\n1 b\n2 c\n7 d", "line 4 has the number 7, and the model's classes go from 0 to 3"),
+        ("0 a\n1 b\nc\n3 d", "line 3, 'c', has no number"),
+        ("2 b\n1 a\n3 c", "line 2 has the lowest number, 1, which may mean"),
+        ("id,name\n0,a\nb", "line 3, 'b', does not fit the columns of line 1"),
+        ("name\na\nb\nc\nd", "scores 4 classes, and there are 5 labels"),
+        ("\n \n", "no labels"),
+        ('{"a": "b"}', "'a', which is no class with a label"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(text, message):
+    with pytest.raises(LoadFailed, match=message):
+        parse_labels(text, 4)
+
+
+@pytest.mark.parametrize("piece", [" ", "1", "1 ", ",", "'", "["])
+def test_one_long_line_takes_no_longer_than_its_length(piece):
+    with pytest.raises(LoadFailed, match="1 labels"):
+        parse_labels("x" + piece * (MAX_LABELS_FILE // 16) + "x", 4)
