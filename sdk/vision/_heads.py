@@ -98,11 +98,14 @@ def recognise(
             f"the model's output has steps of {spec.scale:.3g}, which leave nothing of a score; "
             "export it with its boxes as fractions, or with an output of floats"
         )
-    cells = [sum(-(-size[0] // s) * -(-size[1] // s) for s in strides) for strides in _STRIDES]
-    if family is None and columns in cells and (rows != _POSE or metadata.task):
-        family = "yolov8"
-    elif family is None and rows / 3 in cells:
-        family = "yolov5"
+    cells = [
+        sum(size[0] * size[1] // stride**2 for stride in strides)
+        for strides in _STRIDES
+        if size[0] % strides[-1] == size[1] % strides[-1] == 0
+    ]
+    wide, long = columns in cells, rows / 3 in cells
+    if family is None and wide != long and (rows != _POSE or metadata.task):
+        family = "yolov8" if wide else "yolov5"
     elif family is None and columns == 6 and rows not in cells and _are_boxes(spec, sample()[0]):
         family = "end-to-end"
     if family is None or batch != 1:
@@ -111,8 +114,10 @@ def recognise(
         if columns != 6:
             raise LoadFailed(f"{gives}, and the head end-to-end has rows of 6")
         return Head(family, specs, size, len(metadata.labels) or None)
-    turned = rows in cells if family == "yolov8" else columns / 3 in cells
-    by_column = (family == "yolov8") != (turned and columns not in cells)
+    # With the option, a head may be one that a later tool has transposed.
+    by_column = (
+        wide or rows not in cells if family == "yolov8" else columns / 3 in cells and not long
+    )
     classes = (rows if by_column else columns) - (4 if family == "yolov8" else 5)
     if classes < 1:
         raise LoadFailed(f"{gives}, which leaves no room for a class in the head {family}")

@@ -1,0 +1,62 @@
+"""Labels and scaling come from the model's file, unless an option gives them."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from inferd.sdk import LoadFailed
+from inferd.sdk.vision import to_frame
+from tests.support.detectors import constant_onnx, with_metadata
+from tests.support.media import COLOURS, colour_model, mirror_model
+
+BLUE = to_frame(np.full((4, 4, 3), COLOURS["blue"], "uint8"))
+
+
+def best(step, frame=BLUE):
+    return step.classify(frame, top_k=1)[0].label
+
+
+def test_a_tflite_file_carries_labels_and_normalisation(classifier, tmp_path):
+    model = with_metadata(colour_model(tmp_path / "a.tflite"), "\r\n".join(COLOURS), [0], [255])
+    step = classifier(model)
+    assert (best(step), step.input.range) == ("blue", (0, 1))
+    step = classifier(model, labels=list("abcd"), range=[-1, 1])
+    assert (step.labels, step.input.range) == (list("abcd"), (-1, 1))
+
+
+def test_normalisation_for_each_channel(classifier, tmp_path):
+    model = mirror_model(tmp_path / "a.tflite", [1, 2, 2, 3])
+    step = classifier(with_metadata(model, "", [10, 20, 100], [3, 4, 50]))
+    np.testing.assert_allclose(step.input.tensor(BLUE)[0, 0, 0], [10, 5, 2], atol=1e-4)
+
+
+def test_metadata_that_does_not_fit_is_not_used(classifier, tmp_path):
+    model = with_metadata(colour_model(tmp_path / "a.tflite"), "a\nb", [0, 0], [255, 0])
+    with pytest.raises(LoadFailed, match="Set the option `range`"):
+        classifier(model)
+    assert best(classifier(model, range=[0, 1])) == "2"
+    model = with_metadata(colour_model(tmp_path / "b.tflite"), "red\ngreen\nblue\ngrey")
+    model.write_bytes(model.read_bytes().replace(b"green", b"gr33n"))  # which its checksum shows
+    assert best(classifier(model, range=[0, 1])) == "2"
+
+
+@pytest.mark.parametrize("names", [{1: "b", 0: "a"}, ["a", "b"], '{"0": "a", "1": "b"}'])
+def test_an_onnx_file_carries_names_and_its_pixels_form(classifier, tmp_path, names):
+    notes = {"Image.BitmapPixelFormat": "Bgr8", "image.nominalpixelrange": "Normalized_1_1"}
+    step = classifier(constant_onnx(tmp_path / "a.onnx", np.eye(2)[1:], names=names, **notes))
+    assert best(step) == "b"
+    wanted = np.array(COLOURS["blue"][::-1]) / 127.5 - 1
+    np.testing.assert_allclose(step.input.tensor(BLUE)[0, :, 0, 0], wanted, atol=1e-5)
+
+
+def test_numbered_labels_go_by_their_numbers(classifier, tmp_path):
+    (tmp_path / "labels.txt").write_text("2 blue\n1 green\n3 grey\n0 red\n")
+    model = colour_model(tmp_path / "a.tflite")
+    assert best(classifier(model, labels="labels.txt", range=[0, 1])) == "blue"
+
+
+def test_a_model_with_no_channel_axis_takes_a_picture(classifier, tmp_path):
+    picture = Image.new("L", (28, 28))
+    picture.putpixel((7, 0), 255)
+    step = classifier(mirror_model(tmp_path / "a.tflite", [1, 28, 28]), range=[0, 1])
+    assert step.classify(to_frame(picture), top_k=1) == [("7", pytest.approx(1), 7)]
