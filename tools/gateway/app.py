@@ -4,7 +4,9 @@ import asyncio
 import json
 import signal
 import socket
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import PurePath
 from time import monotonic
@@ -22,6 +24,8 @@ from starlette.types import Message, Receive, Scope, Send
 from inferd import sdk
 from inferd.runtime.log import log, start_logging
 from inferd.tools.gateway import guard, metrics, tensors
+from inferd.tools.gateway.bulk import PIECE
+from inferd.tools.gateway.connections import Connection, most_connections
 from inferd.tools.gateway.engines import Engines, Status, served
 from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
 
@@ -48,7 +52,9 @@ class Gateway:
     def __init__(self, client: sdk.Client, max_body: int, priority: int) -> None:
         self._client = client
         self._engines = Engines(client, priority)
-        self._bodies = guard.Bodies(max_body, client.timeout)
+        self._memory = guard.Memory(max_body)
+        self._bodies = guard.Bodies(max_body, client.timeout, self._memory)
+        self._bulk_turn = asyncio.Lock()
         self._metrics = metrics.Metrics()
         self._version = version("inferd")
 
@@ -63,10 +69,17 @@ class Gateway:
                 await send(message)
 
             refusal = guard.refusal(Headers(scope=scope), token)
-            await (_failure(refusal) if refusal else routes)(scope, receive, counted)
+            holder = scope["holder"] = object()
+            try:
+                await (_failure(refusal) if refusal else routes)(scope, receive, counted)
+            finally:
+                self._memory.release(holder)
 
+        Connection.read_time = self._client.timeout
         config = uvicorn.Config(
             app,
+            http=Connection,
+            backlog=max(most_connections() // 2, 1),  # asyncio accepts this many at a time
             lifespan="off",
             ws="none",
             log_config=None,
@@ -77,7 +90,7 @@ class Gateway:
             timeout_keep_alive=KEEP_ALIVE,
             timeout_graceful_shutdown=int(self._client.timeout) + 1,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again when it is done
             signal.signal(number, server.handle_exit)
         start_logging("gateway")
@@ -109,28 +122,44 @@ class Gateway:
         return app
 
     async def _infer(self, request: Request) -> Response:
-        started, name = monotonic(), request.path_params["name"]
-        async with self._bodies.read(request) as body, self._engines.session(name) as session:
+        started, name, holder = monotonic(), request.path_params["name"], request.scope["holder"]
+        body = await self._bodies.read(request, holder)
+        async with self._engines.session(name) as session:
             _check_model(request, session)
-            json_length = request.headers.get(JSON_LENGTH)
-            by_name = session.info.plugin == "model"
-            inference = Inference(body, json_length, session.inputs, session.outputs, by_name)
+            how = request.headers.get(JSON_LENGTH), session.inputs, session.outputs
+            parse = partial(Inference, body, *how, by_name=session.info.plugin == "model")
+            async with self._bulk_work(len(body)) as run:
+                inference = await run(parse)
+                self._memory.hold(holder, max(len(body), _size(inference.arrays)))
+            del body, parse
             values = await _unless_abandoned(request, self._run(session, inference))
-            header, *binary = inference.respond(name, session.info.version, values)
+        self._memory.hold(holder, size := _size(values))
+        async with self._bulk_work(size) as run:
+            parts = await run(partial(inference.respond, name, session.info.version, values))
+            self._memory.hold(holder, sum(map(len, parts)))
         self._metrics.latency.labels(name).observe(monotonic() - started)
-        if not binary:
-            return Response(header, media_type="application/json")
-        headers = {JSON_LENGTH: str(len(header))}
-        return Response(b"".join([header, *binary]), 200, headers, "application/octet-stream")
+        return _Pieces(parts)
+
+    @asynccontextmanager
+    async def _bulk_work(self, size: int) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
+        """Large requests take turns on a thread, so that neither probes nor memory feel them."""
+
+        async def here(work: Callable[[], Any]) -> Any:
+            return work()
+
+        if size <= PIECE:
+            yield here
+        else:
+            async with self._bulk_turn:
+                yield asyncio.to_thread
 
     async def _run(self, session: sdk.Session, inference: Inference) -> Sequence[Any]:
         client = self._client
         timeout = min(inference.timeout or client.timeout, client.timeout)
-        with (
-            client.encode(*inference.arrays) as data,
-            await session.process_async(data, timeout) as result,
-        ):
-            return sdk.decode(result)
+        with client.encode(*inference.arrays) as data:
+            inference.arrays = []
+            with await session.process_async(data, timeout) as result:
+                return sdk.decode(result)
 
     async def _model_metadata(self, request: Request) -> Response:
         return _json(await self._describe(request))
@@ -213,6 +242,40 @@ class Gateway:
             return await self._engines.status()
         except sdk.InferdError as error:
             return str(error)
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)  # a burst may wait in the kernel
+
+
+class _Pieces(Response):
+    """An inference's response, written only as fast as it is read."""
+
+    def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
+        headers = {"content-length": str(sum(map(len, parts)))}
+        headers |= {JSON_LENGTH: str(len(parts[0]))} if parts[1:] else {}
+        super().__init__(
+            None, 200, headers, "application/" + ("octet-stream" if parts[1:] else "json")
+        )
+        self._parts = parts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for part in map(memoryview, self._parts):
+            for start in range(0, len(part), PIECE):
+                piece = bytes(part[start : start + PIECE])
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+def _size(values: Any) -> int:
+    """The bytes of the arrays among them."""
+    if isinstance(values, dict | list | tuple):
+        return sum(map(_size, values.values() if isinstance(values, dict) else values))
+    return int(getattr(values, "nbytes", 0))
 
 
 async def _unless_abandoned(

@@ -4,14 +4,15 @@ import asyncio
 import hmac
 import re
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 BODIES = 4  # of the largest size fit in memory at once
+SMALL = 2**12  # bytes that the limit on connections bounds well enough
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.ASCII | re.IGNORECASE)
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -36,24 +37,35 @@ def refusal(headers: Headers, token: str | None) -> HTTPException | None:
     return HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
 
-class Bodies:
-    """Reads request bodies, within a limit for each and a limit for all that are held."""
+class Memory:
+    """Counts what requests and responses hold, within a limit for all of them."""
 
-    def __init__(self, limit: int, timeout: float) -> None:
+    def __init__(self, max_body: int) -> None:
+        self._limit = BODIES * max_body
+        self._held: dict[object, int] = {}
+        self._total = 0
+
+    def hold(self, request: object, size: int) -> None:
+        """Set what a request holds. One that is alone or small is never refused."""
+        others = self._total - self._held.get(request, 0)
+        if others and size > SMALL and others + size > self._limit:
+            raise HTTPException(503, f"the gateway holds {BODIES} times its --max-body already")
+        self._held[request], self._total = size, others + size
+
+    def release(self, request: object) -> None:
+        self._total -= self._held.pop(request, 0)
+
+
+class Bodies:
+    """Reads request bodies, within a limit for each."""
+
+    def __init__(self, limit: int, timeout: float, memory: Memory) -> None:
         self._limit = limit
         self._timeout = timeout
-        self._held = 0
+        self._memory = memory
 
-    @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+    async def read(self, request: Request, holder: object) -> bytearray:
         body = bytearray()
-        try:
-            await self._fill(body, request)
-            yield body
-        finally:
-            self._held -= len(body)
-
-    async def _fill(self, body: bytearray, request: Request) -> None:
         self._check(int(request.headers.get("content-length", 0)))
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
@@ -63,7 +75,11 @@ class Bodies:
             async with asyncio.timeout(self._timeout):
                 async for chunk in request.stream():
                     room = self._limit - len(body)
-                    self._add(body, packed.decompress(chunk, room + 1) if packed else chunk)
+                    for piece in _inflate(packed, chunk, room + 1) if packed else [chunk]:
+                        self._check(len(body) + len(piece))
+                        self._memory.hold(holder, len(body) + len(piece))
+                        body += piece
+                        await asyncio.sleep(0)
                     if packed and packed.unused_data:
                         raise zlib.error("more follows the end of the stream")
             if packed and not packed.eof:
@@ -72,14 +88,14 @@ class Bodies:
             raise HTTPException(400, f"the body is not valid {encoding}: {error}") from None
         except TimeoutError:
             raise HTTPException(408, f"the body did not arrive in {self._timeout:g} s") from None
-
-    def _add(self, body: bytearray, chunk: bytes) -> None:
-        self._check(len(body) + len(chunk))
-        if self._held + len(chunk) > BODIES * self._limit:
-            raise HTTPException(503, f"the gateway holds {BODIES} times its --max-body already")
-        body += chunk
-        self._held += len(chunk)
+        return body
 
     def _check(self, size: int) -> None:
         if size > self._limit:
             raise HTTPException(413, f"the body is over the --max-body of {self._limit} bytes")
+
+
+def _inflate(packed: Any, chunk: bytes, most: int) -> Iterator[bytes]:
+    while most > 0 and (piece := packed.decompress(chunk, min(most, 2**20))):
+        yield piece
+        chunk, most = packed.unconsumed_tail, most - len(piece)

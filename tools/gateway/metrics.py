@@ -24,6 +24,8 @@ _PER_ENGINE: Sequence[tuple[type[Total] | type[Gauge], str, str]] = (
     (Total, "restarts", "Workers that were replaced."),
     (Gauge, "queued", "Calls that wait for a worker."),
     (Gauge, "sessions", "Open sessions."),
+    (Gauge, "memory_bytes", "The memory of its workers, with its sealed files."),
+    (Total, "cpu_seconds", "The CPU time of its workers."),
 )
 
 
@@ -58,6 +60,8 @@ class Metrics(Collector):
             yield Total("inferd_server_restarts", "Restarts of the server.", restarts)
             yield Gauge("inferd_buffers", "Live buffers.", buffers["live"])
             yield Gauge("inferd_buffer_bytes", "The size of the live buffers.", buffers["bytes"])
+            yield Gauge("inferd_memory_bytes", "The memory of the whole service.", status["memory"])
+            yield Total("inferd_cpu_seconds", "Its CPU time.", status["cpu_seconds"])
             yield from _engines(status["engines"])
 
 
@@ -65,7 +69,7 @@ def _engines(engines: Status) -> Iterator[Metric]:
     for kind, key, text in _PER_ENGINE:
         family = kind(f"inferd_engine_{key}", text, labels=["engine"])
         for name, engine in engines.items():
-            family.add_metric([name], engine[key])
+            family.add_metric([name], engine[key.removesuffix("_bytes")])
         yield family
     states = Gauge("inferd_engine_state", "1 for the present state.", labels=["engine", "state"])
     workers = Gauge("inferd_engine_workers", "Workers that are ready.", labels=["engine"])

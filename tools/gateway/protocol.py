@@ -15,9 +15,10 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from inferd.sdk import InvalidInput, PluginError, TensorSpec
-from inferd.tools.gateway import tensors
+from inferd.tools.gateway import bulk, tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+MAX_JSON = 4 * 2**20  # bytes, without long lists of numbers
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -46,7 +47,11 @@ class Input(Struct):
     shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
     datatype: str
     parameters: Parameters | None = None
-    data: list[Any] | None = None
+    data: Any = None  # a list, or the text of a long one
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, list | None):
+            raise ValueError("data must be a list")
 
 
 class Output(Struct):
@@ -88,14 +93,14 @@ class Inference:
             own = each.parameters.binary_data if each.parameters else None
             self._binary[each.name] = parameters.binary_data_output if own is None else own
 
-    def respond(self, model: str, version: int, values: Sequence[Any]) -> list[bytes]:
+    def respond(self, model: str, version: int, values: Sequence[Any]) -> list[bytes | memoryview]:
         """The JSON object, and then each binary tensor."""
         if len(values) != len(self._outputs):
             raise PluginError(
                 f"engine {model!r} names {len(self._outputs)} outputs and gave {len(values)}"
             )
         by_name = dict(zip(self._outputs, values, strict=True))
-        outputs, parts = [], []
+        text, parts = bytearray(), list[bytes | memoryview]()
         for name, binary in self._binary.items():
             if by_name[name] is None:  # an optional output
                 continue
@@ -106,13 +111,22 @@ class Inference:
                 if binary:
                     parts.append(tensors.to_binary(array))
                     output["parameters"] = {"binary_data_size": len(parts[-1])}
-                else:
-                    output["data"] = tensors.to_json(array)
-            outputs.append(output)
-        header = {"model_name": model, "model_version": str(version), "outputs": outputs}
+                text += b"," * bool(text) + _dumps(output)
+                if not binary:
+                    text[-1:] = b',"data":['
+                    for piece in tensors.to_json(array):
+                        text += piece
+                    text += b"]}"
+        header = {"model_name": model, "model_version": str(version)}
         if self._id is not None:
             header["id"] = self._id
-        return [json.dumps(header, separators=(",", ":")).encode(), *parts]
+        text[:0] = _dumps(header)[:-1] + b',"outputs":['
+        text += b"]}"
+        return [text, *parts]  # type: ignore[list-item]
+
+
+def _dumps(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview]:
@@ -120,10 +134,17 @@ def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview
         end = len(body) if json_length is None else int(json_length)
         if not 0 <= end <= len(body):
             raise InvalidInput(f"{end} is outside the body of {len(body)} bytes")
-    if sum(body.count(mark, 0, end) for mark in b",[{") > tensors.MAX_VALUES:
-        raise InvalidInput(f"JSON holds at most {tensors.MAX_VALUES} values; send binary data")
+    parts, lists = bulk.cut_out(memoryview(body)[:end])
+    text = b"".join(parts) if sum(map(len, parts)) <= MAX_JSON else None
+    if text is None or sum(map(text.count, b",[{")) > tensors.MAX_OBJECTS:
+        limits = f"{MAX_JSON} bytes and {tensors.MAX_OBJECTS} values"
+        raise InvalidInput(f"besides lists of numbers, JSON holds {limits}; send binary data")
     with _about("the body is not an inference request"):
-        return msgspec.convert(json.loads(body[:end]), Header), memoryview(body)[end:]
+        header = msgspec.convert(json.loads(text), Header)
+    for each in header.inputs:
+        if each.data and isinstance(each.data[0], str):
+            each.data = lists.get(each.data[0], each.data)
+    return header, memoryview(body)[end:]
 
 
 def _raw(body: bytearray, specs: Sequence[TensorSpec]) -> tuple[Header, memoryview]:
@@ -154,7 +175,9 @@ def _arrays(
         with _about(f"input {each.name!r}"):
             if each.datatype != tensors.datatype(dtype):
                 raise InvalidInput(f"it must be {tensors.datatype(dtype)}, not {each.datatype}")
-            if size is None and each.data is not None:
+            if size is None and isinstance(each.data, memoryview):
+                arrays[each.name] = tensors.from_text(each.data, each.shape, dtype)
+            elif size is None and each.data is not None:
                 arrays[each.name] = tensors.from_json(each.data, each.shape, dtype)
             elif size is None or each.data is not None:
                 raise InvalidInput("it needs either data or a binary_data_size")

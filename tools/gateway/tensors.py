@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.sdk import InvalidInput, PluginError, TensorSpec
+from inferd.tools.gateway import bulk
 
-MAX_VALUES = 2**22  # that become Python objects, at some 50 bytes each
+MAX_VALUES = 2**22  # of one tensor in JSON
+MAX_OBJECTS = 2**18  # strings and other values that are Python objects at one time
 MAX_TEXT = 64 * 2**20  # bytes of a BYTES tensor, in which numpy pads each element to the longest
 
 _NUMERIC = {
@@ -52,12 +54,27 @@ def from_json(data: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
             data = [value for row in data for value in row]
     if len(data) != math.prod(shape):
         raise InvalidInput(f"shape {list(shape)} takes {math.prod(shape)} values, not {len(data)}")
+    return _converted(data, dtype).reshape(shape)
+
+
+def from_text(text: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`from_json`, for a long list that has not been parsed."""
+    if math.prod(shape) > MAX_VALUES:
+        raise InvalidInput(f"JSON holds at most {MAX_VALUES} values; send binary data")
+    array, done = np.empty(shape, dtype), 0
+    for values in bulk.values(text, shape):
+        array.reshape(-1)[done : done + len(values)] = _converted(values, dtype)
+        done += len(values)
+    return array
+
+
+def _converted(data: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     values = msgspec.convert(data, list[_element(dtype)])  # type: ignore[misc]
     if dtype.kind in "SUO":
-        return _text([value.encode() for value in values], dtype).reshape(shape)
+        return _text([value.encode() for value in values], dtype)
     try:
         with np.errstate(over="raise"):
-            return np.array(values, dtype).reshape(shape)
+            return np.array(values, dtype)
     except ArithmeticError:
         raise InvalidInput(f"a value is out of range for {datatype(dtype)}") from None
 
@@ -85,21 +102,23 @@ def as_tensor(value: Any) -> NDArray[Any]:
     return np.array([value], object)
 
 
-def to_json(array: NDArray[Any]) -> list[Any]:
+def to_json(array: NDArray[Any]) -> Iterable[bytes]:
+    """Its flat list, without the brackets."""
     if array.size > MAX_VALUES:
         raise InvalidInput(f"JSON holds at most {MAX_VALUES} values; ask for it as binary data")
-    values: list[Any] = array.ravel().tolist()
     if array.dtype.kind not in "SO":
-        return values
+        return bulk.text_of(array)
     try:
-        return [value.decode() if isinstance(value, bytes) else value for value in values]
+        text = [each.decode() if isinstance(each, bytes) else each for each in array.flat]
     except UnicodeDecodeError:
         raise InvalidInput("it is not UTF-8 text; ask for it as binary data") from None
+    return bulk.text_of(np.array(text, object))
 
 
-def to_binary(array: NDArray[Any]) -> bytes:
+def to_binary(array: NDArray[Any]) -> bytes | memoryview:
     if array.dtype.kind not in "SUO":
-        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+        little = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        return little.ravel().view(np.uint8).data
     values = (each.encode() if isinstance(each, str) else each for each in array.ravel().tolist())
     return b"".join(_LENGTH.pack(len(value)) + value for value in values)
 
@@ -113,8 +132,8 @@ def _element(dtype: np.dtype[Any]) -> Any:
 
 
 def _split(raw: memoryview, count: int) -> list[bytes]:
-    if count > MAX_VALUES:
-        raise InvalidInput(f"a BYTES tensor has at most {MAX_VALUES} elements")
+    if count > MAX_OBJECTS:
+        raise InvalidInput(f"a BYTES tensor has at most {MAX_OBJECTS} elements")
     values: list[bytes] = []
     end = 0
     while len(values) < count and end + _LENGTH.size <= len(raw):

@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
+
 from inferd.sdk.plugin import Plugin, Response, TensorSpec, decode, plugin_interface_impl
 
 
@@ -15,6 +17,8 @@ class Puppet(Plugin):
 
     def sync_process(self, request):
         verb, _, path = decode(request.msg)[0].item().partition(" ")
+        if verb == "zeros":
+            return Response(request.encode(np.zeros(int(path), "uint8")))
         if verb == "exit":
             os._exit(1)
         if verb == "raise":
