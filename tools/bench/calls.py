@@ -35,7 +35,8 @@ class Declared(Counting):
 
 def measure(settings: Settings) -> Iterator[Figure]:
     models = [settings.data / name for name in MODELS] if settings.data else []
-    models = models if settings.model in (None, *models) else [settings.model]
+    if settings.model is not None and settings.model not in models:
+        models = [settings.model]
     if not models:
         skip("the calls", "give --model or --data")
         return
