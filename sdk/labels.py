@@ -23,7 +23,8 @@ _MAX_LITERAL = 2**18  # Python's parser takes some hundred bytes for each that i
 # What a file may list before the classes of a model that has no score for it.
 _NO_CLASS = ("background", "???", "unlabeled", "unlabelled")
 
-_NUMBER = r"""["']?(?P<number>[0-9]{1,9})["']?"""
+_WHOLE = r"\d{1,9}(?:(?:\.\d{1,20})?[eE]\+0\d|\.0{1,20})?"  # as spreadsheets write them too
+_NUMBER = rf"""["']?(?P<number>{_WHOLE})["']?"""
 _NUMBER_FIRST = re.compile(
     rf"[\[(]?{_NUMBER}(?:\s*+[:,;=|)\]]|\.(?![0-9])|\s*+-(?!\s*[0-9]++\b)|\s++(?!-))(?P<name>.+)"
 )
@@ -69,7 +70,8 @@ def embedded_labels(text: str) -> list[str]:
 
 def parse_labels(text: str, classes: int | None) -> list[str]:
     """`classes` is None if the model does not show it. A class with no label gets its number."""
-    lines = [line.replace("\ufeff", "").strip().rstrip(",;\t ") for line in text.split("\n")]
+    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    lines = [line.strip().rstrip(",;\t ") for line in text.split("\n")]
     if not any(lines):
         raise LoadFailed("it holds no labels")
     stored = literal(text)
@@ -137,10 +139,10 @@ def _by_number(entries: Sequence[_Entry], classes: int | None) -> list[str]:
 
 def _numbered(lines: Sequence[str], classes: int | None) -> list[_Entry]:
     """Nothing, if the lines are labels as they stand."""
-    filled = {at: line for at, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    filled = {at: line for at, line in enumerate(lines, 1) if line and not line.startswith("# ")}
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST, _NUMBER_LAST_WORD):
         matches = {at: match for at, line in filled.items() if (match := pattern.fullmatch(line))}
-        entries = [_Entry(at, int(m["number"]), _name(m["name"])) for at, m in matches.items()]
+        entries = [_Entry(at, _whole(m["number"]), _name(m["name"])) for at, m in matches.items()]
         if 2 * len(entries) <= len(filled) and len(entries) != classes:
             continue
         lowest = min((each.number for each in entries), default=2)
@@ -173,9 +175,9 @@ def _table(lines: Sequence[str]) -> list[_Entry]:
         for at, line in enumerate(lines[first + 1 :], first + 2):
             try:
                 if row := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)):
-                    if len(row) > len(header) or not row[numbers[0]].strip().isdecimal():
+                    if len(row) > len(header) or not re.fullmatch(_WHOLE, row[numbers[0]].strip()):
                         raise ValueError
-                    entries.append(_Entry(at, int(row[numbers[0]]), row[names[0]].strip()))
+                    entries.append(_Entry(at, _whole(row[numbers[0]]), row[names[0]].strip()))
             except (csv.Error, ValueError, IndexError):
                 raise LoadFailed(
                     f"line {at}, {line[:40]!r}, does not fit the columns of line {first + 1}"
@@ -196,6 +198,10 @@ def _pairs(table: dict[object, object]) -> list[_Entry]:
     if not entries:
         raise LoadFailed("it holds no labels")
     return entries
+
+
+def _whole(text: str) -> int:
+    return round(float(text))
 
 
 def _name(text: str) -> str:

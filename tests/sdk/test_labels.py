@@ -28,6 +28,7 @@ def test_labels_in_another_encoding_are_refused(tmp_path, encoding):
 
 
 FORMS = ["{} {}", "{}  {}", "{}\t{}", "{}:{}", "{}: '{}',", '{},"{}"', "{};{};;", "{}={}", "{}|{}"]
+FORMS += ["{:.1f},{}", "{:.2E}\t{}", "{}\xa0{}"]
 FORMS += ["{}. {}", "{}) {}", "{} - {}", "[{}] {}", "{:03} {}", '"{1}",{0}', "{1}\t{0}", "{1} {0}"]
 
 
@@ -101,6 +102,7 @@ def test_a_background_that_the_model_does_not_score_is_left_out(first):
         ("0 a\n1 b\n\n1 c\n3 d", "line 4 has the number 1, as line 2 has"),
         ("0 a\n1 b\n2 c\n7 d", "line 4 has the number 7, and the model's classes go from 0 to 3"),
         ("0 a\n1 b\nc\n3 d", "line 3, 'c', has no number"),
+        ("0,a\n#REF!,b\n2,c\n3,d", "line 2, '#REF!,b', has no number"),
         ("2 b\n1 a\n3 c", "line 2 has the lowest number, 1, which may mean"),
         ("id,name\n0,a\nb", "line 3, 'b', does not fit the columns of line 1"),
         ("name\na\nb\nc\nd", "scores 4 classes, and there are 5 labels"),

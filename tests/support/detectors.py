@@ -14,7 +14,7 @@ from tests.support.tflite import Graph
 WIDTH, HEIGHT = 64, 32
 CELLS = 8 * 4 + 4 * 2 + 2 * 1
 
-# In the input's pixels: left, top, right, bottom, score and class. The third hides behind the first.
+# In the input's pixels: left, top, right, bottom, score and class. The first hides the third.
 THINGS = np.array(
     [
         (16, 4, 32, 20, 0.9, 1),
