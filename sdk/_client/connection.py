@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 import socket
 import stat
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("inferd.client")
 
-TICK = 0.1  # the longest that a free waits before it is sent
+TICK = 0.1  # frees are sent after a pause of this length in the calls that they ride on
 IDLE_TICK = 2.0  # a stream that has paused for this long gives up its slot and its sockets
 _FIRST_RETRY, _LAST_RETRY = 0.005, 0.5
 
@@ -50,7 +51,7 @@ class SessionDriver(Protocol):
     def on_refused(self, id: int, error: InferdError) -> None: ...
     def on_lost(self, lost: m.Lost, announce: Callable[[OnServiceDead | None], None]) -> None: ...
     def on_server_dead(self, error: InferdError) -> None: ...
-    def on_tick(self) -> None: ...
+    def on_tick(self, since: float) -> bool: ...
     def on_idle_tick(self, since: float) -> bool: ...
     def on_fork(self) -> None: ...
     def abort(self) -> None: ...
@@ -198,11 +199,10 @@ class Connection:
         self.loop.close()
         self.callbacks.close()
 
-    def _tick(self) -> bool:
-        more = self.memory.pool.trim(monotonic())
-        for session in tuple(self._sessions):
-            session.on_tick()
-        return more
+    def _tick(self, at_once: bool = False) -> bool:
+        since = math.inf if at_once else monotonic() - TICK
+        untidy = [session.on_tick(since) for session in tuple(self._sessions)]
+        return self.memory.pool.trim(monotonic()) or any(untidy)
 
     def _idle_tick(self) -> bool:
         since = monotonic() - IDLE_TICK
@@ -283,7 +283,7 @@ class Connection:
             case m.Lost():
                 self._on_lost(message)
             case m.CountBuffers():
-                self._tick()
+                self._tick(at_once=True)
                 self._peer.send(self.memory.count())
 
     def _on_lost(self, lost: m.Lost) -> None:

@@ -217,10 +217,13 @@ class Driver:
         self._now(self._read)
         self._now(partial(self.rules.on_server_dead, error))
 
-    def on_tick(self) -> None:
-        """Send the frees that no call has taken along."""
-        if self._link is not None and self._link.untidy:
+    def on_tick(self, since: float) -> bool:
+        """Send the frees that no call has taken along. In a stream, say to come again instead."""
+        if self._link is None or not self._link.untidy:
+            return False
+        if self._poll_until < since:
             self._now(partial(self._tell, None))
+        return True
 
     def on_idle_tick(self, since: float) -> bool:
         """Take the sockets back from a caller that has gone quiet, or say to come again."""
