@@ -53,7 +53,7 @@ class Growth:
             self._record, self._requests = private, requests
         grown = f"grew from {_mb(self._start)} to {_mb(private)}"
         left = f"{grown}, with {_mb(room.free)} left of the {_mb(room.total)} of {room.name}"
-        critical = room.free < CRITICAL * room.total
+        critical = room.shared and room.free < CRITICAL * room.total
         if self._received > MAX_RECEIVED:
             return Verdict(f"{grown} on ZeroMQ frames that make no request", critical)
         if is_record and self._records >= RECORDS and room.free < max(SHORT * room.total, 2 * rise):

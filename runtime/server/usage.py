@@ -28,6 +28,7 @@ class Room(NamedTuple):
     free: int
     total: int
     name: str  # of what sets the total
+    shared: bool = True  # so that running out harms other processes
 
 
 def size_of(pid: int) -> Size | None:
@@ -80,7 +81,7 @@ def room_for(pid: int, size: Size) -> Room:
     ):
         with suppress(OSError):
             if (limit := resource.prlimit(pid, kind)[0]) != resource.RLIM_INFINITY:
-                rooms.append(Room(limit - used, limit, f"its ulimit {flag}"))
+                rooms.append(Room(limit - used, limit, f"its ulimit {flag}", shared=False))
     return min(rooms)
 
 

@@ -108,6 +108,7 @@ def _set_up_process() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # a standard descriptor was closed
         pass
     os.close(fd)
+    sys.stdout, sys.stderr = sys.stdout or os.fdopen(1, "w"), sys.stderr or os.fdopen(2, "w")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, children leave no status

@@ -98,7 +98,7 @@ class Supervisor:
     def _announce_template(self) -> None:
         if self._peer is not None:
             process = self._template.process
-            self._peer.send(c.TemplateIs(process and process.pid))
+            self._peer.send(c.TemplateIs(process.pid if process else None))
 
     def _signal_server(self, number: int) -> None:
         if self._server is not None:

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from inferd.sdk import Client, LoadFailed, PluginError, Service
 from inferd.tools.cli import COMMANDS
+from inferd.tools.status import duration
 from tests.support import inferd, worker_pid
 from tests.support.rig import config
 
@@ -30,9 +32,15 @@ def test_it_shows_engines_errors_and_who_holds_memory(service):
     rows = [line.split() for line in text.stdout.splitlines()]
     assert ["rig", "ready", "rig,", "cpu", str(pid), "1", "1"] in [row[:7] for row in rows]
     assert [str(os.getpid()), str(os.getuid()), "1", "1", "70.0"] in [row[:5] for row in rows]
+    assert re.search(r"\nrig .* [\d.]+ MB +[\d.]+ m?s", text.stdout)
     assert r"[red]\x1b[2J" in text.stdout
     assert report["supervisor"]["pid"] == service.pid
     assert (report["buffers"]["live"], report["buffers"]["bytes"]) == (1, 70_000)
+
+
+def test_times_are_never_shown_with_an_exponent():
+    shown = list(map(duration, (9e-8, 0.0001234, 0.9994, 0.9996, 1.48, 999.6, 86400)))
+    assert shown == ["0 ms", "0.123 ms", "999 ms", "1 s", "1.48 s", "1,000 s", "86,400 s"]
 
 
 def test_the_exit_code_is_a_health_check(service):

@@ -1,0 +1,140 @@
+"""Leaks under default settings."""
+
+import os
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import zmq
+
+from inferd.runtime.server.growth import Growth
+from inferd.runtime.server.usage import Room
+from inferd.sdk import Client, PluginError, Service
+from tests.support import wait_until, worker_pid
+from tests.support.rig import Listening, config, engine_status
+from tests.support.served import serve, socket_folder, write_config
+
+MB = 10**6
+
+
+def verdicts(sizes, others=100, busy=False):
+    """For a worker of 20 MB on a board of 500, with one request between samples unless `busy`."""
+    growth, found = Growth(20 * MB, (0, 0)), []
+    for at, size in enumerate(sizes):
+        room = Room((500 - others - size) * MB, 500 * MB, "the machine")
+        if growth.has_grown(size * MB):
+            verdict = growth.on_growth(size * MB, room, (0, at + 1), 0 if busy else at, busy)
+            found += [(size, verdict.at_once)] if verdict else []
+    return found[:1]
+
+
+def test_the_rules_tell_a_leak_from_a_large_model():
+    assert verdicts(range(20, 400)) == [(328, False)]
+    assert verdicts(range(20, 400, 60)) == [(320, False)]
+    assert verdicts([360] * 9) == []  # one arena
+    assert verdicts([360, 30] * 9) == []  # which comes and goes
+    assert verdicts(range(20, 370, 10), busy=True) == []  # over one long request
+    assert verdicts(range(20, 400, 10), busy=True) == [(390, True)]  # that never ends
+    assert verdicts([*range(20, 200), *[199] * 9]) == []
+
+
+@contextmanager
+def limited(tmp_path, prefix):
+    file = write_config(tmp_path / "inferd.toml", config(rig={}, steady={}))
+    with socket_folder() as folder, serve(folder, file, prefix=prefix), Listening(folder) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("controller", "limit", "use", "prefix"),
+    [
+        ("", "memory.max", "memory.current", ""),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_leak_is_judged_by_the_cgroup(tmp_path, controller, limit, use, prefix):
+    """The kernel's files are stood in for, so that the test changes no cgroup of the machine."""
+    if subprocess.run(["unshare", "-m", "true"], check=False, capture_output=True).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    if f":{controller}:/" not in Path("/proc/self/cgroup").read_text():
+        pytest.skip("this machine does not use that version of cgroups")
+    files = tmp_path / "cgroup" / controller
+    files.mkdir(parents=True)
+    (files / limit).write_text(f"{400 * MB}\n")
+    (files / "memory.high").write_text("max\n")
+    (files / "memory.stat").write_text(
+        f"{prefix}active_file {30 * MB}\n{prefix}inactive_file {10 * MB}"
+    )
+    mount = f'mount --bind {tmp_path}/cgroup /sys/fs/cgroup && exec "$@"'
+
+    def use_now(size):
+        (tmp_path / "next").write_text(f"{size + 40 * MB}\n")
+        (tmp_path / "next").rename(files / use)
+
+    use_now(used := 260 * MB)
+    with limited(tmp_path, ["unshare", "-m", "sh", "-c", mount, "sh"]) as client:
+        steady, session = client.prepare("steady"), client.prepare("rig")
+        large, first = steady.infer("leak", 200 * MB), session.infer("pid")
+        while session.infer("leak", 3 * MB) == first:
+            use_now(used := used + 3 * MB)
+            assert used < 400 * MB
+            time.sleep(0.02)  # the leak's pace
+        assert used > 300 * MB
+        assert "400 MB of the service's cgroup" in engine_status(client, "rig")["error"]
+        assert steady.infer("pid") == large
+        assert client.no_more_events()
+
+
+def test_a_worker_that_has_run_out_of_address_space_is_replaced(tmp_path):
+    with limited(tmp_path, ["prlimit", f"--as={600 * MB}"]) as client:
+        session = client.prepare("rig", channel="lane")
+        first = session.infer("pid")
+
+        def is_replaced():
+            try:
+                return session.infer("leak", 100 * MB) != first
+            except PluginError as error:
+                assert "MemoryError" in str(error)
+                return False
+
+        wait_until(is_replaced)
+        assert engine_status(client, "rig")["restarts"] == 1
+
+
+def test_a_message_of_endless_frames_does_not_stay_in_a_worker():
+    with Service(config=config(rig={})) as service, Listening(service.dir) as client:
+        session = client.prepare("rig")
+        worker = psutil.Process(session.infer("pid"))
+        (address,) = service.dir.glob(f"w{worker.pid}-*.sock")
+        with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
+            sock.linger = 0
+            sock.connect(f"ipc://{address}")
+            sock.send_multipart([bytes(30_000)] * 8000, copy=False)
+            wait_until(lambda: not worker.is_running())
+        assert "ZeroMQ frames" in engine_status(client, "rig")["error"]
+        assert session.infer("echo", 1) == 1
+        assert client.no_more_events()
+
+
+def test_status_has_memory_and_cpu_time_that_outlasts_a_worker(tmp_path):
+    (weights := tmp_path / "weights").write_bytes(bytes(5 * MB))
+    engines = config(rig={"model": weights}, twin={"model": weights, "preload": True})
+    with Service(config=engines) as service, Client(service.dir) as client:
+        session = client.prepare("rig")
+        before = client.status()
+        session.infer("leak", 30 * MB)
+        session.infer("burn", 0.2)
+        after = client.status()
+        os.kill(session.infer("pid"), 9)
+        wait_until(lambda: engine_status(client, "rig")["restarts"] and worker_pid(client, "rig"))
+        last = client.status()
+    old, new = before["engines"]["rig"], after["engines"]["rig"]
+    assert 5 * MB <= new["sealed"] == new["memory"] - new["workers"][0]["memory"] < 6 * MB
+    for grown in (new["memory"] - old["memory"], after["memory"] - before["memory"]):
+        assert 27 * MB < grown < 70 * MB
+    assert last["engines"]["rig"]["cpu_seconds"] > new["cpu_seconds"] >= old["cpu_seconds"] + 0.2
+    assert last["cpu_seconds"] > after["cpu_seconds"] >= before["cpu_seconds"] + 0.2
