@@ -134,6 +134,11 @@ def _by_number(entries: Sequence[_Entry], classes: int | None) -> list[str]:
             f"line {high.line} has the number {high.number}, and the model's classes go from 0 to "
             f"{count - 1}; {hint}"
         )
+    if high.number + 1 == len(seen) < count:  # such as COCO's list of 80 for a model with its 90
+        raise LoadFailed(
+            f"the numbers run without a gap to {high.number} in line {high.line}, and the model "
+            f"has {count} classes, so these may be another model's labels"
+        )
     return [seen[at + start].name if at + start in seen else str(at) for at in range(count)]
 
 

@@ -1,3 +1,4 @@
+import fcntl
 import mmap
 import os
 import signal
@@ -107,6 +108,14 @@ def test_a_frame_that_a_driver_has_mapped(mirror):
     with mmap.mmap(-1, PICTURE.size) as mapped:
         mapped.write(PICTURE.tobytes())
         assert_alike(mirror, Frame(mapped, "rgb", 128, 96), PICTURE)
+
+
+def test_a_frame_in_a_sealed_memfd(client, mirror):
+    with os.fdopen(os.memfd_create("frame", os.MFD_ALLOW_SEALING), "wb", buffering=0) as file:
+        file.write(nv12(PICTURE))
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        with client.attach(file.fileno()) as pixels:
+            assert_alike(mirror, Frame(pixels, "nv12", 128, 96), PICTURE, 3)
 
 
 def test_nv12_in_its_other_forms(mirror):
