@@ -21,6 +21,7 @@ from inferd.sdk import (
 )
 from inferd.sdk.kws import END, KeywordSpotter
 from tests.support import inferd, worker_pid
+from tests.support.detectors import with_metadata
 from tests.support.media import TONE_OPTIONS, tone_model, tones
 
 SONG = ["low", "high", "low"]
@@ -32,6 +33,8 @@ def service(tmp_path_factory):
     model, logits = tone_model(folder / "tones.tflite"), tone_model(folder / "raw.tflite", False)
     (folder / "labels.txt").write_bytes(b"\xef\xbb\xbflow\r\nhigh \r\nsilence\r\n\r\n")
 
+    with_metadata(described := tone_model(folder / "described.tflite"), "do\nla\nsilence")
+
     def engine(model, **options):
         return {"plugin": "keyword-spotting", "model": model, "options": options}
 
@@ -40,6 +43,7 @@ def service(tmp_path_factory):
         "logits": engine(logits, **TONE_OPTIONS),
         "softmax": engine(logits, **TONE_OPTIONS, softmax=True, hop=0.07),
         "typed": engine(model, labels=["low", "_Background_Noise_", "Silence"]),
+        "described": engine(described),
         "unlabelled": engine(model),
         "wrong-features": engine(model, **TONE_OPTIONS, features={"coefficients": 13}),
         "probe": {"plugin": "probe"},
@@ -144,6 +148,10 @@ def test_finishing_hears_the_last_word_and_starts_a_new_stream(client):
 
 def test_silence_is_no_word_and_no_error(client):
     assert spot(client, bytes(64_000), np.full(20_000, -3, "int16")) == spot(client) == []
+
+
+def test_a_model_brings_its_own_labels(client):
+    assert labels(spot(client, tones("low", "high"), engine="described")) == ["do", "la"]
 
 
 def test_background_is_background_however_it_is_typed(client):
