@@ -1,4 +1,5 @@
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -129,8 +130,9 @@ def test_sigterm_drains_and_exits_0(tmp_path, folder, channel, gate):
 
 
 def refuses(folder):
+    """A stopping server hangs up at once on all but its own workers."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
-        return sock.connect_ex(str(folder / "server.sock")) != 0
+        return sock.connect_ex(str(folder / "server.sock")) or select.select([sock], [], [], 0.1)[0]
 
 
 def test_draining_has_a_limit(gate):
