@@ -4,6 +4,7 @@ Only inferd's own code and the runtimes are here. A user's plugin is never run i
 """
 
 import importlib
+import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,6 +20,8 @@ _MODEL = (
     *(f"inferd.plugins.{name}" for name in ("model", "cpu", "onnx", "tflite.litert")),
 )
 _RUNTIMES = {".tflite": "ai_edge_litert.interpreter", ".onnx": "onnxruntime", ".ort": "onnxruntime"}
+
+_costs: dict[str, int] = {}  # the private memory that each module has added to the template
 
 
 def modules_for(engine: EngineConfig) -> tuple[str, ...]:
@@ -41,7 +44,20 @@ def set_environment(threads: int) -> None:
 
 def load(modules: Iterable[str]) -> None:
     for name in modules:
+        before = _private_memory()
         with suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module(name)
+        _costs[name] = _private_memory() - before
     with suppress(Exception):
         importlib.import_module("inferd.runtime.loader.sources").installed()  # which it remembers
+
+
+def inherited_for_others(engine: EngineConfig) -> int:
+    """Private memory that a worker has only because other engines use the same template."""
+    own = modules_for(engine)
+    return sum(cost for name, cost in _costs.items() if name not in own)
+
+
+def _private_memory() -> int:
+    _, resident, shared = map(int, Path("/proc/self/statm").read_bytes().split()[:3])
+    return (resident - shared) * mmap.PAGESIZE
