@@ -44,7 +44,7 @@ def sample(plane: Plane, box: Box, out: Floats) -> None:
     part = plane.rows[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
     rows, size = part.reshape(len(part), -1), part.shape[2]
     shrinking = min((right - left) / width, (bottom - top) / height)
-    if shrinking >= 1 and plane.across > 1:  # the eye and the camera both keep less of colours
+    if plane.across > 1 and shrinking >= 0.5:  # colours then stay as fine as the camera has them
         picked, columns = rows[_grid(top, bottom, height, 1)[0]], _grid(left, right, width, 1)[0]
         for small, at in zip(out, plane.channels, strict=True):
             small[:] = picked.take(columns * size + at, 1, mode="wrap")

@@ -42,6 +42,7 @@ YOLO_IOU = 0.45
 YOLO_THRESHOLD = 0.25
 SSD_THRESHOLD = 0.4
 
+_AT_ONCE = 32  # boxes that one round of suppression compares with all the others
 _FIELDS = [field.name for field in dataclasses.fields(Frame) if field.name != "data"]
 
 
@@ -184,19 +185,21 @@ def suppress(
     `classes`, only boxes of the same class count.
     """
     order = np.argsort(-np.asarray(scores, np.float64), kind="stable")
-    corners = np.asarray(boxes, np.float64).reshape(-1, 4)[order].T
-    starts, ends = corners[:2], corners[2:]
-    kinds = None if classes is None else np.asarray(classes)[order]
-    areas = np.multiply(*(ends - starts))
+    left, top, right, bottom = np.asarray(boxes, np.float64).reshape(-1, 4)[order].T
+    kinds = np.zeros(len(order)) if classes is None else np.asarray(classes)[order]
+    areas = (right - left) * (bottom - top)
     gone, kept = np.zeros(len(order), bool), list[int]()
     while len(kept) != limit and not gone.all():
-        best = gone.argmin()
-        kept.append(int(order[best]))
-        sides = np.minimum(ends, ends[:, best, None]) - np.maximum(starts, starts[:, best, None])
-        shared = np.multiply(*np.maximum(sides, 0))
-        close = shared > iou * (areas + areas[best] - shared)
-        gone |= close if kinds is None else close & (kinds == kinds[best])
-        gone[best] = True
+        best = np.flatnonzero(~gone)[:_AT_ONCE, None]
+        across = np.minimum(right, right[best]) - np.maximum(left, left[best])
+        down = np.minimum(bottom, bottom[best]) - np.maximum(top, top[best])
+        shared = np.maximum(across, 0) * np.maximum(down, 0)
+        close = (shared > iou * (areas + areas[best] - shared)) & (kinds == kinds[best])
+        for at, hidden in zip(best[:, 0].tolist(), close, strict=True):
+            if not gone[at] and len(kept) != limit:
+                kept.append(int(order[at]))
+                gone |= hidden
+                gone[at] = True
     return kept
 
 
