@@ -21,6 +21,7 @@ from inferd.ipc.wire import MAX_SEGMENTS
 from inferd.runtime import control as c
 from inferd.runtime.log import log
 from inferd.runtime.page import Page
+from inferd.runtime.preload import inherited_for_others
 from inferd.runtime.worker.budget import Account, SessionBudget
 from inferd.runtime.worker.hooks import Hooks, LoadedPlugin
 from inferd.runtime.worker.life import State, WorkerLife
@@ -63,6 +64,7 @@ class Worker:
         self._has_limits = bool(order.engine.memory_limit or order.engine.idle_unload)
         self._unheard: set[Session] = set()  # still there when the time for goodbyes was up
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if order.engine.memory_limit else 0
+        self._not_ours = inherited_for_others(order.engine) if self._statm else 0
         if self._statm and self._life.on_memory(self._private_memory()):
             raise LoadFailed(f"right after loading, {self._life.reason}")
         decoder = c.decoder(c.ToWorker)
@@ -205,7 +207,7 @@ class Worker:
 
     def _private_memory(self) -> int:
         _, resident, shared = map(int, os.pread(self._statm, 128, 0).split()[:3])
-        return (resident - shared) * mmap.PAGESIZE
+        return (resident - shared) * mmap.PAGESIZE - self._not_ours
 
     def _check_idle(self) -> None:
         sessions, now = self._sessions.values(), monotonic()
