@@ -12,8 +12,7 @@ import msgspec
 from inferd.plugins.codegen.vela import read_model
 from inferd.plugins.ethosu.compiled import OPERATOR, Program, programs
 from inferd.plugins.ethosu.payload import MAGICS, Payload
-from inferd.plugins.ethosu.registers import commands
-from inferd.plugins.ethosu.stream import decode
+from inferd.plugins.ethosu.stream import decode, named_commands
 from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput, Service
 from inferd.sdk.npu import ACCELERATORS, Codegen, Compilation, Report, VelaSettings
@@ -195,5 +194,4 @@ def _model_listing(model: bytes, registers: bool) -> Iterator[str]:
 
 def _listing(payload: Payload, registers: bool) -> Iterator[str]:
     yield f"stream    {len(payload.stream)} bytes for the {payload.accelerator.name}"
-    raw = registers and payload.accelerator.product != "u85"  # `decode` says why it cannot
-    yield from map(str, commands(payload.stream) if raw else decode(payload))
+    yield from map(str, named_commands(payload) if registers else decode(payload))

@@ -50,7 +50,7 @@ _EXACT = frozenset(
     SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK""".split()  # noqa: SIM905
 )
 
-_OUT_OF_BOUNDS = re.compile(r"it (reads|writes) bytes")
+_OUT_OF_BOUNDS = re.compile(r"it (reads|writes) bytes|lies outside the arena")
 
 
 class _Diverges(Exception):
@@ -74,7 +74,7 @@ def check(source: bytes, build: Compilation) -> tuple[bool, str]:
         return False, str(error)
     except InferdError as error:
         if _OUT_OF_BOUNDS.search(str(error)):
-            return False, f"its commands leave their memory: {error}"
+            return False, f"it does not keep to its memory: {error}"
         return True, f"{UNCHECKED}: {str(error)[:200]}"
     return True, f"agrees with the CPU in {layers} layers, on {len(_SPREADS)} random inputs"
 
@@ -180,6 +180,7 @@ class _Value:
     array: Array
     nudged: Sequence[Array] = ()  # none if the NPU has exactly `array`
     suspicion: str = ""  # how a layer before it differs
+    unseen: Sequence[str] = ()  # the latest layers that led to it, and that do not show
 
 
 class _Comparison:
@@ -209,24 +210,30 @@ class _Comparison:
             kernel = self._model.kernel(node, taken, made)
             results = [_afresh(kernel, inputs) for inputs in runs]
             suspicion = next((each.suspicion for each in given if each.suspicion), "")
+            unseen = [layer for each in given for layer in each.unseen][-3:]
             for tensor, (array, *nudged) in zip(made, zip(*results, strict=True), strict=True):
                 final = tensor in self._outputs and last_writers[tensor] is node
-                values[tensor] = self._judge(node, tensor, _Value(array, nudged, suspicion), final)
+                value = _Value(array, nudged, suspicion, unseen)
+                values[tensor] = self._judge(node, tensor, value, final)
         return self._agreed
 
     def _judge(self, node: Node, tensor: Tensor, value: _Value, final: bool) -> _Value:
         """The value to go on with."""
         steps = _STEPS.get(node.operator, 1) if tensor.spec.scale else 0
+        layer = f"{node.operator} {node.name!r}"
         found = self._outputs[tensor] if final else self._layers.get(tensor)
         if found is not None and value.array.dtype.kind in "biuf":
             difference = _difference(found, value, steps)
             if not difference:
                 self._agreed += 1
                 return _Value(found.reshape(value.array.shape))
-            problem = f"{node.operator} {node.name!r} {difference}"
+            problem = f"{layer} {difference}"
+            if value.unseen:
+                problem += f", and takes in {', '.join(dict.fromkeys(value.unseen))}"
             if final or value.suspicion:
                 raise _Diverges(value.suspicion or problem)
             value.suspicion = problem
+        value.unseen = [*value.unseen, layer]
         if steps and node.operator not in _EXACT and value.array.dtype.kind in "iu":
             limits, dtype = np.iinfo(value.array.dtype), value.array.dtype
             nudge = self._random.choice([-steps, steps], value.array.shape)

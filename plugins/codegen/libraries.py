@@ -8,7 +8,7 @@ from typing import ClassVar
 from inferd.plugins.codegen.vela import read_model
 from inferd.plugins.ethosu.compiled import OPERATOR, Placed, Program
 from inferd.sdk import InvalidInput
-from inferd.sdk.kinds import Deployment, Files, Finder, Jit, Node, Tensor, register_deployment
+from inferd.sdk.kinds import Deployment, Files, Finder, Jit, register_deployment
 
 _IDENTIFIER = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
 _LINE = 32  # bytes
@@ -123,7 +123,7 @@ def _whole(model: bytes) -> tuple[Program, list[Placed], list[Placed]]:
         raise InvalidInput(f"a library holds one ethos-u operator, and this has {len(graph.nodes)}")
     (node,) = graph.nodes
     program = Program.of(node)
-    places = _places(node, program)
+    places = {each.tensor: each for each in (*program.inputs, *program.outputs)}
     for tensor in node.inputs[4:]:
         if tensor is not None and tensor not in graph.inputs:
             raise InvalidInput(f"a library cannot hold state, such as {tensor.spec.name!r}")
@@ -131,11 +131,6 @@ def _whole(model: bytes) -> tuple[Program, list[Placed], list[Placed]]:
         if tensor not in places:
             raise InvalidInput(f"the NPU neither reads nor writes {tensor.spec.name!r}")
     return program, [places[t] for t in graph.inputs], [places[t] for t in graph.outputs]
-
-
-def _places(node: Node, program: Program) -> dict[Tensor | None, Placed]:
-    tensors = (*node.inputs[4:], *node.outputs)
-    return dict(zip(tensors, (*program.inputs, *program.outputs), strict=True))
 
 
 def _array(name: str, data: memoryview) -> str:

@@ -1,49 +1,73 @@
 """Uses of operators for which Vela 5.2 reports success, and may write commands that are wrong.
 
-The faults show in the commands themselves, so an NPU would have them as the emulator does. Vela can
-be told to leave operators on the CPU, though only by kind.
+The faults show in the commands themselves, so an NPU would have them as the emulator does. Each
+has a test in which plain Vela gets it wrong. What this list lacks is left to `checking`.
 """
 
 import math
 import struct
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from enum import Enum
 
 import numpy as np
 
 from inferd.plugins.ethosu.adapting import BY_ELEMENT
+from inferd.plugins.ethosu.editor import OPTIONS
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.reader import NODES, SUBGRAPHS
 from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
+
+
+class Pitfall(Enum):
+    SUM_OF_AXES = "a sum over several axes"
+    MOVING_AXES = "a maximum or minimum whose other axes move"
+    STEEP_EXP = "an exponential that passes 2**31 steps of its output"
+    MIRRORED_CHANNELS = "mirrored channels"
+    UNEVEN_RANKS = "broadcasting from fewer axes to five"
+    BATCH_IN_GROUPS = "a grouped convolution of a batch"
+    PADDED_STRIDE = "padding before a stride above 3"
+    STEPPED_SLICE = "a slice with steps into an operator that computes"
+    BATCHED_SLICE = "a slice of a batch into a convolution or pooling"
+    SLICED_REDUCTION = "a slice into a reduction"
+    SLICED_TRANSPOSED = "a slice into a transposed convolution"
+    SLICED_MULTIPLIER = "a slice into a depth multiplier"
+    JOINED_MULTIPLIER = "a join or padding after a depth multiplier"
+    JOINED_EXTREME = "a join or padding after a maximum or minimum over axes"
+    SLICED_MATMUL = "a slice into a matrix product"
+    JOINED_MATMUL = "a join or padding after a matrix product"
+    JOINED_RESIZE = "a join or padding after bilinear resizing with half-pixel centres"
+    LONG_INDICES = "64-bit indices"
+    UNSIGNED_TRANSPOSE = "the transposition of uint8"
+    UNSIGNED_MULTIPLIER = "a depth multiplier on uint8"
+    BATCHED_INDICES = "the indices of a batch"  # on these two it gives up, and fails the model
+    BATCHED_RESIZE = "the resizing of a batch"
+
+
+#: Those from SLICED_MATMUL on do not happen on the Ethos-U85.
+ON_U85 = frozenset(list(Pitfall)[: list(Pitfall).index(Pitfall.SLICED_MATMUL)])
 
 # Vela folds a slice into the operator that reads it, and a join or a reshape into those that write
 # its parts. Some operators then lose the offset or the size of their window.
 _SLICES = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")
 _JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-_REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "SUM")
-_BAD_WRITERS = ("BATCH_MATMUL", "RESIZE_BILINEAR", *_REDUCTIONS)
-_BAD_READERS = ("BATCH_MATMUL", "TRANSPOSE_CONV", "SQUARED_DIFFERENCE", *_REDUCTIONS)
+_EXTREMES = ("REDUCE_MAX", "REDUCE_MIN")
+_WINDOWS = ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU")
 
-# The NPU knows height, width and depth. Vela takes whatever has more axes apart.
-_BAD_IN_BATCHES = (
-    *("ARG_MAX", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE"),
-    *(*_SLICES, *_JOINS),
-)
-_BAD_IN_5D = (
-    *("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU", "MEAN"),
-    *(*_REDUCTIONS, *_BAD_IN_BATCHES),
-)
-
-_OPTIONS, _STRIDES = 4, (1, 2)  # slots of an operator, and of a convolution's options
+_STRIDES, _HALF_PIXEL = ((1, "i"), (2, "i")), ((3, "B"),)  # slots and types of options
 
 
-def miscompiled(graph: Graph, model: bytes) -> dict[Node, str]:
-    """The operators that have to stay on the CPU in this model, each with the reason."""
+def miscompiled(graph: Graph, model: bytes, accelerator: str) -> dict[Node, Pitfall]:
+    """The operators that have to stay on the CPU in this model."""
     nodes = [n for n in graph.nodes if n.outputs and n.inputs and n.inputs[0] and not n.custom]
-    found = [*_in_pairs(nodes), *_padded_strides(nodes, model)]
-    found += [(node, use) for node in nodes if (use := _alone(node))]
-    return {node: f"Vela compiles {use} wrongly" for node, use in found}
+    stored = Table.root(memoryview(model)).tables(SUBGRAPHS)[0].tables(NODES)
+    found = [*_by_readers(nodes, stored), *_by_writers(nodes, stored)]
+    found += [(node, _alone(node)) for node in nodes]
+    known = ON_U85 if "u85" in accelerator else frozenset(Pitfall)
+    return {node: pitfall for node, pitfall in found if pitfall and pitfall in known}
 
 
 def misfed(source: Graph, compiled: Graph) -> Node | None:
@@ -59,67 +83,111 @@ def misfed(source: Graph, compiled: Graph) -> Node | None:
     return next((n for n in minding if reads(n) not in known), None)
 
 
-def _in_pairs(nodes: list[Node]) -> Iterator[tuple[Node, str]]:
-    readers: dict[Tensor | None, str] = {}
+def _by_readers(
+    nodes: list[Node], stored: Sequence[Table]
+) -> Iterator[tuple[Node, Pitfall | None]]:
+    readers: dict[Tensor | None, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for tensor in node.inputs:
+            readers[tensor].append(node)
+    for node in nodes:
+        for reader in (each for tensor in node.outputs for each in readers[tensor]):
+            if node.operator in _SLICES:
+                yield from ((node, each) for each in _slice_into(node, reader))
+            # The NPU's strides end at 3. Vela rewrites longer ones after it has folded padding in.
+            folded = (node.operator, reader.operator) == ("PAD", "CONV_2D")
+            if folded and _largest(stored[reader.index], _STRIDES) > 3:
+                yield node, Pitfall.PADDED_STRIDE
+
+
+def _slice_into(node: Node, reader: Node) -> Iterator[Pitfall]:
+    kind, whole = reader.operator, node.inputs[-1 if node.operator == "SPLIT" else 0]
+    stepped = node.operator == "STRIDED_SLICE" and set(_integers(node.inputs[-1])) - {1}
+    if stepped and kind not in ("CONCATENATION", "TRANSPOSE"):
+        yield Pitfall.STEPPED_SLICE
+    if kind in _WINDOWS and _batched(whole):
+        yield Pitfall.BATCHED_SLICE
+    if kind in (*_EXTREMES, "SUM"):
+        yield Pitfall.SLICED_REDUCTION
+    if kind == "TRANSPOSE_CONV":
+        yield Pitfall.SLICED_TRANSPOSED
+    if kind == "BATCH_MATMUL":
+        yield Pitfall.SLICED_MATMUL
+    if _multiplies_depth(reader):
+        yield Pitfall.SLICED_MULTIPLIER
+
+
+def _by_writers(
+    nodes: list[Node], stored: Sequence[Table]
+) -> Iterator[tuple[Node, Pitfall | None]]:
     writers: dict[Tensor | None, Node] = {}
     for node in nodes:
-        if node.operator in _BAD_READERS or _multiplies_depth(node):
-            readers |= dict.fromkeys(node.inputs, node.operator)
-        if node.operator in _BAD_WRITERS or _multiplies_depth(node):
-            writers[node.outputs[0]] = node
-        elif node.operator in _RESHAPES and node.inputs[0] in writers:
-            writers[node.outputs[0]] = writers[node.inputs[0]]
-    for tensor, node in writers.items():
-        if node.operator in _REDUCTIONS and _nhwc(_shape(tensor)) != _nhwc(_reduced(node)):
-            yield node, "a reduction whose other axes move"
-    for node in nodes:
-        if node.operator in _SLICES:
-            yield from ((node, f"{readers[t]} on a slice") for t in node.outputs if t in readers)
+        passes_on = node.operator in _RESHAPES and node.inputs[0] in writers
+        writer = writers[node.outputs[0]] = writers[node.inputs[0]] if passes_on else node
+        if writer.operator in _EXTREMES and _nhwc(_shape(node.outputs[0])) != _nhwc(
+            _reduced(writer)
+        ):
+            yield writer, Pitfall.MOVING_AXES
         if node.operator in _JOINS:
-            for writer in filter(None, map(writers.get, node.inputs)):
-                yield node, f"{node.operator} after {writer.operator}"
+            for each in filter(None, map(writers.get, node.inputs)):
+                yield node, _join_after(each, stored[each.index])
 
 
-def _padded_strides(nodes: list[Node], model: bytes) -> Iterator[tuple[Node, str]]:
-    """The NPU's strides end at 3. Vela rewrites longer ones after it has folded the padding in."""
-    pads: dict[Tensor | None, Node] = {n.outputs[0]: n for n in nodes if n.operator == "PAD"}
-    stored = Table.root(memoryview(model)).tables(SUBGRAPHS)[0].tables(NODES)
-    for node in nodes:
-        if node.operator == "CONV_2D" and node.inputs[0] in pads:
-            with suppress(struct.error, ValueError):  # damage is Vela's to report
-                options = stored[node.index].table(_OPTIONS)
-                if options and max(options.number(slot, "i") for slot in _STRIDES) > 3:
-                    yield pads[node.inputs[0]], "padding before a stride above 3"
+def _join_after(writer: Node, stored: Table) -> Pitfall | None:
+    if writer.operator == "BATCH_MATMUL":
+        return Pitfall.JOINED_MATMUL
+    if writer.operator in _EXTREMES:
+        return Pitfall.JOINED_EXTREME
+    if writer.operator == "RESIZE_BILINEAR" and _largest(stored, _HALF_PIXEL):
+        return Pitfall.JOINED_RESIZE
+    return Pitfall.JOINED_MULTIPLIER if _multiplies_depth(writer) else None
 
 
-def _alone(node: Node) -> str | None:
+def _alone(node: Node) -> Pitfall | None:
     first, last, output = node.inputs[0], node.inputs[-1], node.outputs[0]
     assert first is not None
-    if node.operator == "SPLIT" and last:  # whose axis comes first
-        first = last
-    unsigned, batched = first.spec.dtype == "uint8", _nhwc(_shape(first))[0] > 1
+    unsigned, batched = first.spec.dtype == "uint8", _batched(first)
     match node.operator:
-        case kind if kind in _BAD_IN_5D and max(len(_shape(first)), len(_shape(output))) > 4:
-            return "more than four axes"
+        case kind if kind in _BINARY and len(_shape(output)) > 4 and _ranks_differ(first, last):
+            return Pitfall.UNEVEN_RANKS
         case "ARG_MAX" if output.spec.dtype == "int64":
-            return "64-bit indices"
-        case kind if kind in _BAD_IN_BATCHES and batched:
-            return "a batch"
+            return Pitfall.LONG_INDICES
+        case "ARG_MAX" if batched:
+            return Pitfall.BATCHED_INDICES
+        case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" if batched:
+            return Pitfall.BATCHED_RESIZE
         case "CONV_2D" if batched and _shape(first)[-1:] != _shape([*node.inputs, None][1])[-1:]:
-            return "a batch in groups"
-        case "MIRROR_PAD":
-            return "the corners and channels of a mirrored border"
+            return Pitfall.BATCH_IN_GROUPS
+        case "MIRROR_PAD" if any(_integers(last)[-2:]):
+            return Pitfall.MIRRORED_CHANNELS
         case "EXP" if _overflows(first.spec, output.spec):
-            return "an exponential that passes 2**31 steps of its output"
+            return Pitfall.STEEP_EXP
         case "SUM" if len(_integers(last)) > 1:
-            return "a sum over several axes"
-        case "STRIDED_SLICE" if set(_integers(last)) - {1}:
-            return "a slice with steps"
+            return Pitfall.SUM_OF_AXES
         case "TRANSPOSE" if unsigned:
-            return "the transposition of uint8"
+            return Pitfall.UNSIGNED_TRANSPOSE
         case _ if unsigned and _multiplies_depth(node):
-            return "a depth multiplier on uint8"
+            return Pitfall.UNSIGNED_MULTIPLIER
     return None
+
+
+def _largest(operator: Table, fields: Sequence[tuple[int, str]]) -> int:
+    """Of some of an operator's options."""
+    with suppress(struct.error, ValueError):  # damage is Vela's to report
+        if options := operator.table(OPTIONS):
+            return max(options.number(*field) for field in fields)
+    return 0
+
+
+def _ranks_differ(a: Tensor | None, b: Tensor | None) -> bool:
+    """A single value is broadcast rightly."""
+    shapes = _shape(a), _shape(b)
+    return len(shapes[0]) != len(shapes[1]) and min(map(math.prod, shapes)) > 1
+
+
+def _batched(tensor: Tensor | None) -> bool:
+    """The NPU knows height, width and depth. Vela takes whatever has more axes apart."""
+    return math.prod(_shape(tensor)[:-3]) > 1
 
 
 def _overflows(x: TensorSpec, y: TensorSpec) -> bool:

@@ -70,7 +70,7 @@ class Vela(Jit):
         source = read_model(model)
         if any(node.operator == "ethos-u" for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
-        avoided = miscompiled(source, model)
+        avoided = miscompiled(source, model, accelerator)
         given = hiding.hide(model, source, avoided)
         used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
         if checked.config:
@@ -87,7 +87,7 @@ class Vela(Jit):
             raise
         compiled, figures, tables = result
         compiled = hiding.reveal(compiled)
-        kept = {node.index: why for node, why in avoided.items()}
+        kept = {n.index: f"Vela compiles {each.value} wrongly" for n, each in avoided.items()}
         database = msgspec.convert(tables, dict[str, Table])
         on_cpu = _cpu_operators(source, database, log, checked.ignore_ops, kept)
         if not figures["npu_operations"]:
@@ -133,8 +133,8 @@ def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
     usable, verdict = outcome
     if not usable:
         raise WrongBuild(
-            f"on the emulator, Vela's result is not what the CPU computes: {verdict}. Leave that "
-            "kind of operator, or the one before it, on the CPU with `ignore_ops`"
+            f"on the emulator, Vela's result is not what the CPU computes: {verdict}. Leave such "
+            "operators on the CPU with `ignore_ops`"
         )
     return str(verdict)
 

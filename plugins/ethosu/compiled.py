@@ -2,7 +2,8 @@
 
 Such an operator's first four inputs are its payload and its three memory regions: the constants,
 the arena and the fast scratch. Its other inputs, and its outputs, lie inside the arena, often on
-top of each other. All operators of a model share the three regions.
+top of each other. All operators of a model share the three regions. An input that the commands do
+not read, such as the size of a transposed convolution, has no place.
 """
 
 import math
@@ -25,11 +26,19 @@ CONSTANTS, ARENA, FAST = range(3)
 class Placed:
     """A tensor in the arena."""
 
-    spec: TensorSpec
+    tensor: Tensor
     shape: tuple[int, ...]
     offset: int
     size: int  # in bytes
-    variable: bool  # the NPU updates it, and expects it back in the next run
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self.tensor.spec
+
+    @property
+    def variable(self) -> bool:
+        """The NPU updates it, and expects it back in the next run."""
+        return self.tensor.variable
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Program:
             constants.data or memoryview(b""),
             math.prod(shape_of(arena)),
             0 if fast is arena else math.prod(shape_of(fast)),
-            [place(tensor, node) for tensor in inputs],
+            [place(tensor, node) for tensor in inputs if tensor.offset is not None],
             [place(tensor, node) for tensor in node.outputs],
         )
 
@@ -87,4 +96,4 @@ def place(tensor: Tensor, part: Node) -> Placed:
         raise InvalidInput(
             f"the tensor {name!r}, {size} bytes at {offset}, lies outside the arena of {room} bytes"
         )
-    return Placed(tensor.spec, shape, offset, size, tensor.variable)
+    return Placed(tensor, shape, offset, size)

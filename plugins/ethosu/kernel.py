@@ -28,8 +28,6 @@ from inferd.sdk.kinds import (
     register_layers,
 )
 
-_REGIONS = 4  # the operator's inputs that come before its tensors
-
 
 @register_layers(name="ethos-u", api="1.0")
 class EthosU(Layers):
@@ -49,14 +47,14 @@ class Part(Kernel):
         parts = [each for each in graph.nodes if each.operator == OPERATOR]
         self._stream = parts.index(node)
         finishers = _finishers(graph)
-        self._foreign = [each not in finishers for each in node.inputs[_REGIONS:]]
+        self._incoming = [
+            (node.inputs.index(each.tensor), each)
+            for each in self._program.inputs
+            if each.variable or each.tensor not in finishers
+        ]
         self._early = {tensor for tensor in node.outputs if finishers[tensor] is not node}
-        self._late = {
-            tensor: place(tensor, node)
-            for tensor, last in finishers.items()
-            if last is node and tensor not in node.outputs
-        }
         self._finished = [place(t, node) for t, last in finishers.items() if last is node]
+        self._late = [each for each in self._finished if each.tensor not in node.outputs]
         self._job = device.job(node, graph)
         self.reset()
 
@@ -71,11 +69,8 @@ class Part(Kernel):
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         program, arena, unfinished = self._program, self._job.arena, self._device.unfinished
-        taken = zip(program.inputs, inputs[_REGIONS:], self._foreign, strict=True)
-        for tensor, given, foreign in taken:
-            if not (foreign or tensor.variable):
-                continue
-            value = self._variables[tensor] if tensor.variable else given
+        for position, tensor in self._incoming:
+            value = self._variables[tensor] if tensor.variable else inputs[position]
             if value is None:
                 raise InvalidInput(f"nothing in the model writes {tensor.spec.name!r}")
             if value.shape != tensor.shape:
@@ -88,12 +83,12 @@ class Part(Kernel):
         for tensor, kept in self._variables.items():
             kept[...] = _view(tensor, arena)
         results = [empty(tensor.shape, tensor.spec.dtype) for tensor in program.outputs]
-        for output, tensor, result in zip(self._node.outputs, program.outputs, results):  # noqa: B905
+        for tensor, result in zip(program.outputs, results, strict=True):
             result[...] = _view(tensor, arena)
-            if output in self._early:
-                unfinished[output] = result
-        for output, tensor in self._late.items():
-            if (earlier := unfinished.pop(output, None)) is not None:
+            if tensor.tensor in self._early:
+                unfinished[tensor.tensor] = result
+        for tensor in self._late:
+            if (earlier := unfinished.pop(tensor.tensor, None)) is not None:
                 earlier[...] = _view(tensor, arena)
         return results
 

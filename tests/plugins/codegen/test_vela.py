@@ -96,7 +96,7 @@ def test_what_vela_would_compile_wrongly_stays_on_the_cpu(codegen, tmp_path):
         net.save(tmp_path / "m.tflite").read_bytes(), U55
     ).report.cpu_operators
     assert kept.operator == "REDUCE_MAX"
-    assert "Vela compiles a reduction whose other axes move wrongly" in kept.reason
+    assert "Vela compiles a maximum or minimum whose other axes move wrongly" in kept.reason
 
 
 def test_an_operator_that_vela_gives_up_on_names_the_way_out(codegen, tmp_path):
