@@ -158,7 +158,9 @@ def _samples(
 
 def _emulate(model: _Model, device: Emulated, start: Mapping[object, Array]) -> dict[object, Array]:
     """The layers that show, by name, and the outputs, by key."""
-    values = {tensor: start[key] for key, tensor in model.inputs.items() if key in start}
+    if strange := model.inputs.keys() - start.keys():
+        raise InvalidInput(f"its source has no {model.inputs[strange.pop()].spec.name!r}")
+    values = {tensor: start[key] for key, tensor in model.inputs.items()}
     shown: dict[object, Array] = {}
     for node, taken, made in model.steps():
         if node.operator == OPERATOR:

@@ -40,7 +40,7 @@ class Pitfall(Enum):
     JOINED_RESIZE = "a join or padding after bilinear resizing with half-pixel centres"
     LONG_INDICES = "64-bit indices"
     UNSIGNED_TRANSPOSE = "the transposition of uint8"
-    UNSIGNED_MULTIPLIER = "a depth multiplier on uint8"
+    UNSIGNED_MULTIPLIER = "a depth multiplier on uint8 with an activation"
     BATCHED_INDICES = "the indices of a batch"  # on these two it gives up, and fails the model
     BATCHED_RESIZE = "the resizing of a batch"
 
@@ -57,7 +57,8 @@ _EXTREMES = ("REDUCE_MAX", "REDUCE_MIN")
 _WINDOWS = ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 _BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU")
 
-_STRIDES, _HALF_PIXEL = ((1, "i"), (2, "i")), ((3, "B"),)  # slots and types of options
+# The slots and types of options: of a convolution, a resizing and a depthwise convolution.
+_STRIDES, _HALF_PIXEL, _ACTIVATION = [(1, "i"), (2, "i")], [(3, "B")], [(4, "B")]
 
 
 def miscompiled(graph: Graph, model: bytes, accelerator: str) -> dict[Node, Pitfall]:
@@ -65,7 +66,7 @@ def miscompiled(graph: Graph, model: bytes, accelerator: str) -> dict[Node, Pitf
     nodes = [n for n in graph.nodes if n.outputs and n.inputs and n.inputs[0] and not n.custom]
     stored = Table.root(memoryview(model)).tables(SUBGRAPHS)[0].tables(NODES)
     found = [*_by_readers(nodes, stored), *_by_writers(nodes, stored)]
-    found += [(node, _alone(node)) for node in nodes]
+    found += [(node, _alone(node, stored[node.index])) for node in nodes]
     known = ON_U85 if "u85" in accelerator else frozenset(Pitfall)
     return {node: pitfall for node, pitfall in found if pitfall and pitfall in known}
 
@@ -143,7 +144,7 @@ def _join_after(writer: Node, stored: Table) -> Pitfall | None:
     return Pitfall.JOINED_MULTIPLIER if _multiplies_depth(writer) else None
 
 
-def _alone(node: Node) -> Pitfall | None:
+def _alone(node: Node, stored: Table) -> Pitfall | None:
     first, last, output = node.inputs[0], node.inputs[-1], node.outputs[0]
     assert first is not None
     unsigned, batched = first.spec.dtype == "uint8", _batched(first)
@@ -166,7 +167,7 @@ def _alone(node: Node) -> Pitfall | None:
             return Pitfall.SUM_OF_AXES
         case "TRANSPOSE" if unsigned:
             return Pitfall.UNSIGNED_TRANSPOSE
-        case _ if unsigned and _multiplies_depth(node):
+        case _ if unsigned and _multiplies_depth(node) and _largest(stored, _ACTIVATION):
             return Pitfall.UNSIGNED_MULTIPLIER
     return None
 

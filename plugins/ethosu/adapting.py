@@ -7,6 +7,10 @@ it out from the operator's inputs, whose shapes Vela may have changed.
 
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 
 from inferd.plugins.ethosu import variables
 from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
@@ -25,20 +29,33 @@ BY_ELEMENT = frozenset(
 
 def adapted(graph: Graph, data: bytes | None = None) -> bytes | None:
     """None if the model needs no change. `data` stands in for the graph's file."""
-    try:
-        editor = Editor(data or contents(graph.path), additions=4 * len(graph.nodes))
+    with _reading():
+        held = variables.in_arena(graph)
+        additions, room = 4 * len(graph.nodes) + 6 * len(held), sum(each.size for each in held)
+        editor = Editor(data or contents(graph.path), additions, room)
         variables.replace(graph, editor)
+        variables.take_from_arena(graph, editor, held)
         _restore_shapes(graph, editor)
         return editor.finish() if editor.changed else None
-    except (struct.error, ValueError, IndexError) as error:
-        raise InvalidInput(f"the model is damaged: {error}") from None
 
 
 def has_inner_parts(data: bytes | memoryview) -> bool:
     """Whether the NPU has work inside a loop or a branch."""
-    editor = Editor(data, additions=0)
-    inner = (each for subgraph in editor.subgraphs[1:] for each in subgraph.tables(NODES))
-    return any(editor.names[each.number(0, "I")] == OPERATOR for each in inner)
+    with _reading():
+        editor = Editor(data, additions=0)
+        skipped = {0, *variables.setups(editor)}
+        inner = (each for at, each in enumerate(editor.subgraphs) if at not in skipped)
+        operators = (operator for each in inner for operator in each.tables(NODES))
+        return any(editor.names[each.number(0, "I")] == OPERATOR for each in operators)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """The reader has not looked at options, or at other subgraphs."""
+    try:
+        yield
+    except (struct.error, ValueError, IndexError) as error:
+        raise InvalidInput(f"the model is damaged: {error}") from None
 
 
 def _restore_shapes(graph: Graph, editor: Editor) -> None:
@@ -47,6 +64,6 @@ def _restore_shapes(graph: Graph, editor: Editor) -> None:
             has, wanted = shape_of(given), shape_of(node.outputs[0])
             if has != wanted and math.prod(has) == math.prod(wanted):
                 shaped = editor.add_tensor(editor.tensors[given.index], wanted)
-                inputs = [given.index, editor.add_integers(wanted)]
+                inputs = [given.index, editor.add_constant(np.array(wanted, "int32"))]
                 editor.insert(node.index, "RESHAPE", inputs, [shaped])
                 editor.rewire(node.index, [shaped])

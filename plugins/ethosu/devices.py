@@ -97,7 +97,10 @@ class Npu(Device):
 
     def _adapt(self, graph: Graph, target: Target, compiled: bytes | None) -> bytes | None:
         """A delegate gets a model whole if that has a single operator, or NPU parts in a loop."""
-        nested = bool(target.delegate) and has_inner_parts(compiled or contents(graph.path))
+        with loading():
+            nested = has_inner_parts(compiled or contents(graph.path))
+        if nested and not target.delegate:
+            raise LoadFailed("it has NPU parts inside a loop or a branch, which need a `delegate`")
         self.takes_delegate = bool(target.delegate) and len(graph.nodes) > 1 and not nested
         if target.delegate and not self.takes_delegate:
             return compiled

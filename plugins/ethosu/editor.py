@@ -6,15 +6,19 @@ for all that has not changed. The slot numbers are those of schema.fbs.
 
 import struct
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from inferd.plugins.tflite import reader as r
 from inferd.plugins.tflite.flat import Prefix, Table
-from inferd.plugins.tflite.names import OPERATORS
+from inferd.plugins.tflite.names import OPERATORS, TYPES
 
 PLAN = "OfflineMemoryAllocation"
 OPTIONS = 4  # of an operator
 
 CODES = {name: code for code, name in OPERATORS.items()}
+_TYPES = {name: code for code, name in TYPES.items()}
 
 # The slots of a table that hold numbers, with their types, and those that point to something.
 _MODEL = {0: "I"}, (1, 2, 3, 4, 5, 6, 7)
@@ -60,25 +64,28 @@ class Draft(Prefix):
 
 
 class Editor:
-    """Operators keep their old indices until `finish`. `additions` bounds the number of calls."""
+    """Operators keep their old indices until `finish`.
 
-    def __init__(self, data: bytes | memoryview, additions: int) -> None:
+    `additions` bounds the number of calls, and `room` the bytes of new constants.
+    """
+
+    def __init__(self, data: bytes | memoryview, additions: int, room: int = 0) -> None:
         self._data, self._model = data, Table.root(memoryview(data))
         self.subgraphs = self._model.tables(r.SUBGRAPHS)
         self.tensors = self.subgraphs[0].tables(r.TENSORS)
         self.operators = self.subgraphs[0].tables(r.NODES)
         self.names = [name for name, _ in r.operator_names(self._model)]
-        self._buffers = self._model.tables(r.BUFFERS)
+        self.buffers = self._model.tables(r.BUFFERS)
         self._tensors = [each.position for each in self.tensors]
-        self._operators = [[each.position] for each in self.operators]
+        self._operators = [*([each.position] for each in self.operators), [0]]
         self._codes = self._model.tables(r.OPERATOR_CODES)
         self._new_codes: dict[tuple[str, int], int] = {}
         self._metadata = self._model.tables(r.METADATA)
         self._new_buffers: list[int] = []
         lists = self.subgraphs, self.tensors, self.operators, self._codes, self._metadata
-        apart = sum(each.number(r.OFFSET, "Q") > 1 for each in self._buffers)
-        entries = sum(map(len, lists)) + len(self._buffers)
-        self._draft = Draft(1024 + 4 * entries + 48 * apart + 384 * additions)
+        apart = sum(each.number(r.OFFSET, "Q") > 1 for each in self.buffers)
+        entries = sum(map(len, lists)) + len(self.buffers)
+        self._draft = Draft(1024 + 4 * entries + 48 * apart + 384 * additions + room)
 
     @property
     def changed(self) -> bool:
@@ -92,19 +99,18 @@ class Editor:
         self._tensors.append(self._draft.copy(like, _TENSOR, changes))
         return len(self._tensors) - 1
 
-    def add_integers(self, values: Sequence[int]) -> int:
-        """A constant. Returns its index."""
-        draft, buffer = self._draft, len(self._buffers) + len(self._new_buffers)
-        data = draft.data(struct.pack(f"<{len(values)}i", *values))
-        self._new_buffers.append(draft.table({}, {r.DATA: data}))
-        shape = {r.SHAPE: draft.integers([len(values)])}
-        self._tensors.append(draft.table({r.TYPE: 2, r.BUFFER: buffer}, shape))
+    def add_constant(self, value: NDArray[Any]) -> int:
+        """Returns its index."""
+        draft, buffer = self._draft, len(self.buffers) + len(self._new_buffers)
+        self._new_buffers.append(draft.table({}, {r.DATA: draft.data(value.tobytes())}))
+        numbers = {r.TYPE: _TYPES[value.dtype.name], r.BUFFER: buffer}
+        self._tensors.append(draft.table(numbers, {r.SHAPE: draft.integers(value.shape)}))
         return len(self._tensors) - 1
 
     def insert(
         self, at: int, name: str, inputs: Sequence[int], outputs: Sequence[int], options: str = ""
     ) -> None:
-        """Before the operator with this index, and after those inserted there earlier."""
+        """Before the operator with this index, if any, and after those inserted there earlier."""
         made = self._draft.operator(self._code(name), inputs, outputs, options.encode())
         self._operators[at].insert(-1, made)
 
@@ -127,7 +133,7 @@ class Editor:
     def finish(self) -> bytes:
         draft, (main, *others) = self._draft, self.subgraphs
         buffers = []
-        for buffer in self._buffers:
+        for buffer in self.buffers:
             offset, size = buffer.number(r.OFFSET, "Q"), buffer.number(r.SIZE, "Q")
             moved = {r.OFFSET: draft.size + offset, r.SIZE: size}  # it counts from the file's start
             buffers.append(draft.table(moved, {}) if offset > 1 else buffer.position)

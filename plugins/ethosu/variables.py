@@ -1,8 +1,10 @@
 """The resource variables of a compiled model, such as the history that a streaming model keeps.
 
-Vela leaves their operators on the CPU, on both sides of the NPU's parts. They are replaced by a
-custom operator in three roles. `declare` gives an array that its kernel owns, `read` copies that
-array, and `assign` writes into it. Each session has its own kernels, and so its own arrays.
+For the Ethos-U55 and Ethos-U65, Vela leaves their operators on the CPU, on both sides of the NPU's
+parts. For the Ethos-U85 it gives each a place in the arena, which all sessions share. Either form
+is replaced by a custom operator in three roles. `declare` gives an array that its kernel owns,
+`read` copies that array, and `assign` writes into it. Each session has its own kernels, and so its
+own arrays.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,11 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu.compiled import shape_of
+from inferd.plugins.ethosu import compiled
+from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Placed, shape_of
 from inferd.plugins.ethosu.editor import OPTIONS, Editor
+from inferd.plugins.ethosu.emulator import Emulator
+from inferd.plugins.ethosu.memory import Buffer
+from inferd.plugins.ethosu.payload import Payload
 from inferd.plugins.tflite import reader as r
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.names import TYPES
+from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, Layers, Node, Target, register_layers
 
 OPERATOR = "ethos-u-variable"
@@ -31,8 +38,7 @@ def replace(graph: Graph, editor: Editor) -> None:
         if node.operator == _HANDLE
     }
     users = [node for node in graph.nodes if any(tensor in names for tensor in node.inputs)]
-    setups = [node for node in graph.nodes if node.operator == _SETUP]
-    first = _first_values(editor, setups)
+    first = _first_values(editor)
     if not users or first is None or {node.operator for node in users} - {_READ, _ASSIGN}:
         return
     arrays: dict[str, int] = {}
@@ -54,17 +60,74 @@ def replace(graph: Graph, editor: Editor) -> None:
             editor.remove(node.index)
 
 
+def in_arena(graph: Graph) -> list[Placed]:
+    """Such a variable is an input that nothing writes. Its new value has its name and its place."""
+    written = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
+    taken = (each for program in compiled.programs(graph) for each in program.inputs)
+    held = (each for each in taken if each.tensor not in written and not each.variable)
+    return [each for each in dict.fromkeys(held) if each.tensor.data is None]
+
+
+def take_from_arena(graph: Graph, editor: Editor, held: Sequence[Placed]) -> None:
+    if not held:
+        return
+    arena = _first_arena(editor, compiled.programs(graph)[0].arena_size)
+    outputs = [tensor for node in graph.nodes for tensor in node.outputs]
+    for each in held:
+        old, start = each.tensor, []
+        if arena is not None:
+            start = [
+                editor.add_constant(np.ndarray(each.shape, old.spec.dtype, arena, each.offset))
+            ]
+        name = old.spec.name.partition(":")[2]  # Vela puts a number before the shared name
+        array = editor.add_tensor(editor.tensors[old.index], each.shape)
+        editor.insert(0, OPERATOR, start, [array], f"declare /{name[:100]}")
+        editor.insert(0, OPERATOR, [array], [old.index], "read")
+        for new in [t for t in outputs if (t.spec.name, t.offset) == (old.spec.name, old.offset)][
+            -1:
+        ]:
+            editor.insert(len(graph.nodes), OPERATOR, [array, new.index], [], "assign")
+    for node in graph.nodes:
+        if node.operator == _SETUP:
+            editor.remove(node.index)
+
+
+def setups(editor: Editor) -> set[int]:
+    """The subgraphs that run once, before the first request."""
+    calls = (each for each in editor.operators if editor.names[each.number(0, "I")] == _SETUP)
+    return {options.number(0, "i") for each in calls if (options := each.table(OPTIONS))}
+
+
+def _first_arena(editor: Editor, size: int) -> NDArray[np.uint8] | None:
+    """What setting up leaves there. That only copies constants, so the emulator can do it."""
+    arena = None
+    for subgraph in (editor.subgraphs[index] for index in sorted(setups(editor))):
+        tensors = subgraph.tables(r.TENSORS)
+        for operator in subgraph.tables(r.NODES):
+            if editor.names[operator.number(0, "I")] != compiled.OPERATOR:
+                raise InvalidInput("its variables are set up partly on the NPU, and partly not")
+            payload, constants, own, fast = (tensors[at] for at in operator.integers(1)[:4])
+            words, weights = (
+                editor.buffers[each.number(r.BUFFER, "I")].raw(r.DATA)
+                for each in (payload, constants)
+            )
+            if arena is None:
+                arena = np.zeros(max(size, *own.integers(r.SHAPE)), np.uint8)
+            scratch = np.zeros(fast.integers(r.SHAPE), np.uint8)
+            regions: dict[int, Buffer] = {CONSTANTS: weights, ARENA: arena, FAST: scratch}
+            Emulator(Payload.parse(words), regions).run()
+    return arena
+
+
 def _name(handle: Table) -> str:
     """Its container and its shared name. Several handles may stand for one variable."""
     options = handle.table(OPTIONS)
     return f"{options.text(0)}/{options.text(1)}" if options else "/"
 
 
-def _first_values(editor: Editor, setups: Sequence[Node]) -> dict[str, Table] | None:
+def _first_values(editor: Editor) -> dict[str, Table] | None:
     """The constants that the variables start from, or None if other subgraphs do more than that."""
-    calls = (editor.operators[node.index].table(OPTIONS) for node in setups)
-    called = {options.number(0, "i") for options in calls if options}
-    values = {}
+    called, values = setups(editor), {}
     for index, subgraph in enumerate(editor.subgraphs[1:], 1):
         tensors, names = subgraph.tables(r.TENSORS), {}
         if index not in called:

@@ -10,7 +10,6 @@ that LiteRT refuses. A vendor's build, NAME_vela.tflite, is compared with NAME.t
 import pickle
 import subprocess
 from collections import Counter
-from contextlib import chdir
 from pathlib import Path
 
 import click
@@ -18,9 +17,15 @@ import numpy as np
 
 from inferd.plugins.codegen.vela import read_model
 from inferd.plugins.ethosu.compiled import programs, shape_of
-from inferd.sdk import InferdError, Service
-from tests.plugins.ethosu.networks import Watched
-from tests.support.opening import opened
+from inferd.sdk import Client, InferdError, Service
+
+PATIENCE = 1800.0
+SETTINGS = {
+    "device": "ethos-u-emulator",
+    "heuristics": {"heuristic::litert-reference::*": 200},
+    "load_timeout": PATIENCE,
+    "hang_timeout": PATIENCE,
+}
 
 ORACLE = """
 import pickle, sys
@@ -63,15 +68,13 @@ def expected(oracle, path, graph, runs):
     return None
 
 
-def outcome(path, runs, right, **settings):
-    session = Watched()
-    session.dumping = False
+def outcome(client, engine, runs, right):
     try:
-        heuristics = {"heuristic::litert-reference::*": 200}
-        model = opened(path, device="ethos-u-emulator", heuristics=heuristics, **settings)
-        results = [model.run(inputs, session) for inputs in runs]
+        with client.prepare(engine) as session:
+            results = [session.infer(*inputs) for inputs in runs]
     except InferdError as error:
-        return "refused", str(error).replace(str(path), "it")[:300]
+        return "refused", str(error)[:300]
+    results = [each if isinstance(each, tuple | list) else [each] for each in results]
     if right is None:
         return "runs", "with no oracle"
     pairs = [pair for run in zip(results, right, strict=True) for pair in zip(*run, strict=True)]
@@ -89,19 +92,20 @@ def sweep(places, oracle, accelerators):
     accelerators = accelerators or ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256")
     paths = [p for at in places for p in (sorted(at.rglob("*.tflite")) if at.is_dir() else [at])]
     oracle, totals = oracle.absolute(), Counter()
-    with Service() as service, chdir(service.dir):
-        for path in paths:
-            graph, random = read_model(path.read_bytes()), np.random.default_rng(17)
-            shares = (0.5, 1, 0.1) * (5 if graph.stateful else 1)
-            runs = [[noise(random, tensor, share) for tensor in graph.inputs] for share in shares]
-            source = path.with_name(path.name.replace("_vela.", "."))
-            right = expected(oracle, source, graph, runs)
-            for accelerator in [None] if programs(graph) else accelerators:
-                settings = {"accelerator": accelerator} if accelerator else {}
-                settings |= {"state": "keep"} if graph.stateful else {}
-                word, details = outcome(path, runs, right, **settings)
-                totals[target := accelerator or "came compiled", word] += 1
-                click.echo(f"{path.name}  {target}  {word} {details}")
+    for path in paths:
+        graph, random = read_model(path.read_bytes()), np.random.default_rng(17)
+        shares = (0.5, 1, 0.1) * (5 if graph.stateful else 1)
+        runs = [[noise(random, tensor, share) for tensor in graph.inputs] for share in shares]
+        right = expected(oracle, path.with_name(path.name.replace("_vela.", ".")), graph, runs)
+        settings = {"model": path, **SETTINGS, **({"state": "keep"} if graph.stateful else {})}
+        engines = {name: {"accelerator": name, **settings} for name in accelerators}
+        engines = {"compiled": settings} if programs(graph) else engines
+        with Service(config={"engines": engines}) as service:
+            for engine in engines:
+                with Client(service.dir, timeout=PATIENCE) as client:
+                    word, details = outcome(client, engine, runs, right)
+                totals[engine, word] += 1
+                click.echo(f"{path.name}  {engine}  {word} {details}")
     for (target, word), count in sorted(totals.items()):
         click.echo(f"{target}: {count} {word}")
 

@@ -75,10 +75,10 @@ def convolved(net, x, kernel=(3, 3), stride=1, groups=1, padding=networks.SAME):
     return net.other("CONV_2D", inputs, (x.shape[0], *size, 4), (0.1, 0), "Conv2D", **how)
 
 
-def multiplied(net, x, zero_point=0, stride=1):
-    depth, how = 2 * x.shape[3], {"strideH": stride, "strideW": stride, "depthMultiplier": 2}
+def multiplied(net, x, zero_point=0, **how):
+    depth, how = 2 * x.shape[3], {"strideH": 1, "strideW": 1, "depthMultiplier": 2, **how}
     inputs = [x, constant(net, (1, 3, 3, depth), zero_point), bias(net, x, depth)]
-    shape = (*x.sample[:, ::stride, ::stride].shape[:3], depth)
+    shape = (*x.shape[:3], depth)
     return net.other("DEPTHWISE_CONV_2D", inputs, shape, like(x), "DepthwiseConv2D", **how)
 
 
@@ -126,9 +126,9 @@ WRONG = {
     Pitfall.JOINED_MATMUL: lambda n: padded(n, operators.matrix_product(n, image(n))),
     Pitfall.JOINED_EXTREME: lambda n: joined(n, reduced(n, image(n), "REDUCE_MAX", [3])),
     Pitfall.JOINED_RESIZE: lambda n: joined(n, resized(n, image(n))),
-    Pitfall.LONG_INDICES: lambda n: indexed(n, image(n), "int64"),
+    Pitfall.LONG_INDICES: lambda n: indexed(n, n.input((1, 8, 8, 3)), "int64"),
     Pitfall.UNSIGNED_TRANSPOSE: lambda n: transposed(n, image(n)),
-    Pitfall.UNSIGNED_MULTIPLIER: lambda n: multiplied(n, image(n), zero_point=127, stride=2),
+    Pitfall.UNSIGNED_MULTIPLIER: lambda n: multiplied(n, image(n), 127, fusedActivationFunction=1),
     Pitfall.BATCHED_INDICES: lambda n: indexed(n, image(n, 2), "int32"),
     Pitfall.BATCHED_RESIZE: lambda n: resized(n, image(n, 2)),
 }
@@ -233,5 +233,5 @@ def test_the_check_names_a_wrong_layer_in_the_middle(build):
         x = multiplied(net, sliced(net, net.input((1, 10, 9, 4), (0.05, 0))))
         networks.fully_connected(net, convolved(net, convolved(net, x)))
 
-    with plain_vela(), pytest.raises(vela.WrongBuild, match="CONV_2D 't9' .* takes in .*_2D 't6'"):
+    with plain_vela(), pytest.raises(vela.WrongBuild, match=r"CONV_2D 't9' .* takes in .*_2D 't6'"):
         build(use).compile_for(U65, check=True)

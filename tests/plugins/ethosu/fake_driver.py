@@ -1,7 +1,8 @@
 """The mainline driver's side of its ioctls, with the emulator as the NPU.
 
-It reads arguments as bytes, at the offsets that the kernel's header gives, and keeps the kernel's
-rules. The device node is a plain file, in which each buffer has its own pages.
+It reads arguments as bytes, at the offsets that the kernel's header gives, and keeps the rules of
+Linux 7.2.13. The sizes that these ask for come from `regions`, which is held to the kernel's own
+figures in another test. The device node is a plain file, in which each buffer has its own pages.
 """
 
 import ctypes
@@ -10,14 +11,14 @@ import mmap
 import os
 import struct
 import time
-from dataclasses import fields
 
 from inferd.plugins.ethosu.emulator import Emulator
-from inferd.plugins.ethosu.operations import SHRAM, FeatureMap, Output, Range
 from inferd.plugins.ethosu.payload import Accelerator, Payload
-from inferd.plugins.ethosu.stream import decode
+from inferd.plugins.ethosu.regions import Refused, needs
+from inferd.plugins.ethosu.registers import commands
 
 U65_256, U85_256 = 0x10003008, 0x20000118  # configuration words
+STOP, RESIZE = 0, 7
 
 CALLS = {
     0xC0106440: ("dev_query", "IIQ"),
@@ -32,17 +33,6 @@ CALLS = {
 def require(condition, code=errno.EINVAL):
     if not condition:
         raise OSError(code, os.strerror(code))
-
-
-def regions(value):
-    """Those that operations really use."""
-    if isinstance(value, FeatureMap | Range):
-        return {value.region} - {SHRAM}
-    if isinstance(value, Output):
-        return regions(value.scale)
-    if hasattr(value, "details"):
-        value = [getattr(value, each.name) for each in fields(value)]
-    return set().union(*map(regions, value)) if isinstance(value, list | tuple) else set()
 
 
 class FakeDriver:
@@ -79,6 +69,12 @@ class FakeDriver:
     def cmdstream_bo_create(self, size, flags, data, _, pad):
         require(size and data and not flags and not pad)
         payload = Payload(Accelerator.from_config(self.config), ctypes.string_at(data, size))
+        codes = [each.code for each in commands(payload.stream)]
+        require(codes.count(STOP) == 1 and codes[-1] == STOP and RESIZE not in codes)
+        try:
+            needs(payload)
+        except Refused:
+            require(False)
         return size, flags, data, self._handle(payload), pad
 
     def submit(self, jobs, count, perfmon):
@@ -86,8 +82,14 @@ class FakeDriver:
         stream, sram_size, *handles = struct.unpack("10I", ctypes.string_at(jobs, 40))
         require(sram_size <= self.sram_size and not (sram_size and handles[2]))
         given = {at: handle for at, handle in enumerate(handles) if handle}
-        used = regions(decode(self.objects[stream]))
-        require(used == {*given, *([2] if sram_size else [])})
+        sizes = needs(self.objects[stream])
+        require(given.keys() <= sizes.keys())
+        for region, size in sizes.items():
+            if region in given:
+                require(size <= len(self.objects[given[region]]), errno.EOVERFLOW)
+            else:
+                require(region == 2, errno.ENOENT)
+                require(size <= sram_size)
         self.last_job = self.objects[stream], given, sram_size
         self.pending.append(self.last_job)
 

@@ -1,15 +1,20 @@
 """A vendor's stack: an external delegate in place of the mainline driver."""
 
+import ctypes
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from inferd.plugins.ethosu.payload import Accelerator
+from inferd.plugins.ethosu.emulator import Emulator
+from inferd.plugins.ethosu.payload import Accelerator, Payload
 from inferd.sdk import LoadFailed
+from tests.plugins.ethosu import networks, operators
+from tests.plugins.ethosu.test_parts import Session, streaming, waiting
 from tests.support import ROOT
 
 # A Python with inferd and `tflite_runtime`, and without LiteRT. Otherwise LiteRT plays the part.
@@ -55,6 +60,41 @@ def test_it_gets_the_compiled_model_if_an_accelerator_is_named(on_npu, small, de
 def test_otherwise_it_gets_the_model_as_it_is(on_npu, small, delegate):
     model = on_npu(small.path, None, "ethos-u", delegate=delegate, delegate_options={"mark": 7})
     assert answer(model, small)[:2] == b"\x07\x00"
+
+
+@ctypes.CFUNCTYPE(None, *[ctypes.c_void_p, ctypes.c_size_t] * 3)
+def npu(*spans):
+    payload, constants, arena = (
+        np.frombuffer((ctypes.c_ubyte * size).from_address(start or 0), np.uint8)
+        for start, size in zip(spans[::2], spans[1::2], strict=True)
+    )
+    Emulator(Payload.parse(payload.tobytes()), {0: constants, 1: arena, 2: bytearray(2**16)}).run()
+
+
+@pytest.fixture
+def like_nxp(on_npu, delegate):
+    options = {"npu": ctypes.cast(npu, ctypes.c_void_p).value}
+    return lambda path, **settings: on_npu(
+        path, "ethos-u65-256", "ethos-u", delegate=delegate, delegate_options=options, **settings
+    )
+
+
+def test_it_never_sees_an_operator_that_was_kept_on_the_cpu(like_nxp, tmp_path):
+    net = networks.Network(0)
+    x = networks.convolution(net, net.input((1, 6, 5, 3)))
+    operators.transpose(net, x)
+    path = net.save(tmp_path / "m.tflite")
+    net.check(like_nxp(path, vela={"ignore_ops": ["TRANSPOSE"]}))
+
+
+def test_the_arena_passes_from_part_to_part(like_nxp, tmp_path):
+    net = waiting()
+    net.check(like_nxp(net.save(tmp_path / "m.tflite")))
+
+
+def test_a_streaming_model_keeps_its_history(like_nxp, tmp_path):
+    model, session = like_nxp(streaming(tmp_path / "m.tflite")), Session()
+    assert [session.feed(model, each) for each in (1, 2)] == [[7, 7, 1], [7, 1, 2]]
 
 
 def test_it_never_gets_a_model_for_another_accelerator(on_npu, compiled, delegate):

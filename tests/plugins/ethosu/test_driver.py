@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from inferd.plugins.codegen import Vela
 from inferd.plugins.ethosu import driver
 from inferd.plugins.ethosu.registers import commands
 from inferd.sdk import LoadFailed, PluginError
 from tests.plugins.ethosu import networks, operators
-from tests.plugins.ethosu.fake_driver import CALLS, U85_256, FakeDriver
+from tests.plugins.ethosu.fake_driver import CALLS, U65_256, U85_256, FakeDriver
+from tests.support.opening import backends
 
 STRUCTURES = {
     "dev_query": driver.DevQuery,
@@ -102,7 +104,7 @@ def test_a_model_is_compiled_for_the_sram_that_there_is(on_npu, fake, tmp_path, 
     assert (2 in buffers, sram_used > 0) == (not sram_size, sram_size > 0)
 
 
-def test_a_region_that_is_not_used_gets_no_buffer(on_npu, fake, tmp_path):
+def test_a_region_that_the_model_lacks_gets_no_buffer(on_npu, fake, tmp_path):
     net = networks.Network(0)
     networks.pooling(net, net.input((1, 8, 8, 4)))
     net.check(on_npu(net.save(tmp_path / "m.tflite"), device="ethos-u"))
@@ -157,6 +159,37 @@ def test_a_u85_gets_its_own_commands_without_the_header(on_npu, fake, small):
     names = [command.name for command in commands(payload.stream)]
     assert names[-3:] == ["DMA_START", "DMA_WAIT", "STOP"]
     assert (names.count("STOP"), payload.stream.count(b"COP1")) == (1, 0)
+
+
+@pytest.mark.parametrize("config", [U65_256, U85_256], ids=["u65", "u85"])
+@pytest.mark.parametrize(
+    "kind", [operators.resize, operators.transposed_convolution, operators.softmax]
+)
+def test_jobs_keep_the_kernels_rules(on_npu, fake, tmp_path, kind, config):
+    """It takes an upscaled input for larger than it is, and does not count a U85's chains."""
+    fake.config, net = config, networks.Network(3)
+    x = networks.convolution(net, net.input((1, 7, 7, 16)))
+    operators.absolute(net, kind(net, x))
+    net.check(on_npu(net.save(tmp_path / "m.tflite"), device="ethos-u"))
+
+
+def test_a_u85_leaves_to_the_cpu_the_resizing_that_the_kernel_refuses(on_npu, fake, tmp_path):
+    fake.config, net = U85_256, networks.Network(0)
+    x = net.input((1, 7, 7, 4))
+    x = net.other("ABS", [x], x.shape, networks.like(x))
+    inputs, shape = [x, net.numbers([14, 14])], (1, 14, 14, 4)
+    net.other("RESIZE_BILINEAR", inputs, shape, networks.like(x), "ResizeBilinear", slack=1)
+    path = net.save(tmp_path / "m.tflite")
+    model = on_npu(path, device="ethos-u")
+    assert backends(model) == ["layers", "litert-reference"]
+    net.check(model)
+    Vela.init()
+    built = Vela().compile({"m": path.read_bytes()}, {"accelerator": "ethos-u85-256"})
+    path.write_bytes(built["model.tflite"])
+    with pytest.raises(
+        LoadFailed, match=r"driver refuses .* resizing.*the model that it came from"
+    ):
+        on_npu(path, device="ethos-u")
 
 
 def test_another_accelerator_is_an_error(on_npu, fake, small, compiled):
