@@ -7,6 +7,7 @@ knows a bound on its values, and leaves out the checks that the bound makes need
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -115,13 +116,14 @@ def narrower(
         most = min(max(_ROW // depth, 1), height * width)
         places = next(n for n in range(most, 0, -1) if height * width % n == 0)
         constants = [np.tile(np.broadcast_to(each, depth), places) for each in constants]
-    curved = output.activation in ("tanh", "sigmoid")
+    curved = output.curved
     negatives = curved or not output.clamp or output.clamp[0] < op.ofm.zero_point
     scale = scaler(constants[0], constants[1], output.rounding, bound, constants[2], negatives)
-    clamp, row, shape = _clamper(op), np.size(constants[0]), op.shape
+    clamp, shape = _clamper(op), op.shape
+    rows = (-1, np.size(constants[0])) if np.size(constants[0]) < math.prod(shape) else -1
 
     def narrow(values: Array) -> Array:
-        values = scale(values.reshape(-1, row)).reshape(shape) if by_channel else scale(values)
+        values = scale(values.reshape(rows)).reshape(shape) if by_channel else scale(values)
         return clamp(_squashed(values, output.activation, table) if curved else values)
 
     return narrow
@@ -138,8 +140,14 @@ def _clamper(op: Computation) -> Function:
         high = np.array(min(ends[1], limits.max) - zero_point)
     wrapped = np.array(zero_point).astype(dtype)  # it is cheaper to add in the narrow type
 
+    small = math.prod(op.shape) < 1000  # `clip` takes one pass, but longer to start
+
     def clamp(values: Array) -> Array:
-        stored = (values.clip(low, high, values) if ends else values).astype(dtype)
+        if ends and small:
+            values = np.minimum(np.maximum(values, low), high)
+        elif ends:
+            values.clip(low, high, values)
+        stored = values.astype(dtype)
         if zero_point:
             stored += wrapped
         return stored
@@ -191,18 +199,25 @@ def tabulated(function: Function, sources: list[Values], size: int) -> Function:
 
 
 def _squashed(values: Array, function: str, table: Array | None) -> Array:
-    """The input counts in steps of 1/12288, and the result in steps of 1/32768.
+    """A U85 takes the curve from a table, whose two halves mirror each other."""
+    curve = _curve(function, None if table is None else table[256:, 0].tobytes())
+    return curve.take(values + len(curve) // 2, mode="clip").astype(np.int64)
 
-    A U85 takes the curve from a table. Its two halves mirror each other.
-    """
-    points = _SIGMOID if table is None else table[256:, 0].astype(np.int64) + 32768
+
+@lru_cache(4)
+def _curve(function: str, stored: bytes | None) -> Array:
+    """Every result. The input counts in steps of 1/12288, and the result in steps of 1/32768."""
+    points = _SIGMOID if stored is None else np.frombuffer(stored, np.int16).astype(int) + 32768
     width = 8 if function == "tanh" else 9  # tanh(x) is 2 * sigmoid(2 * x) - 1
-    index, rest = np.divmod(np.minimum(np.abs(values), 255 << width), 1 << width)
-    curve = (points[index] << width) + rest * (points[np.minimum(index + 1, 255)] - points[index])
+    index, rest = np.divmod(np.arange((255 << width) + 1), 1 << width)
+    fine = (points[index] << width) + rest * np.diff(points, append=0)[index]
     if function == "tanh":
-        return np.asarray(np.sign(values) * (curve - (1 << 23) + 128 >> 8))
-    upper = np.where(index == 255, 32767, curve + 512 >> 10)
-    return np.where(values < 0, 32768 - upper, upper)
+        upper = fine - (1 << 23) + 128 >> 8
+        lower = -upper
+    else:
+        upper = np.where(index == 255, 32767, fine + 512 >> 10)
+        lower = 32768 - upper
+    return np.concatenate([lower[:0:-1], upper]).astype(np.int32)
 
 
 def _add_to_negatives(values: Array, amount: Array, out: Array) -> None:

@@ -65,7 +65,7 @@ def plan(op: Elementwise, table: Array | None) -> Function:
             a, b = inputs[::-1] if op.reversed else inputs
             return narrow(combine(scale_a(centred(a, first)), scale_b(centred(b, second))))
 
-    if op.name in ("DIV", "SHR", "SHL", "LSR") or op.output.activation in ("tanh", "sigmoid"):
+    if op.name in ("DIV", "SHR", "SHL", "LSR") or op.output.curved:
         return compute  # some operands are errors, or the curve may change
     return arithmetic.tabulated(compute, sources, math.prod(op.shape))
 

@@ -29,6 +29,7 @@ from inferd.plugins.ethosu.operations import (
     Convolution,
     Dma,
     Elementwise,
+    FeatureMap,
     MatrixProduct,
     Operation,
     Pooling,
@@ -61,6 +62,7 @@ class Emulator:
         # Weights pass through buffers that are reused, so it is their content that is cached.
         convolutions = sum(isinstance(op, Convolution) for op in self.operations)
         self.weights = lru_cache(convolutions)(lambda *key: sliding.Weights.of(unpack(*key)))
+        self._plans: dict[object, Function] = {}
         self._steps: list[tuple[Operation, Sequence[_Read], Callable[[], Array]]] = []
         try:
             for op in self.operations:
@@ -99,14 +101,18 @@ class Emulator:
             self._steps.append((op, (), self.memory.copier(op)))
         elif isinstance(op, Computation):
             _check_size(op.shape)
+            seen = op.window.span(op.shape) if isinstance(op, Sliding) else op.ifm.shape[:2]
+            _check_size((*seen, op.ifm.shape[2]))
             readers = [self.memory.reader(each) for each in op.inputs.values()]
             self._steps.append((op, readers, self._step(op, readers)))
 
     def _step(self, op: Computation, readers: Sequence[_Read]) -> Callable[[], Array]:
         write, table, output = self.memory.writer(op.ofm), self._table(op), op.output
-        compute = (
-            elementwise.plan(op, table) if isinstance(op, Elementwise) else self._slide(op, table)
-        )
+        compute: Function | None
+        if isinstance(op, Convolution) or isinstance(output.scale, tuple):
+            compute = self._deferred(op, table)
+        elif not (compute := self._plans.get(form := _form(op))):
+            compute = self._plans[form] = self._plan(op, [], [], table)
         looks_up, shape = output.activation == "table", op.shape
         moved = output.axes != (0, 1, 2) or output.flipped is not None
 
@@ -124,13 +130,8 @@ class Emulator:
 
         return step
 
-    def _slide(self, op: Computation, table: Array | None) -> Function:
+    def _deferred(self, op: Computation, table: Array | None) -> Function:
         """Weights and scales may arrive by DMA, so the plan is made when they are first there."""
-        _check_size(
-            (*op.window.span(op.shape), op.ifm.shape[2])
-            if isinstance(op, Sliding)
-            else op.ifm.shape
-        )
         scale = op.output.scale
         records = [self.memory.range(each) for each in scale] if isinstance(scale, tuple) else []
         streams = (
@@ -151,6 +152,11 @@ class Emulator:
     def _plan(
         self, op: Computation, streams: list[Array], records: list[Array], table: Array | None
     ) -> Function:
+        """From the stored inputs to the clamp's type."""
+        if isinstance(op, Elementwise):
+            return elementwise.plan(op, table)
+        if isinstance(op, Pooling) and not records and (direct := sliding.pointwise(op, table)):
+            return direct
         if isinstance(op, Convolution):
             data = tuple(each.tobytes() for each in streams)
             sums = sliding.convolution(op, self.weights(data, Order.of(op, self._macs)))
@@ -166,8 +172,7 @@ class Emulator:
             sums = sliding.accumulated(op, sums)
             scales = self._scales([each.tobytes() for each in records], op) if records else None
         narrow = arithmetic.narrower(op, scales, sums.bound, table, sums.offset)
-        compute, shape = sums.compute, op.shape
-        return lambda *inputs: narrow(compute(*inputs).reshape(shape))
+        return lambda *inputs: narrow(sums.compute(*inputs))
 
     def _table(self, op: Computation) -> Array | None:
         """A view of it in SHRAM, where a DMA puts it."""
@@ -193,6 +198,15 @@ def _unimplemented(op: Operation) -> str | None:
     if isinstance(op, Pooling) and op.name == "REDUCE_SUM" and op.shape[2] != 1:
         return "a sum into more than one channel"
     return None
+
+
+def _form(op: Computation) -> object:
+    """All of an operation but its places. Vela may cut a layer into thousands that are alike."""
+    return tuple(
+        (each.shape, each.dtype, each.zero_point) if isinstance(each, FeatureMap) else each
+        for name, each in vars(op).items()
+        if name != "offset"
+    )
 
 
 def _check_size(shape: tuple[int, ...]) -> None:

@@ -1,6 +1,7 @@
 """The memory that an emulated job can reach. Every view is checked against its region."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class Memory:
             return lambda: self._held[key].view(where.dtype)
         pieces = self._views(where, False)
         if len(pieces) == 1 and pieces[0][1].shape == where.shape:
-            return lambda: pieces[0][1]
+            return pieces[0][1].view
 
         def read() -> Array:
             values = np.empty(where.shape, where.dtype)
@@ -85,10 +86,13 @@ class Memory:
         if not isinstance(where, FeatureMap):
             key = where.buffer if isinstance(where, Chained) else None
             self._planned[key] = where
-            return lambda values: self._held.__setitem__(key, values)
+            return partial(self._held.__setitem__, key)
         pieces = self._views(where, True)
+        if len(pieces) == 1 and pieces[0][1].shape == where.shape:
+            return partial(pieces[0][1].__setitem__, ...)
 
         def write(values: Array) -> None:
+            values = np.ascontiguousarray(values)
             for place, view in pieces:
                 view[...] = values[place].view(view.dtype)
 

@@ -168,12 +168,16 @@ class Output:
     axes: Shape = (0, 1, 2)  # of the result, in the order of the OFM
     flipped: int | None = None  # an axis that is stored backwards
 
+    @property
+    def curved(self) -> bool:
+        return self.activation in ("tanh", "sigmoid")
+
     def __str__(self) -> str:
         parts = [f"scale {self.scale}"] if isinstance(self.scale, Scale) else []
         parts.append(str(self.rounding))
         if self.clamp and self.clamp[1] < 1 << 16:
             parts.append(f"clamp {self.clamp[0]} to {self.clamp[1]}")
-        if self.activation in ("tanh", "sigmoid"):
+        if self.curved:
             parts.append(self.activation)
         if self.table is not None:
             parts.append(f"table {self.table}")

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +17,11 @@ from inferd.plugins.ethosu.operations import (
     Resize,
     Sampling,
     Sliding,
+    Window,
 )
 from inferd.sdk import InvalidInput
 
-_PATCHES = 1 << 17  # elements that a convolution lays out for one matrix product
+_PATCHES = 1 << 17  # elements that a convolution lays out at a time
 
 
 @dataclass(frozen=True)
@@ -48,43 +51,41 @@ def convolution(op: Convolution, weights: Weights) -> Sums:
     limits, zero_point = np.iinfo(op.ifm.dtype), op.ifm.zero_point
     bound = weights.gain * max(limits.max, -limits.min, abs(zero_point))
     dtype = np.float32 if bound <= 1 << 24 else np.float64
-    plan = _depthwise if op.traversal == "depthwise" else _dense
-    return Sums(plan(op, weights.values, dtype), 2 * bound, -zero_point * weights.sums)
-
-
-def _dense(op: Convolution, weights: Array, dtype: type) -> Function:
-    windows, (height, width, depth) = _windows(op, op.ifm.zero_point, dtype), op.shape
-    matrix = weights.reshape(-1, depth)
-    size = len(matrix)
-    columns = min(max(_PATCHES // size, 256), width)
-    rows = max(_PATCHES // size, 256) // columns
+    height, width, depth = op.shape
+    size = math.prod(op.window.size) * op.ifm.shape[2]  # of what the kernel meets at one place
+    # A matrix product needs some hundred places to be fast, as far as memory allows.
+    places = max(_PATCHES // size, min(256, 128 * _PATCHES // size), 1)
+    columns = min(places, width)
+    rows, windows = places // columns, _windows(op, zero_point, dtype)
+    if op.traversal == "depthwise":
+        multiply = partial(_depthwise, np.tile(weights.values[:, :, 0], columns).astype(dtype))
+    else:
+        multiply = partial(_dense, weights.values.reshape(size, depth))
 
     def whole(ifm: Array) -> Array:
-        return np.dot(windows(ifm).reshape(-1, size), matrix).astype(np.int64)  # type: ignore[no-any-return]
+        return multiply(windows(ifm)).astype(np.int64).reshape(height, width, depth)
 
     def in_parts(ifm: Array) -> Array:
         seen, total = windows(ifm), np.empty(op.shape, np.int64)
-        for y in range(0, height, rows):
-            for x in range(0, width, columns):
-                part, patches = (each[y : y + rows, x : x + columns] for each in (total, seen))
-                part[...] = np.dot(patches.reshape(-1, size), matrix).reshape(part.shape)
+        for y, x in product(range(0, height, rows), range(0, width, columns)):
+            part = total[y : y + rows, x : x + columns]
+            part[...] = multiply(seen[y : y + rows, x : x + columns]).reshape(part.shape)
         return total
 
-    return whole if height <= rows and width == columns else in_parts
+    compute = whole if height * width <= places else in_parts
+    return Sums(compute, 2 * bound, -zero_point * weights.sums)
 
 
-def _depthwise(op: Convolution, weights: Array, dtype: type) -> Function:
+def _dense(matrix: Array, seen: Array) -> Array:
+    total: Array = np.dot(seen.reshape(-1, len(matrix)), matrix)
+    return total
+
+
+def _depthwise(taps: Array, seen: Array) -> Array:
     """Columns and channels become one axis, since numpy likes long loops."""
-    windows, (height, width, depth) = _windows(op, op.ifm.zero_point, dtype), op.shape
-    taps: Array = np.tile(weights[:, :, 0], width).astype(dtype)
-    shape = (*op.window.size, height, width * depth)
-
-    def compute(ifm: Array) -> Array:
-        seen = windows(ifm).transpose(2, 3, 0, 1, 4).reshape(shape)
-        total: Array = np.einsum("yxhn,yxn->hn", seen, taps)
-        return total.astype(np.int64)
-
-    return compute
+    rows = seen.transpose(2, 3, 0, 1, 4).reshape(*taps.shape[:2], len(seen), -1)
+    total: Array = np.einsum("yxhn,yxn->hn", rows, taps[:, :, : rows.shape[3]])
+    return total
 
 
 def matrix_product(op: MatrixProduct) -> Sums:
@@ -93,7 +94,8 @@ def matrix_product(op: MatrixProduct) -> Sums:
     def compute(ifm: Array, ifm2: Array) -> Array:
         a = windows(ifm)[:, :, 0, 0] - op.ifm.zero_point
         b = ifm2.astype(np.float64) - op.ifm2.zero_point
-        return np.matmul(a, b.transpose(0, 2, 1)).astype(np.int64)  # type: ignore[no-any-return]
+        total: Array = np.matmul(a, b.transpose(0, 2, 1))
+        return total.astype(np.int64)
 
     return Sums(compute, op.ifm.shape[2] * arithmetic.reach(op.ifm) * arithmetic.reach(op.ifm2))
 
@@ -114,10 +116,10 @@ def pooling(op: Pooling) -> Sums:
 
     axes = (2, 3, 4) if op.name == "REDUCE_SUM" else (2, 3)
     count = math.prod(op.window.size) * (op.ifm.shape[2] if op.name == "REDUCE_SUM" else 1)
-    windows = _windows(op, zero_point, np.int64)
+    windows, shape = _windows(op, zero_point, np.int64), op.shape
 
     def added(ifm: Array) -> Array:
-        total: Array = np.add.reduce(windows(ifm), axes)
+        total: Array = np.add.reduce(windows(ifm), axes).reshape(shape)
         return total - count * zero_point if zero_point else total
 
     if not op.divides:
@@ -128,9 +130,23 @@ def pooling(op: Pooling) -> Sums:
 
     def averaged(ifm: Array) -> Array:
         total = added(ifm)
-        return np.sign(total) * ((np.abs(total) + half) // counts)  # type: ignore[no-any-return]
+        average: Array = np.sign(total) * ((np.abs(total) + half) // counts)
+        return average
 
     return Sums(averaged, reach + 1)
+
+
+def pointwise(op: Pooling, table: Array | None) -> Function | None:
+    """Vela copies, rescales and activates by pooling single elements. This does it directly."""
+    plain = Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), "none")
+    if op.window != plain or op.start or not op.name.endswith("_POOL"):
+        return None
+    narrow = arithmetic.narrower(op, None, arithmetic.reach(op.ifm), table)
+
+    def compute(ifm: Array) -> Array:
+        return narrow(arithmetic.centred(ifm, op.ifm))
+
+    return compute if op.output.curved else arithmetic.tabulated(compute, [op.ifm], 0)
 
 
 def accumulated(op: Sliding, sums: Sums) -> Sums:
@@ -143,7 +159,7 @@ def accumulated(op: Sliding, sums: Sums) -> Sums:
     def compute(*inputs: Array) -> Array:
         given = list(inputs)
         start = given.pop(1) if op.start else None
-        total: Array = sums.compute(*given).reshape(op.shape) + sums.offset
+        total: Array = sums.compute(*given) + sums.offset
         if start is not None:
             total = combine(total, start)
         if total.min() < -1 << width - 1 or total.max() >= 1 << width - 1:

@@ -163,7 +163,7 @@ def unimplemented(op: Operation) -> str | None:
     if not isinstance(op, Computation):
         return None
     output = op.output
-    if output.activation in ("tanh", "sigmoid") and op.ofm.dtype != "int16":
+    if output.curved and op.ofm.dtype != "int16":
         return f"the built-in {output.activation} activation for {op.ofm.dtype}"
     if output.activation == "table" and (output.clamp_type, op.ofm.dtype) not in _TABLES:
         return f"a table from {output.clamp_type} to {op.ofm.dtype}"

@@ -8,6 +8,7 @@ from inferd.plugins.ethosu.operations import (
     Accumulators,
     Branch,
     Chained,
+    Computation,
     Convolution,
     Dma,
     Elementwise,
@@ -245,6 +246,8 @@ def unimplemented(op: Operation) -> str | None:
         op.window.size != (1, 1) or op.ifm.shape[0] != op.shape[0]
     ):
         return "a kernel whose weights are a feature map, unless it is 1x1"
+    if isinstance(op, Computation) and op.ifm.dtype == "int64" and op.name != "NULL_POOL":
+        return "a 64-bit input to this operation"
     if isinstance(op, Pooling) and op.start and (op.divides or op.name.startswith("ARGMAX")):
         return "continuing from the accumulators in this operation"
     return None
