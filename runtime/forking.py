@@ -71,7 +71,9 @@ def run_and_exit(main: Callable[[], None]) -> NoReturn:
 
 
 def close_all_but(*kept: int) -> None:
-    for below, above in itertools.pairwise([2, *sorted(kept), os.sysconf("SC_OPEN_MAX")]):
+    """Without close_range(2), a range up to the limit on open files could take minutes."""
+    end = max(map(int, os.listdir("/proc/self/fd"))) + 1  # noqa: PTH208
+    for below, above in itertools.pairwise([2, *sorted(kept), end]):
         os.closerange(below + 1, above)
 
 

@@ -1,14 +1,15 @@
 """What the template imports for an engine, so that its workers share those modules.
 
 Only inferd's own code and the runtimes are here. A user's plugin is never run in the template.
+A name with a colon is a built-in plugin's `init` hook, which imports its library.
 """
 
-import importlib
 import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 
 from inferd.runtime.config.settings import EngineConfig
 
@@ -19,7 +20,17 @@ _MODEL = (
     "inferd.runtime.model.opening",
     *(f"inferd.plugins.{name}" for name in ("model", "cpu", "onnx", "tflite.litert")),
 )
-_RUNTIMES = {".tflite": "ai_edge_litert.interpreter", ".onnx": "onnxruntime", ".ort": "onnxruntime"}
+_LITERT = "inferd.plugins.tflite.litert:LiteRt.init"
+_ONNX = "inferd.plugins.onnx:OnnxRuntime.init"
+_RUNTIMES = {".tflite": _LITERT, ".json": _LITERT, ".onnx": _ONNX, ".ort": _ONNX}
+_VISION = ("inferd.plugins.vision:ImageClassification.init",)
+_BUILT_IN = {  # by the name of a plugin or a device
+    "image-classification": _VISION,
+    "object-detection": _VISION,
+    "keyword-spotting": ("inferd.plugins.kws",),
+    "ethos-u": ("inferd.plugins.ethosu",),
+    "ethos-u-emulator": ("inferd.plugins.ethosu",),
+}
 
 _costs: dict[str, int] = {}  # the private memory that each module has added to the template
 
@@ -32,6 +43,7 @@ def modules_for(engine: EngineConfig) -> tuple[str, ...]:
     modules = [*_WORKER, *(_ZEROMQ if "zmq" in engine.channels else ())]
     for file in files:
         modules += (*_MODEL, _RUNTIMES.get(Path(file).suffix.lower(), ""))
+    modules += (*_BUILT_IN.get(engine.plugin, ()), *_BUILT_IN.get(engine.device, ()))
     return tuple(dict.fromkeys(filter(None, modules)))
 
 
@@ -46,10 +58,12 @@ def load(modules: Iterable[str]) -> None:
     for name in modules:
         before = _private_memory()
         with suppress(Exception):  # the worker meets the same error, and reports it
-            importlib.import_module(name)
+            found = resolve_name(name)
+            if callable(found):
+                found()
         _costs[name] = _private_memory() - before
     with suppress(Exception):
-        importlib.import_module("inferd.runtime.loader.sources").installed()  # which it remembers
+        resolve_name("inferd.runtime.loader.sources:installed")()  # which it remembers
 
 
 def inherited_for_others(engine: EngineConfig) -> int:

@@ -7,7 +7,8 @@ sends it `Fork` with one end of a new socket pair, and all else is said over tha
     worker:    `Born`, once it has a process group and its new parent
     supervisor: `Become`, with the control socket and the tether
 
-Until `Become`, nothing is lost with a process. End-of-file just makes the supervisor ask again.
+Until `Become`, nothing is lost with a process. End-of-file makes the supervisor replace the
+template and ask again.
 """
 
 import gc

@@ -13,6 +13,7 @@ from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.watch import Watch
 from inferd.runtime.server.worker import WorkerRecord
+from inferd.runtime.server.worker_life import ALIVE
 
 COUNT_TIME = 0.2
 
@@ -151,7 +152,8 @@ def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
     live, size = worker.page.results() if worker.page else (0, 0)
     return {
         "pid": pid,
-        "memory": usage.share_of(pid),
+        # One that is stuck in a driver may hold the lock on its mappings, and we would wait for it.
+        "memory": usage.share_of(pid) if worker.life.state in ALIVE else 0,
         "cpu_seconds": usage.cpu_seconds(pid),
         "state": str(worker.state),
         "sessions": len(worker.sessions),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from time import monotonic
 
 from inferd.ipc.loop import Loop
 from inferd.runtime.control import Leaving
@@ -24,19 +25,19 @@ class _Seen:
 
 
 class Watch:
-    """The server calls `wake` whenever an engine changes."""
+    """The server calls `wake` whenever an engine changes or a session opens."""
 
     def __init__(self, loop: Loop, engines: Mapping[str, Engine]) -> None:
         self._loop, self._engines = loop, engines
         self._seen: dict[WorkerRecord, _Seen] = {}
         self._cpu_seconds: dict[str, float] = defaultdict(float)
-        self._interval = SHORTEST
+        self._interval, self._sampled = SHORTEST, 0.0
         self._timer = loop.call_later(0, self._tick)
 
     def wake(self) -> None:
         self._interval = SHORTEST
         self._timer.cancel()
-        self._timer = self._loop.call_later(0, self._tick)
+        self._timer = self._loop.call_later(self._sampled + SHORTEST - monotonic(), self._tick)
 
     def cpu_seconds(self, engine: Engine) -> float:
         """Of all the workers that it has had. A dead one counts up to its last sample."""
@@ -49,7 +50,7 @@ class Watch:
         return self._cpu_seconds[engine.name]
 
     def _tick(self) -> None:
-        self._interval = min(2 * self._interval, LONGEST)
+        self._interval, self._sampled = min(2 * self._interval, LONGEST), monotonic()
         engines = [engine for engine in self._engines.values() if engine.workers]
         for engine in engines:
             self.cpu_seconds(engine)

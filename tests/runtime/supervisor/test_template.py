@@ -1,10 +1,13 @@
 import os
 import signal
 from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 import pytest
 
+from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.preload import modules_for
 from inferd.sdk import Client, LoadFailed, Service
 from tests.support import is_gone, wait_until, worker_pid
 from tests.support.rig import PLUGINS, answer, config, submit
@@ -99,6 +102,14 @@ def test_a_worker_inherits_nothing_of_other_engines(client):
     assert knows(worker_pid(client, "rig")) and not knows(pid)
 
 
+def test_all_that_is_preloaded_exists():
+    """The template passes over a name that it cannot import."""
+    files = {"a": "a.onnx", "b": "b.tflite"}
+    for plugin in ("object-detection", "keyword-spotting"):
+        names = modules_for(EngineConfig(plugin=plugin, device="ethos-u", models=files))
+        assert all(map(resolve_name, names))
+
+
 def test_numpy_gets_the_engines_threads(client):
     threads = "[each['num_threads'] for each in __import__('threadpoolctl').threadpool_info()]"
     assert look(client, "one", threads) == [1]
@@ -132,12 +143,14 @@ def test_a_blow_to_the_template_costs_no_request(blow):
         assert [each["restarts"] for each in client.status()["engines"].values()] == [0, 0, 0]
 
 
-def with_runtime(tmp_path, monkeypatch, plugins, code):
+def with_runtime(tmp_path, monkeypatch, plugins, code, **others):
     """A service whose template imports `code` in place of LiteRT."""
     (tmp_path / "ai_edge_litert.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    return Service(config=looking(plugins, one={"model": add_constant(tmp_path / "add.tflite")}))
+    return Service(
+        config=looking(plugins, one={"model": add_constant(tmp_path / "add.tflite")}, **others)
+    )
 
 
 def test_a_reload_sees_an_upgraded_runtime(tmp_path, monkeypatch, plugins):
@@ -177,3 +190,15 @@ def test_the_template_ends_after_the_last_worker():
             template = template_of(client)
         wait_until(lambda: is_gone(template))
         assert client.prepare("rig").infer("echo", 1) == 1
+
+
+def test_another_engines_runtime_does_not_count_towards_memory_limit(
+    tmp_path, monkeypatch, plugins
+):
+    heavy, limited = "WEIGHT = b'x' * 50_000_000", {"memory_limit": "50 MB"}
+    with (
+        with_runtime(tmp_path, monkeypatch, plugins, heavy, limited=limited) as service,
+        Client(service.dir) as client,
+    ):
+        for engine in ("one", "limited"):
+            assert look(client, engine, "'ai_edge_litert' in sys.modules")
