@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Program
 from inferd.plugins.ethosu.payload import Accelerator
-from inferd.plugins.ethosu.regions import needs
+from inferd.plugins.ethosu.regions import PREAMBLE, needs
 from inferd.plugins.ethosu.registers import commands, encode
 from inferd.sdk import InvalidInput, LoadFailed, PluginError
 
@@ -205,4 +205,4 @@ def _with_receipt(stream: bytes, address: int, regions: Iterable[int]) -> bytes:
     for region, source, destination in [*sources, (ARENA, address, address + _RECEIPT)]:
         ending += [encode("DMA0_SRC_REGION", region), encode("DMA0_SRC", source)]
         ending += [encode("DMA0_DST", destination), encode("DMA_START"), encode("DMA_WAIT")]
-    return b"".join([stream[:stop], *ending, stream[stop : stop + 4]])
+    return b"".join([PREAMBLE, stream[:stop], *ending, stream[stop : stop + 4]])

@@ -8,8 +8,9 @@ touches: it ignores upscaling, for one. It also refuses some streams that the NP
 from collections import Counter
 from collections.abc import Iterator
 
+from inferd.plugins.ethosu.compiled import ARENA
 from inferd.plugins.ethosu.payload import Payload
-from inferd.plugins.ethosu.registers import bits, commands, signed
+from inferd.plugins.ethosu.registers import bits, commands, encode, signed
 from inferd.sdk import InvalidInput
 
 _CONV, _DEPTHWISE, _POOL, _ELEMENTWISE, _RESIZE, _DMA = 0x02, 0x03, 0x05, 0x06, 0x07, 0x10
@@ -18,6 +19,10 @@ _MOST = 2**31  # bytes of a region. Beyond that, a negative stride was read as a
 
 # The registers of a feature map: its precision, its first tile size and its first address.
 _IFM, _OFM, _IFM2 = (0x105, 0x10A, 0x4000), (0x114, 0x11A, 0x4010), (0x185, 0x18A, 0x4080)
+
+#: Goes before every stream. The driver wants a range of scales even for a maximum pooling, and
+#: Vela's older compiler sets none until a convolution needs it.
+PREAMBLE = encode("SCALE_REGION", ARENA) + encode("SCALE_BASE") + encode("SCALE_LENGTH")
 
 _Reach = tuple[int, int]  # a region, and the size that it needs
 
@@ -29,10 +34,10 @@ class Refused(InvalidInput):
 
 
 def needs(payload: Payload) -> Counter[int]:
-    """The bytes of each region that the driver asks for."""
+    """The bytes of each region that the driver asks for, given `PREAMBLE` and the stream."""
     sizes, state = Counter[int](), _State(payload.accelerator.product == "u85")
-    for command in commands(payload.stream):
-        offset, code, parameter, data = command[:4]
+    for command in commands(PREAMBLE + payload.stream):
+        offset, (code, parameter, data) = command.offset - len(PREAMBLE), command[1:4]
         if code >= 0x100:
             state[code] = parameter if data is None else bits(parameter, 0, 8) << 32 | data
             continue
@@ -45,7 +50,7 @@ def needs(payload: Payload) -> Counter[int]:
             error = Refused(f"the Linux driver refuses the operation at {offset:#x}: {cause}")
             error.offset = offset
             raise error from None
-    return sizes
+    return +sizes
 
 
 class _State(dict[int, int]):

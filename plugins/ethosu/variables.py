@@ -79,9 +79,8 @@ def take_from_arena(graph: Graph, editor: Editor, held: Sequence[Placed]) -> Non
             start = [
                 editor.add_constant(np.ndarray(each.shape, old.spec.dtype, arena, each.offset))
             ]
-        name = old.spec.name.partition(":")[2]  # Vela puts a number before the shared name
         array = editor.add_tensor(editor.tensors[old.index], each.shape)
-        editor.insert(0, OPERATOR, start, [array], f"declare /{name[:100]}")
+        editor.insert(0, OPERATOR, start, [array], f"declare {old.spec.name[:100]}")
         editor.insert(0, OPERATOR, [array], [old.index], "read")
         for new in [t for t in outputs if (t.spec.name, t.offset) == (old.spec.name, old.offset)][
             -1:
@@ -120,9 +119,10 @@ def _first_arena(editor: Editor, size: int) -> NDArray[np.uint8] | None:
 
 
 def _name(handle: Table) -> str:
-    """Its container and its shared name. Several handles may stand for one variable."""
+    """As Vela names the variable, for which several handles may stand."""
     options = handle.table(OPTIONS)
-    return f"{options.text(0)}/{options.text(1)}" if options else "/"
+    container, shared_name = (options.text(slot) if options else "" for slot in range(2))
+    return f"{len(container)}:{container}{shared_name}"
 
 
 def _first_values(editor: Editor) -> dict[str, Table] | None:

@@ -41,6 +41,12 @@ def test_compile_reports_memory_and_what_stays_on_the_cpu(npu, tmp_path):
     assert len(programs(read_model((tmp_path / "net_vela.tflite").read_bytes()))) == 1
 
 
+def test_compile_checks_its_result_unless_told_not_to(npu, tmp_path):
+    chain(tmp_path / "net.tflite")
+    assert "check   agrees with the CPU" in npu("compile", "net.tflite", U65)
+    assert "check   not checked" in npu("compile", "net.tflite", U65, "--no-check")
+
+
 def test_a_private_service_keeps_its_cache_between_runs(tmp_path):
     chain(tmp_path / "net.tflite")
     command = ["npu", "compile", "net.tflite", "--accelerator=ethos-u85-512", "--cache-dir=cache"]

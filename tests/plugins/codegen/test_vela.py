@@ -71,6 +71,27 @@ def test_memory_modes_come_from_velas_file_or_from_ones_own(codegen, model, tmp_
         assert codegen.compile(model, U65, settings).model == expected
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("core_clock=1e9", "core_clock=1 GHz", r"core_clock in \[System_Config.*'1 GHz'.*a number"),
+        ("core_clock=1e9", "core_clock=0", "core_clock .* above 0"),
+        ("Sram_clock_scale=1.0", "Sram_clock_scale=1,0", "Sram_clock_scale .*'1,0'"),
+        ("Sram_burst_length=32", "Sram_burst_length=", "Sram_burst_length .* whole number"),
+        ("axi0_port=Sram", "axi0_port=SRAM", "axi0_port .* one of Sram, Dram"),
+        ("const_mem_area=Axi1", "const_mem_area=Flash", r"in \[Memory_Mode.Dedicated_Sram\]"),
+        ("=393216", "=384kB", "arena_cache_size .*'384kB'"),
+        ("=Memory_Mode.Dedicated_Sram\n", "=Dedicated\n", "inherit .*'Dedicated'"),
+        ("Sram_clock_scale=1.0", "Sram_clock_scale", r"line \d+.*Sram_clock_scale"),
+    ],
+)
+def test_an_error_in_an_ini_file_names_its_key(codegen, model, right, wrong, words):
+    text = (files("ethosu") / "config_files/Arm/vela.ini").read_text()
+    settings = {"system_config": "Ethos_U65_High_End", "memory_mode": "Dedicated_Sram_384KB"}
+    with pytest.raises(InvalidInput, match=words):
+        codegen.compile(model, U65, {"config": text.replace(right, wrong), **settings})
+
+
 def test_operators_on_the_cpu_come_with_reasons(codegen, tmp_path):
     model = chain(tmp_path / "m.tflite", "CONV_2D", "SIN", "TANH", "Mine", "CONV_2D").read_bytes()
     report = codegen.compile(model, U55, {"ignore_ops": ["tanh"]}).report

@@ -18,7 +18,7 @@ from inferd.plugins.ethosu.regions import Refused, needs
 from inferd.plugins.ethosu.registers import commands
 
 U65_256, U85_256 = 0x10003008, 0x20000118  # configuration words
-STOP, RESIZE = 0, 7
+STOP, POOL, RESIZE, SCALE_REGION = 0, 5, 7, 0x129
 
 CALLS = {
     0xC0106440: ("dev_query", "IIQ"),
@@ -71,6 +71,7 @@ class FakeDriver:
         payload = Payload(Accelerator.from_config(self.config), ctypes.string_at(data, size))
         codes = [each.code for each in commands(payload.stream)]
         require(codes.count(STOP) == 1 and codes[-1] == STOP and RESIZE not in codes)
+        require(SCALE_REGION in codes[: codes.index(POOL)] if POOL in codes else True)
         try:
             needs(payload)
         except Refused:

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from inferd.plugins.codegen import Vela
-from inferd.plugins.ethosu import driver
+from inferd.plugins.ethosu import driver, regions
+from inferd.plugins.ethosu.compiled import programs
 from inferd.plugins.ethosu.registers import commands
+from inferd.plugins.tflite.reader import parse
 from inferd.sdk import LoadFailed, PluginError
 from tests.plugins.ethosu import networks, operators
 from tests.plugins.ethosu.fake_driver import CALLS, U65_256, U85_256, FakeDriver
@@ -190,6 +192,22 @@ def test_a_u85_leaves_to_the_cpu_the_resizing_that_the_kernel_refuses(on_npu, fa
         LoadFailed, match=r"driver refuses .* resizing.*the model that it came from"
     ):
         on_npu(path, device="ethos-u")
+
+
+def test_the_sizes_are_those_that_the_kernel_works_out(data):
+    """The figures come from the validator of Linux 7.2.13. The YOLO's commands are a U65's too."""
+
+    def asked(name):
+        parts = programs(parse((data / name).read_bytes()))
+        return [dict(regions.needs(each.payload)) for each in parts]
+
+    assert asked("golden/kws_cnn_small/u85/model_u85_256_vela.tflite") == [{0: 71136, 1: 47338}]
+    assert asked("public/npu/yolov8n_192_vela.tflite")[:4] == [
+        {0: 1239632, 1: 320832},
+        {0: 1508560, 1: 269984},
+        {0: 2169040, 1: 226176},
+        {1: 157248},
+    ]
 
 
 def test_another_accelerator_is_an_error(on_npu, fake, small, compiled):

@@ -1,0 +1,60 @@
+"""The check after compiling. `test_pitfalls` has more of what it finds."""
+
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from inferd.plugins.codegen import NpuCodegen, Vela, vela
+from inferd.sdk import InvalidInput
+from inferd.sdk.npu import Compilation
+from tests.plugins.codegen.models import chain
+from tests.plugins.codegen.test_pitfalls import U65, U85, image, plain_vela, reduced
+from tests.plugins.ethosu.networks import Network
+from tests.plugins.ethosu.test_parts import streaming
+
+
+def test_a_build_says_whether_it_was_checked(codegen, tmp_path):
+    model = chain(tmp_path / "m.tflite", "CONV_2D", "CONV_2D").read_bytes()
+    assert codegen.compile(model, U65).report.check.startswith("agrees with the CPU in 2 layers")
+    assert (
+        codegen.compile(model, U65, {"check": False}).report.check == "not checked: `check` is off"
+    )
+    model = chain(tmp_path / "m.tflite", "CONV_2D", "Mine").read_bytes()
+    verdict = codegen.compile(model, U65).report.check
+    assert verdict.startswith("not checked: ")
+    assert "Mine" in verdict
+
+
+@pytest.mark.parametrize("accelerator", [U65, U85])
+def test_the_state_of_a_streaming_model_is_checked_too(codegen, tmp_path, accelerator):
+    model = streaming(tmp_path / "m.tflite").read_bytes()
+    assert codegen.compile(model, accelerator).report.check.startswith("agrees")
+
+
+@pytest.mark.parametrize("name", ["models/ad01_int8", "public/vision/keras_lstm_mnist_ptq"])
+def test_the_known_rounding_is_no_fault(codegen, data, name):
+    model = (data / f"{name}.tflite").read_bytes()
+    assert codegen.compile(model, U85).report.check.startswith("agrees")
+
+
+def test_a_refusal_is_cached(tmp_path):
+    net, engine = Network(0), NpuCodegen()
+    reduced(net, image(net), "SUM", [1, 2])
+    call = {"bulk": net.save(tmp_path / "m.tflite").read_bytes(), "caller": 0}
+    options = NpuCodegen.Options()
+    engine.load(SimpleNamespace(find=lambda *_: Vela(), cache_dir=tmp_path, options=options))
+    with plain_vela() as compiles:
+        for _ in range(2):
+            with pytest.raises(InvalidInput, match="not what the CPU computes: SUM"):
+                engine._compile(U65, {}, math.inf, **call)
+        assert compiles.call_count == 1
+        assert engine._compile(U65, {"check": False}, math.inf, **call)
+
+
+def test_a_check_that_takes_too_long_fails_no_build(tmp_path):
+    sources = {"m": chain(tmp_path / "m.tflite").read_bytes()}
+    with mock.patch.object(vela, "_CHECK_SECONDS", 0.0):
+        done = Compilation(Vela().compile(sources, {"accelerator": U65}))
+    assert done.report.check.startswith("not checked: that takes more than")
