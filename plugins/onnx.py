@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins import onnx_file, onnx_metadata, ort_file
+from inferd.plugins import onnx_file, onnx_metadata, onnx_profile, ort_file
 from inferd.plugins.onnx_session import CPU, library, open_session, options_for
 from inferd.sdk import InvalidInput, LimitExceeded, PluginError
 from inferd.sdk.kinds import (
@@ -25,6 +25,7 @@ from inferd.sdk.kinds import (
     Layer,
     LoadFailed,
     Node,
+    Profile,
     Target,
     TensorSpec,
     register_backend,
@@ -182,6 +183,16 @@ class _Session(Kernel):
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
         return None if self._is_ort else self._layers(inputs)
+
+    def profile(self, inputs: Sequence[Any]) -> Profile:
+        """Only a new session can have the profiler on."""
+
+        def start(settings: Mapping[str, str | bool]) -> onnx_profile.Started:
+            options = {**self._target.session_options, **settings}
+            second = _Session(self._graph, replace(self._target, session_options=options))
+            return lambda: second.run(inputs, np.empty), second._session.end_profiling
+
+        return onnx_profile.profile(start)
 
     def _fed(self, inputs: Sequence[Any]) -> dict[str, Any]:
         given = zip(self._names, inputs, strict=False)

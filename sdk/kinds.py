@@ -46,6 +46,8 @@ __all__ = [
     "Layers",
     "LoadFailed",
     "Node",
+    "OperatorTime",
+    "Profile",
     "Target",
     "Tensor",
     "TensorSpec",
@@ -136,6 +138,24 @@ class Target:
     session_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class OperatorTime:
+    """What one operator takes in one run."""
+
+    name: str
+    operator: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The operators of a part, in the order in which they run."""
+
+    method: str  # tells the user how the times were got, or why there are none
+    operators: Sequence[OperatorTime] = ()
+    estimated: bool = False  # worked out, and not measured
+
+
 class Kernel:
     """A loaded part of a model. `inputs` and `outputs` are set by one that knows them best."""
 
@@ -163,6 +183,13 @@ class Kernel:
         """The steps inside the run that has just ended, which had these inputs.
 
         With None, the kernel is shown as a single layer. This must not change later results.
+        """
+        return None
+
+    def profile(self, inputs: Sequence[Any]) -> Profile | None:
+        """Time its operators on these inputs, for `inferd profile`.
+
+        With None, the kernel is timed as a whole. This must not change later results.
         """
         return None
 
@@ -207,6 +234,10 @@ class Device(Component):
 
     def allocator(self, framework: str) -> Empty | None:
         """Makes the tensors that kernels hand on. With None, the default one serves."""
+        return None
+
+    def estimate(self, whole: Graph, part: Graph) -> Profile | None:
+        """For a part that runs on the device, what takes the place of its kernel's `profile`."""
         return None
 
 

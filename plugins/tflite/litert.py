@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.tflite import cutter, reader, types
+from inferd.plugins.tflite import cutter, reader, timing, types
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import (
@@ -29,6 +29,7 @@ from inferd.sdk.kinds import (
     Layer,
     LoadFailed,
     Node,
+    Profile,
     Target,
     Tensor,
     register_backend,
@@ -199,6 +200,16 @@ class _Interpreter(Kernel):
                 second._view(index, view_of) if view_of else second._copy_out(index, None, np.empty)
             )
         return _layers(graph, values, self._kernels)
+
+    def profile(self, inputs: Sequence[Any]) -> Profile:
+        if self._delegated:
+            return Profile("LiteRT's Python interface cannot see inside a delegate.")
+
+        def load(part: Graph) -> timing.Loaded:
+            alone = _Interpreter(part, self._kernels, [], **self._settings)
+            return alone, alone._interpreter.invoke
+
+        return timing.profile(self._graph.path, inputs, load)
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
         interpreter = self._interpreter

@@ -1,0 +1,40 @@
+"""Vela's estimates for the NPU's parts of a model, by the layers of its source."""
+
+from collections import Counter
+
+from inferd.plugins.ethosu.compiled import OPERATOR
+from inferd.sdk.kinds import Graph, OperatorTime, Profile
+from inferd.sdk.npu import Compilation
+
+
+def profile(built: tuple[Graph, Compilation] | None, whole: Graph, part: Graph) -> Profile | None:
+    """`built` has the source and what came of it, if the model was compiled here."""
+    on_npu = [node for node in whole.nodes if node.operator == OPERATOR]
+    wanted = [at for at, node in enumerate(on_npu) if node in part.nodes]
+    if not wanted:
+        return None
+    if built is None:
+        return Profile("A compiled model has no estimates. Give the model that it came from.")
+    source, compilation = built
+    tables, report = compilation.debug, compilation.report
+    streams = [row["id"] for row in tables["cmdstream"].rows()]  # in the operators' order
+    if len(streams) != len(on_npu):
+        return Profile("Vela's estimates do not tell how often a loop or a branch runs.")
+    own = {streams[at] for at in wanted}
+    steps = {row["scheduled_id"] for row in tables["queue"].rows() if row["cmdstream_id"] in own}
+    sources = {row["id"]: int(row["ext_key"]) for row in tables["source"].rows()}
+    cycles: Counter[tuple[str, str]] = Counter()
+    for row in tables["perf"].rows():
+        if row["id"] in steps:
+            index = sources.get(row["source_id"], -1)
+            node = source.nodes[index] if index >= 0 else None
+            layer = (node.name, node.operator) if node else (row["name"], row["operator"])
+            cycles[layer] += int(row["op_cycles"])
+    tick = report.seconds / max(report.cycles, 1)
+    memory = ", ".join(f"{size:,} bytes of {kind}" for kind, size in report.memory.items())
+    method = (
+        f"Vela's estimates for an {report.accelerator} ({report.system_config}, "
+        f"{report.memory_mode}), on which the model takes {memory}."
+    )
+    times = [OperatorTime(*layer, count * tick) for layer, count in cycles.items()]
+    return Profile(method, times, estimated=True)
