@@ -1,7 +1,6 @@
 """Operators' times from ONNX Runtime's profiler, which writes them to a file as trace events."""
 
 import json
-import statistics
 import tempfile
 import time
 from collections import Counter
@@ -33,10 +32,7 @@ def profile(start: Callable[[Mapping[str, str | bool]], Started]) -> Profile:
                 break
         text = Path(end()).read_text(encoding="utf-8", errors="replace")
     _, *runs = _runs(json.loads(text, strict=False))
-    times = [
-        OperatorTime(*node, statistics.median(each[node] for each in runs) / 1e6)
-        for node in runs[0]
-    ]
+    times = [OperatorTime(*node, min(each[node] for each in runs) / 1e6) for node in runs[0]]
     return Profile(_METHOD, times)
 
 

@@ -4,9 +4,8 @@ Each operator is cut out as a model of its own, and runs on the values that thos
 """
 
 import os
-import statistics
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
@@ -21,39 +20,63 @@ from inferd.sdk.kinds import Graph, Kernel, Node, OperatorTime, Profile, Tensor
 #: A kernel, and what repeats its latest run without copying inputs or outputs.
 Loaded = tuple[Kernel, Callable[[], object]]
 
-_MOST_RUNS, _SECONDS = 9, 0.005  # for each operator
+_LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 9, 0.01  # for each operator
 _METHOD = (
     "LiteRT's Python interface has no profiler, so each operator was timed as a model of its "
-    "own, with the same kernels. It then has warm caches, and is fused with no other."
+    "own, with the same kernels and with warm caches."
 )
+
+# What XNNPACK may merge into one operation. Timed apart, one of the two would look slow.
+_CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1")
+_PAIRS = {("PAD", "CONV_2D"), ("PAD", "DEPTHWISE_CONV_2D"), ("LOGISTIC", "MUL")}
 
 
 def profile(path: Path, inputs: Sequence[Any], load: Callable[[Graph], Loaded]) -> Profile:
     graph = reader.parse(reader.contents(path), path)  # numbered as it is stored
     values: dict[Tensor, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    readers = Counter(tensor for node in graph.nodes for tensor in node.inputs)
-    unpacking: dict[Tensor | None, list[Node]] = {}  # XNNPACK does that once, as it loads
+    pieces = list(_pieces(graph))
+    uses = Counter(tensor for part, _ in pieces for tensor in part.inputs)
     times, left_out = [], Counter[str]()
-    for node in graph.nodes:
-        before = [each for tensor in node.inputs for each in unpacking.get(tensor, ())]
-        taken = [t for t in node.inputs if t and t.data is None and t not in unpacking]
-        if node.operator in ("DEQUANTIZE", "DENSIFY") and not taken:
-            unpacking[node.outputs[0]] = [*before, node]
-            continue
-        given = [tensor for tensor in dict.fromkeys(taken) if not tensor.variable]
-        nodes = [*dict.fromkeys(before), node]
-        part = replace(graph, nodes=nodes, inputs=given, outputs=node.outputs)
+    for part, operator in pieces:
         try:
             results, seconds = _time(graph, part, values, load)
         except (InferdError, TypeError, ValueError):
-            left_out[node.operator] += 1
+            left_out[operator] += 1
         else:
-            values.update(zip(node.outputs, results, strict=True))
-            times.append(OperatorTime(node.name, node.operator, seconds))
-        readers.subtract(node.inputs)
-        values = {tensor: value for tensor, value in values.items() if readers[tensor]}
+            values.update(zip(part.outputs, results, strict=True))
+            times.append(OperatorTime(part.nodes[-1].name, operator, seconds))
+        uses.subtract(part.inputs)
+        values = {tensor: value for tensor, value in values.items() if uses[tensor]}
     missing = f" These cannot run alone, and are left out: {', '.join(left_out)}."
     return Profile(_METHOD + missing * bool(left_out), times)
+
+
+def _pieces(graph: Graph) -> Iterator[tuple[Graph, str]]:
+    """What is timed at once, with the name of its operators."""
+    readers: dict[Tensor | None, list[str]] = defaultdict(list)
+    for node in graph.nodes:
+        for tensor in node.inputs:
+            readers[tensor].append(node.operator)
+    put_off: dict[Tensor | None, list[Node]] = {}  # the nodes that make a tensor, for its readers
+    unpacking: set[Node] = set()  # of constants, which XNNPACK does once, as it loads
+    for node in graph.nodes:
+        before = {each for tensor in node.inputs for each in put_off.get(tensor, ())}
+        nodes = [*sorted(before, key=lambda each: each.index), node]
+        read = dict.fromkeys(t for each in nodes for t in each.inputs if t and t not in put_off)
+        given = [tensor for tensor in read if tensor.data is None and not tensor.variable]
+        if node.operator in ("DEQUANTIZE", "DENSIFY") and not given:
+            unpacking.add(node)
+        if node in unpacking or _merges(node, readers):
+            put_off[node.outputs[0]] = nodes
+        else:
+            operator = "+".join(each.operator for each in nodes if each not in unpacking)
+            yield replace(graph, nodes=nodes, inputs=given, outputs=node.outputs), operator
+
+
+def _merges(node: Node, readers: Mapping[Tensor | None, list[str]]) -> bool:
+    if len(node.outputs) != 1 or len(following := readers.get(node.outputs[0], ())) != 1:
+        return False
+    return following[0] in _CLAMPS or (node.operator, following[0]) in _PAIRS
 
 
 def _time(
@@ -70,8 +93,8 @@ def _time(
         kernel, invoke = load(replace(part, path=Path(f"/proc/self/fd/{file.fileno()}")))
     results = kernel.run(inputs, np.empty)
     times: list[float] = []
-    while len(times) < _MOST_RUNS and sum(times) < _SECONDS:
+    while len(times) < (_MOST_RUNS if sum(times) < _SECONDS else _LEAST_RUNS):
         start = perf_counter()
         invoke()
         times.append(perf_counter() - start)
-    return results, statistics.median(times)
+    return results, min(times)  # the others may have lost the core
