@@ -13,12 +13,19 @@ NOTICED = 2**20  # less growth than this is not looked into
 STEP = 0.005  # of all memory: by this much a record must be beaten
 RECORDS = 3
 SHORT, CRITICAL = 0.15, 0.04  # of all memory, still free
-MAX_RECEIVED = 64 * 2**20  # that libzmq's threads may hold
+# What libzmq's threads may hold: calls wait there while the worker is busy.
+MAX_RECEIVED, MORE_PER_SESSION = 64 * 2**20, 2**19
 
 
 class Verdict(NamedTuple):
     reason: str  # reads on from "the worker ..."
     at_once: bool = False  # there is no time to finish its requests
+
+
+class Work(NamedTuple):
+    requests: int  # answered so far
+    busy: bool
+    sessions: int
 
 
 class Growth:
@@ -39,7 +46,7 @@ class Growth:
         return private >= self._mark + NOTICED
 
     def on_growth(
-        self, private: int, room: Room, faults: tuple[int, int], requests: int, busy: bool
+        self, private: int, room: Room, faults: tuple[int, int], work: Work
     ) -> Verdict | None:
         """`faults` are the page faults of libzmq's threads, and of all threads."""
         rise, self._mark = private - self._mark, private
@@ -49,16 +56,16 @@ class Growth:
         is_record = private >= self._record + STEP * room.total
         if is_record:
             # One long request may take its memory over many samples.
-            self._records += not busy or requests != self._requests
-            self._record, self._requests = private, requests
+            self._records += not work.busy or work.requests != self._requests
+            self._record, self._requests = private, work.requests
         grown = f"grew from {_mb(self._start)} to {_mb(private)}"
         left = f"{grown}, with {_mb(room.free)} left of the {_mb(room.total)} of {room.name}"
         critical = room.shared and room.free < CRITICAL * room.total
-        if self._received > MAX_RECEIVED:
+        if self._received > MAX_RECEIVED + MORE_PER_SESSION * work.sessions:
             return Verdict(f"{grown} on ZeroMQ frames that make no request", critical)
         if is_record and self._records >= RECORDS and room.free < max(SHORT * room.total, 2 * rise):
             return Verdict(left, critical)
-        if is_record and critical and private - self._start > SHORT * room.total and busy:
+        if is_record and critical and private - self._start > SHORT * room.total and work.busy:
             return Verdict(left, at_once=True)
         return None
 

@@ -10,7 +10,7 @@ from inferd.runtime.control import Leaving
 from inferd.runtime.log import log
 from inferd.runtime.server import usage
 from inferd.runtime.server.engine import Engine
-from inferd.runtime.server.growth import Growth, Verdict
+from inferd.runtime.server.growth import Growth, Verdict, Work
 from inferd.runtime.server.worker import WorkerRecord
 
 # Seconds between samples: the least while a worker grows, and then twice as many each time.
@@ -74,8 +74,8 @@ class Watch:
         if seen.growth.has_grown(size.private):
             self._interval = SHORTEST
             room, faults = usage.room_for(pid, size), usage.page_faults(pid)
-            busy = bool(page.running().session)
-            verdict = seen.growth.on_growth(size.private, room, faults, counts.requests, busy)
+            work = Work(counts.requests, bool(page.running().session), len(worker.sessions))
+            verdict = seen.growth.on_growth(size.private, room, faults, work)
         # Where an allocation fails instead of calling the kernel's killer, growth just stops.
         errors, seen.errors = counts.errors - seen.errors, counts.errors
         if not verdict and errors and "MemoryError" in page.last_error():

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import zmq
 
-from inferd.runtime.server.growth import Growth
+from inferd.runtime.server.growth import Growth, Work
 from inferd.runtime.server.usage import Room
 from inferd.sdk import Client, PluginError, Service
 from tests.support import wait_until, worker_pid
@@ -26,7 +26,9 @@ def verdicts(sizes, others=100, busy=False):
     for at, size in enumerate(sizes):
         room = Room((500 - others - size) * MB, 500 * MB, "the machine")
         if growth.has_grown(size * MB):
-            verdict = growth.on_growth(size * MB, room, (0, at + 1), 0 if busy else at, busy)
+            verdict = growth.on_growth(
+                size * MB, room, (0, at + 1), Work(0 if busy else at, busy, 1)
+            )
             found += [(size, verdict.at_once)] if verdict else []
     return found[:1]
 
