@@ -1,4 +1,4 @@
-"""The output stage of every operation: scale, round, add the zero point, clamp and look up.
+"""The output stage of every operation: scale, round, add the zero point and clamp.
 
 Arrays are indexed by row, column and channel. A function here and in `sliding.py` and
 `elementwise.py` plans its part of an operation once, and returns a function that does it. A plan
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu.operations import Computation, Rounding, Scalar, Scale, Values
+from inferd.plugins.ethosu.operations import Computation, Rounding, Scalar, Scale, Shape, Values
 from inferd.plugins.ethosu.registers import bits
 
 Array = NDArray[Any]
@@ -25,7 +25,7 @@ _RAISED = 0x800000000000000000000000000000800011009020440005C0467BAEFA7BD110
 _SIGMOID = np.array([round(65536 / (1 + math.exp(-i / 24))) + bits(_RAISED, i) for i in range(256)])
 
 _SIGN = np.array(63)
-_ROW = 4096  # elements for which constants by channel are repeated, since numpy likes long loops
+_ROW = 8192
 
 
 def reach(source: Values) -> int:
@@ -102,31 +102,89 @@ def narrower(
 ) -> Function:
     """From wide results to the clamp's type. `records` are the scales by channel, if any.
 
-    The results lack `offset`, and are overwritten.
+    The results are whole numbers of any type, which still lack `offset`. They are overwritten.
     """
-    output, (height, width, depth) = op.output, op.shape
+    output, shape = op.output, op.shape
     bias, multiplier, shift = 0, 1, 0
     if records is not None:
         bias, multiplier, shift = records
     elif isinstance(output.scale, Scale):
         multiplier, shift = output.scale.multiplier, output.scale.shift
     constants: list[Any] = [multiplier, shift, bias + offset]
+    negatives = output.curved or not output.clamp or output.clamp[0] < op.ofm.zero_point
     by_channel = any(map(np.ndim, constants))
     if by_channel:
-        most = min(max(_ROW // depth, 1), height * width)
-        places = next(n for n in range(most, 0, -1) if height * width % n == 0)
-        constants = [np.tile(np.broadcast_to(each, depth), places) for each in constants]
-    curved = output.curved
-    negatives = curved or not output.clamp or output.clamp[0] < op.ofm.zero_point
+        constants = [np.broadcast_to(each, shape[2]) for each in constants]
+        if faster := _float_narrower(op, constants, bound, negatives):
+            return faster
+        constants = [_repeated(each, shape) for each in constants]
     scale = scaler(constants[0], constants[1], output.rounding, bound, constants[2], negatives)
-    clamp, shape = _clamper(op), op.shape
-    rows = (-1, np.size(constants[0])) if np.size(constants[0]) < math.prod(shape) else -1
+    clamp, row = _clamper(op), np.size(constants[0])
 
     def narrow(values: Array) -> Array:
-        values = scale(values.reshape(rows)).reshape(shape) if by_channel else scale(values)
-        return clamp(_squashed(values, output.activation, table) if curved else values)
+        values = values.astype(np.int64, copy=False)
+        values = scale(values.reshape(-1, row)).reshape(shape) if by_channel else scale(values)
+        return clamp(_squashed(values, output.activation, table) if output.curved else values)
 
     return narrow
+
+
+def _float_narrower(
+    op: Computation, constants: list[Array], bound: int, negatives: bool
+) -> Function | None:
+    """The same for 8-bit results in floats, which are twice as fast. None if they would round.
+
+    A float holds 53 bits. With a shift of at most 44, that leaves 9 before the point: enough for
+    every result that is not clamped anyway.
+    """
+    (multiplier, shift, bias), output, shape = constants, op.output, op.shape
+    dtype = np.dtype(output.clamp_type)
+    if dtype.itemsize > 1 or not output.clamp or output.curved:
+        return None
+    low, high = max(output.clamp[0], np.iinfo(dtype).min), min(output.clamp[1], np.iinfo(dtype).max)
+    lift = 256 * (dtype.kind == "i")  # keeps results positive, so that the cast rounds them down
+    # Pruned channels have extreme scales, but give one value whatever the input.
+    extremes = np.repeat([[-bound], [bound]], shape[2], axis=1)
+    extremes = scaler(multiplier, shift, output.rounding, bound, bias)(extremes)
+    least, most = np.clip(extremes + op.ofm.zero_point, low, high)
+    multiplier, shift, bias = (each * (least != most) for each in constants)
+    (nudge, negative), unit = nudges(shift, output.rounding), 2.0**-shift
+    start = np.where(least != most, op.ofm.zero_point, least) + lift
+    largest = np.maximum(
+        np.abs(bias + 0.0) + (np.abs(start) + 1) / unit / multiplier.clip(1), bound
+    )
+    if shift.max() > 44 or np.any(largest * multiplier >= np.minimum(2.0**53, 2.0**30 / unit)):
+        return None
+    factor, offset, step, threshold = (
+        _squeezed(_repeated(each, shape))
+        for each in (
+            multiplier * unit,
+            (bias * multiplier + nudge + (start << shift)) * unit,
+            negative * unit,
+            -bias.astype(np.float64),
+        )
+    )
+    negatives, row = negatives and bool(negative.any()), _repeated(bias, shape).size
+    ends = np.array(low + lift, np.int32), np.array(high + lift, np.int32)
+
+    def narrow(values: Array) -> Array:
+        wide = values.astype(np.float64).reshape(-1, row)
+        below = wide < threshold if negatives else None
+        wide *= factor
+        wide += offset
+        if below is not None:
+            wide += below * step
+        whole = wide.astype(np.int32)
+        return whole.clip(*ends, whole).astype(dtype).reshape(shape)
+
+    return narrow
+
+
+def _repeated(constants: Array, shape: Shape) -> Array:
+    """Constants by channel, for several places in a row, since numpy likes long loops."""
+    places = shape[0] * shape[1]
+    most = min(max(_ROW // shape[2], 1), places)
+    return np.tile(constants, next(n for n in range(most, 0, -1) if places % n == 0))
 
 
 def _clamper(op: Computation) -> Function:
@@ -153,49 +211,6 @@ def _clamper(op: Computation) -> Function:
         return stored
 
     return clamp
-
-
-def look_up(index: Array, table: Array, dtype: str) -> Array:
-    """A table starts with the entry for the lowest index."""
-    if index.itemsize == 1:
-        if index.dtype.kind == "i":
-            table = np.concatenate([table[128:], table[:128]])
-        return by_byte(index, table)
-    # 512 straight segments, each a start and a rise.
-    index = index.astype(np.int64) + 32768
-    start, rise = table.T.astype(np.int64).take(index >> 7, axis=1)
-    fine = (start << 7) + rise * (index & 127)
-    result: Array = fine if dtype == "int32" else np.clip(fine + 64 >> 7, -32768, 32767)
-    return result.astype(dtype)
-
-
-def by_byte(index: Array, table: Array) -> Array:
-    """Each byte's entry of 256."""
-    if table.itemsize > 1:
-        return table.take(index.view(np.uint8))
-    return np.ndarray(index.shape, table.dtype, index.tobytes().translate(table.tobytes()))
-
-
-def tabulated(function: Function, sources: list[Values], size: int) -> Function:
-    """The same function of one or two bytes, by a table of all of its results if that pays."""
-    varying = [at for at, each in enumerate(sources) if not isinstance(each, Scalar)]
-    types = [np.dtype(sources[at].dtype) for at in varying]
-    if {each.itemsize for each in types} != {1} or (len(varying) == 2 and size < 8192):
-        return function
-    every = np.indices((256,) * len(varying), np.uint8).reshape(len(varying), 1, 1, -1)
-    given = {at: each.view(dtype) for at, each, dtype in zip(varying, every, types, strict=True)}
-    table = function(
-        *(
-            np.array([[[each.value]]]) if isinstance(each, Scalar) else given[at]
-            for at, each in enumerate(sources)
-        )
-    ).ravel()
-    if len(varying) == 2:
-        return lambda a, b: table.take(a.view(np.uint8) * np.uint16(256) + b.view(np.uint8))
-    (at,) = varying
-    if table.tobytes() == every.tobytes():
-        return lambda *inputs: inputs[at].copy().view(table.dtype)
-    return lambda *inputs: by_byte(inputs[at], table)
 
 
 def _squashed(values: Array, function: str, table: Array | None) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from inferd.plugins.ethosu import arithmetic
+from inferd.plugins.ethosu import arithmetic, tables
 from inferd.plugins.ethosu.arithmetic import Array, Function
 from inferd.plugins.ethosu.operations import Elementwise, Rounding, Scale
 from inferd.sdk import InvalidInput
@@ -67,7 +67,7 @@ def plan(op: Elementwise, table: Array | None) -> Function:
 
     if op.name in ("DIV", "SHR", "SHL", "LSR") or op.output.curved:
         return compute  # some operands are errors, or the curve may change
-    return arithmetic.tabulated(compute, sources, math.prod(op.shape))
+    return tables.tabulated(compute, sources, math.prod(op.shape))
 
 
 def _operand(scaling: tuple[Scale, Rounding] | None, bound: int) -> tuple[Function, int]:

@@ -15,6 +15,7 @@ from inferd.plugins.ethosu import (
     arithmetic,
     elementwise,
     sliding,
+    tables,
     u55,
     u55_weights,
     u85,
@@ -119,7 +120,7 @@ class Emulator:
         def step() -> Array:
             values = compute(*[read() for read in readers])
             if looks_up and table is not None:
-                values = arithmetic.look_up(values, table, op.ofm.dtype)
+                values = tables.look_up(values, table, op.ofm.dtype)
             if values.shape != shape:  # every operand was broadcast along some axis
                 values = np.broadcast_to(values, shape).copy()
             if moved:

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu import arithmetic
+from inferd.plugins.ethosu import arithmetic, tables
 from inferd.plugins.ethosu.arithmetic import Array, Function
 from inferd.plugins.ethosu.operations import (
     Convolution,
@@ -41,7 +41,7 @@ class Sums:
     """How to get an operation's wide results from its stored inputs."""
 
     compute: Function
-    bound: int  # on their magnitude, with or without the offset
+    bound: int  # on their magnitude
     offset: Array | int = 0  # which they still lack
 
 
@@ -63,17 +63,17 @@ def convolution(op: Convolution, weights: Weights) -> Sums:
         multiply = partial(_dense, weights.values.reshape(size, depth))
 
     def whole(ifm: Array) -> Array:
-        return multiply(windows(ifm)).astype(np.int64).reshape(height, width, depth)
+        return multiply(windows(ifm)).reshape(height, width, depth)
 
     def in_parts(ifm: Array) -> Array:
-        seen, total = windows(ifm), np.empty(op.shape, np.int64)
+        seen, total = windows(ifm), np.empty(op.shape, dtype)
         for y, x in product(range(0, height, rows), range(0, width, columns)):
             part = total[y : y + rows, x : x + columns]
             part[...] = multiply(seen[y : y + rows, x : x + columns]).reshape(part.shape)
         return total
 
     compute = whole if height * width <= places else in_parts
-    return Sums(compute, 2 * bound, -zero_point * weights.sums)
+    return Sums(compute, bound, -zero_point * weights.sums)
 
 
 def _dense(matrix: Array, seen: Array) -> Array:
@@ -95,7 +95,7 @@ def matrix_product(op: MatrixProduct) -> Sums:
         a = windows(ifm)[:, :, 0, 0] - op.ifm.zero_point
         b = ifm2.astype(np.float64) - op.ifm2.zero_point
         total: Array = np.matmul(a, b.transpose(0, 2, 1))
-        return total.astype(np.int64)
+        return total
 
     return Sums(compute, op.ifm.shape[2] * arithmetic.reach(op.ifm) * arithmetic.reach(op.ifm2))
 
@@ -146,20 +146,20 @@ def pointwise(op: Pooling, table: Array | None) -> Function | None:
     def compute(ifm: Array) -> Array:
         return narrow(arithmetic.centred(ifm, op.ifm))
 
-    return compute if op.output.curved else arithmetic.tabulated(compute, [op.ifm], 0)
+    return compute if op.output.curved else tables.tabulated(compute, [op.ifm], 0)
 
 
 def accumulated(op: Sliding, sums: Sums) -> Sums:
     """Begin with the operation's start, and refuse what its accumulators cannot hold."""
     width = int(op.accumulator[3:]) if op.accumulator.startswith("int") else 32
-    if op.start is None and sums.bound < 1 << width - 1:
+    if op.start is None and sums.bound + np.abs(sums.offset).max() < 1 << width - 1:
         return sums
     combine = {"MAX_POOL": np.maximum, "MIN_POOL": np.minimum}.get(op.name, np.add)
 
     def compute(*inputs: Array) -> Array:
         given = list(inputs)
         start = given.pop(1) if op.start else None
-        total: Array = sums.compute(*given) + sums.offset
+        total: Array = sums.compute(*given).astype(np.int64) + sums.offset
         if start is not None:
             total = combine(total, start)
         if total.min() < -1 << width - 1 or total.max() >= 1 << width - 1:

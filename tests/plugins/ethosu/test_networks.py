@@ -99,13 +99,14 @@ def test_a_model_that_came_compiled_shows_its_operations_and_outputs(on_npu, sma
 
 
 @pytest.mark.parametrize("scale", [2**-12, 2**-11, 0.00031])
+@pytest.mark.parametrize("accelerator", ["ethos-u65-256", "ethos-u85-256"])
 @pytest.mark.parametrize("name", ["TANH", "LOGISTIC", "EXP"])
-def test_curves_at_every_16_bit_value(load, name, scale):
+def test_curves_at_every_16_bit_value(on_npu, tmp_path, accelerator, name, scale):
     net = Network(0, "int16")
     x = net.input((1, 64, 64, 16), (scale / 8 if name == "EXP" else scale, 0))
     x.sample[...] = np.arange(-32768, 32768).reshape(x.shape)
     net.other(name, [x], x.shape, (2**-12 if name == "EXP" else 2**-15, 0))
-    net.check(load(net))
+    net.check(on_npu(net.save(tmp_path / "net.tflite"), accelerator, vela={"check": False}))
 
 
 def test_each_session_of_an_lstm_has_its_own_state(on_npu, tmp_path):

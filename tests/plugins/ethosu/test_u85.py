@@ -23,10 +23,10 @@ SIZES = [each for each in ACCELERATORS if "u85" in each]
 def check(on_npu, service, tmp_path):
     """Returns the disassembly, and the layers that a dump shows. The seed chooses the build."""
 
-    def check(net, seed):
+    def check(net, seed, **settings):
         path = net.save(tmp_path / "net.tflite")
         size, vela = SIZES[seed % 5], {"optimise": ("Performance", "Size")[seed // 5 % 2]}
-        vela["check"] = False  # this is a check of its own
+        vela |= settings | {"check": False}  # this is a check of its own
         shown = net.check(on_npu(path, size, vela=vela))
         with Client(service.dir) as client, Codegen(client) as codegen:
             graph = read_model(codegen.compile(path.read_bytes(), size, vela).model)
@@ -49,7 +49,7 @@ def test_random_networks(check, seed):
 
 
 SEEDS = {"chain": [3], "long_strides": [2, 7], "wide_values": range(5)}
-SEEDS |= {"sparse_weights": range(5), "fast_weights": [7]}
+SEEDS |= {"sparse_weights": range(5), "fast_weights": []}
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,14 @@ def test_what_only_the_u85_does(check, use, seed):
     use(net := Network(seed))
     listing, _ = check(net, seed)
     assert u85_operators.ALL[use] in listing
+
+
+@pytest.mark.parametrize("seed", [0, 21, 52, 28, 59])
+def test_fast_weights_of_each_width(check, seed):
+    u85_operators.fast_weights(net := Network(seed))
+    memory = {"system_config": "Ethos_U85_SYS_DRAM_High", "memory_mode": "Sram_Only"}
+    listing, _ = check(net, seed, optimise="Performance", **memory)
+    assert ", fast" in listing
 
 
 def test_a_dump_shows_the_layers_inside_a_chain(check):

@@ -41,6 +41,11 @@ def _convolve(net, x, values, stride=(1, 1), mode=SAME, name="CONV_2D", constant
     )
 
 
+def _two_of_four(net, shape):
+    groups = np.tile([0, 0, 1, 1], (np.prod(shape) // 4, 1))
+    return net.random.permuted(groups, axis=1).reshape(shape)
+
+
 def chain(net):
     x = networks.convolution(net, _input(net))
     for _ in range(3):
@@ -50,17 +55,16 @@ def chain(net):
 def sparse_weights(net):
     x = net.input((1, net.between(4, 12), net.between(4, 12), net.pick(16, 48, 128, 200)))
     shape = net.pick(16, 40, 100), *net.pick((1, 1), (3, 3), (2, 5)), x.shape[3]
-    kept = net.random.permuted(np.tile([0, 0, 1, 1], (np.prod(shape) // 4, 1)), axis=1)
-    values = net.random.integers(-127, 128, shape) * kept.reshape(shape)
+    values = net.random.integers(-127, 128, shape) * _two_of_four(net, shape)
     _convolve(net, x, values, net.pick((1, 1), (2, 1)))
 
 
 def fast_weights(net):
     """Vela chooses them where decoding would take longer than computing."""
-    x = net.input((1, net.pick(1, 2), net.pick(1, 2, 4), net.pick(100, 256)))
+    x = net.input((1, 2, net.pick(1, 2, 4), net.pick(12, 128, 256)))
     palette = net.random.choice(np.arange(-127, 128), net.pick(3, 15, 255), replace=False)
-    shape = net.pick(40, 128), *net.pick((1, 1), (1, 1), (3, 3)), x.shape[3]
-    _convolve(net, x, net.random.choice(palette, shape))
+    shape = net.pick(64, 120), *net.pick((1, 1), (1, 1), (3, 3), (1, 5)), x.shape[3]
+    _convolve(net, x, net.random.choice(palette, shape) * net.pick(1, 1, _two_of_four(net, shape)))
 
 
 def wide_values(net):
