@@ -1,34 +1,53 @@
-"""A model on the Ethos-U emulator, through the service, against LiteRT in the caller's process."""
+"""Models on the Ethos-U emulator, through the service, against LiteRT in the caller's process."""
 
 import importlib.util
+import statistics
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from inferd.sdk import Client, LoadFailed, Service
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
 
+ACCELERATORS = ("ethos-u65-256", "ethos-u85-256")
+
 
 def measure(settings: Settings) -> Iterator[Figure]:
-    model = settings.model
-    if model is None:
-        skip("the emulator figure", "give --model or --data")
+    if settings.model is None:
+        skip("the emulator figures", "give --model or --data")
         return
     if importlib.util.find_spec("ai_edge_litert") is None:
-        skip("the emulator figure", "run: pip install 'inferd[tflite]'")
+        skip("the emulator figures", "run: pip install 'inferd[tflite]'")
         return
+    models = {settings.model}
+    if settings.data and not settings.quick:
+        found = [*settings.data.glob("models/*.tflite"), *settings.data.glob("public/*/*.tflite")]
+        models.update(path for path in found if not path.stem.endswith("_vela"))
+    for accelerator in ACCELERATORS:
+        figures = [each for path in sorted(models) for each in _model(path, accelerator, settings)]
+        yield from figures
+        if len(figures) > 1:
+            ratio = statistics.median(each.ratio or 0 for each in figures)
+            name = f"emulated {accelerator} against LiteRT, median of {len(figures)} models"
+            yield Figure(name, ratio, "x", at_most=25)
+
+
+def _model(model: Path, accelerator: str, settings: Settings) -> Iterator[Figure]:
     from ai_edge_litert.interpreter import Interpreter
 
+    name = f"{model.stem} on an emulated {accelerator}"
     engine = {
         "model": model.absolute(),
         "device": "ethos-u-emulator",
-        "accelerator": "ethos-u65-256",
+        "accelerator": accelerator,
+        "vela": {"check": False},
     }
     with Service(config={"engines": {"npu": engine}}) as service, Client(service.dir) as client:
         try:
             session = client.prepare("npu", channel="lane")
         except LoadFailed as error:
-            skip("the emulator figure", str(error))
+            skip(name, str(error))
             return
         cpu = Interpreter(model_path=str(model), num_threads=1)
         cpu.allocate_tensors()
@@ -37,6 +56,5 @@ def measure(settings: Settings) -> Iterator[Figure]:
             arrays.append(random.integers(0, 100, detail["shape"]).astype(detail["dtype"]))
             cpu.set_tensor(detail["index"], arrays[-1])
         calls = {"cpu": cpu.invoke, "npu": lambda: session.infer(*arrays)}
-        times = take_turns(calls, settings.count(10), 10)
-    against = ("LiteRT in process", times["cpu"])
-    yield times["npu"].figure(f"{model.stem} on the Ethos-U emulator", against, at_most=200)
+        times = take_turns(calls, settings.count(4), 5)
+    yield times["npu"].figure(name, ("LiteRT in process", times["cpu"]))
