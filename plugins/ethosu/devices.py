@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu import delegate, driver
+from inferd.plugins.ethosu import delegate, driver, estimates
 from inferd.plugins.ethosu.adapting import adapted, has_inner_parts
 from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, OPERATOR, Program, programs
 from inferd.plugins.ethosu.emulator import Emulator
@@ -18,7 +18,16 @@ from inferd.plugins.ethosu.regions import Refused, needs
 from inferd.plugins.ethosu.tracing import Origin
 from inferd.plugins.tflite.reader import contents, parse
 from inferd.sdk import Client, InvalidInput
-from inferd.sdk.kinds import Device, Graph, LoadFailed, Node, Target, Tensor, register_device
+from inferd.sdk.kinds import (
+    Device,
+    Graph,
+    LoadFailed,
+    Node,
+    Profile,
+    Target,
+    Tensor,
+    register_device,
+)
 from inferd.sdk.npu import UNCHECKED, Codegen, Compilation, VelaSettings, check_accelerator
 
 log = logging.getLogger("inferd")
@@ -52,6 +61,7 @@ class Npu(Device):
         self.origin: Origin | None = None  # of a model that was compiled here
         #: Results that one part has handed out, and that a later one has yet to finish.
         self.unfinished: WeakValueDictionary[Tensor, NDArray[Any]] = WeakValueDictionary()
+        self._built: tuple[Graph, Compilation] | None = None
         self._vela: dict[str, Any] = {}
         self._jobs: dict[Node, Job] = {}
 
@@ -82,8 +92,11 @@ class Npu(Device):
             compilation = self._compile(codegen, graph, self.accelerator)
         if compilation.report.check.startswith(UNCHECKED) and self._vela.get("check", True):
             log.warning("%s is %s", target.source, compilation.report.check)
-        self.origin = Origin(graph, compilation)
+        self.origin, self._built = Origin(graph, compilation), (graph, compilation)
         return self._adapt(parse(compilation.model), target, compilation.model)
+
+    def estimate(self, whole: Graph, part: Graph) -> Profile | None:
+        return estimates.profile(self._built, whole, part)
 
     def job(self, node: Node, graph: Graph) -> Job:
         """The sessions of a stateful model each load the node, and share its job."""
