@@ -74,7 +74,7 @@ def _pieces(graph: Graph) -> Iterator[tuple[Graph, str]]:
 
 
 def _merges(node: Node, readers: Mapping[Tensor | None, list[str]]) -> bool:
-    if len(node.outputs) != 1 or len(following := readers.get(node.outputs[0], ())) != 1:
+    if len(node.outputs) != 1 or len(following := readers.get(node.outputs[0], [])) != 1:
         return False
     return following[0] in _CLAMPS or (node.operator, following[0]) in _PAIRS
 

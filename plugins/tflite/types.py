@@ -20,6 +20,10 @@ def check(graph: Graph) -> None:
     for tensor in (*graph.inputs, *graph.outputs):
         if (dtype := tensor.spec.dtype) not in PLAIN and dtype not in PACKED:
             raise LoadFailed(f"tensor {tensor.spec.name!r} has the type {dtype}, which numpy lacks")
+    for node in graph.nodes:
+        state = node.inputs[-1] if node.operator == "SVDF" and node.inputs else None
+        if state and state.spec.dtype == "int8":  # LiteRT would write 16 bits for each element
+            raise LoadFailed(f"SVDF {node.name!r} has a state of int8, and LiteRT needs int16")
 
 
 def spec(detail: dict[str, Any], tensor: Tensor) -> TensorSpec:

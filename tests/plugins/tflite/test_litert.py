@@ -151,3 +151,11 @@ def test_tensors_that_share_a_name_get_different_ones(tmp_path):
     graph.operator("ABS", [x], [size])
     model = opened(graph.save(tmp_path / "m.tflite", [x], [negative, size]))
     assert [spec.name for spec in model.outputs] == ["#0", "#1"]
+
+
+def test_an_svdf_that_would_corrupt_litert_is_refused(tmp_path):
+    graph = Graph()
+    x, state, y = (graph.tensor(name, [1, 4], "int8", scale=1) for name in ("x", "state", "y"))
+    graph.operator("SVDF", [x, x, x, -1, state], [y], "SVDF", rank=1)
+    with pytest.raises(LoadFailed, match="SVDF 'y' has a state of int8"):
+        opened(graph.save(tmp_path / "svdf.tflite", [x], [y]))
