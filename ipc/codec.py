@@ -54,7 +54,7 @@ _form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=
 
 
 def encode(*values: object) -> bytes:
-    """The values as plain bytes, with nothing left in shared memory."""
+    """The values as plain bytes, with nothing left in shared memory. `decode` reads them."""
     spans = encode_spans(values, Block.private, lambda block: False)
     return bytes(spans[0][0].memory)
 

@@ -20,7 +20,13 @@ _unfreed: dict[weakref.ref["DataInfo"], int] = {}
 
 
 class DataInfo:
-    """A buffer. Whoever allocates or receives one frees it, with `free` or a `with` block."""
+    """A buffer. Whoever allocates or receives one frees it, with `free` or a `with` block.
+
+    `bytes(buffer)` makes a copy of its contents.
+
+    Attributes:
+        length (int): Its size in bytes.
+    """
 
     __slots__ = ("__weakref__", "_spans", "length")
 
@@ -57,7 +63,7 @@ class DataInfo:
             ) from None
 
     def view(self, offset: int, length: int) -> "DataInfo":
-        """A part of this buffer, such as one slot of a ring. It needs no freeing of its own."""
+        """A part of this buffer, such as one slot of a ring. It has its own loans, and no free."""
         self.spans()
         offset, length = operator.index(offset), operator.index(length)
         if offset < 0 or length < 0 or offset + length > self.length:

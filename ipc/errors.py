@@ -46,7 +46,9 @@ class RetCode(IntEnum):
 class InferdError(Exception):
     """The base of every error that inferd raises.
 
-    `code` is the return code. `origin` names the exception's class in the process that raised it.
+    Attributes:
+        code: The return code: a `RetCode`, or a plugin's own number.
+        origin (str): The name of the exception's class in the process that raised it.
     """
 
     code: int = RetCode.FAILURE
@@ -65,37 +67,40 @@ class InferdError(Exception):
 
 
 class InvalidInput(InferdError, ValueError):
-    """An argument, tensor or encoded value is not what the callee takes."""
+    """A shape, type or argument is wrong. Nothing is cast for you, and the request did not run."""
 
     code = RetCode.INVALID_PARAM
 
 
 class ConfigError(InferdError):
-    """The service cannot run with this configuration or in this folder."""
+    """`Service` or `reload` got a bad configuration, or the service cannot run in this folder."""
 
     code = RetCode.INVALID_PARAM
 
 
 class OwnershipError(InferdError):
-    """A buffer was freed twice, or used by someone who no longer holds it."""
+    """A buffer was freed twice, or used by someone who no longer holds it. No request ran."""
 
     code = RetCode.OWNERSHIP_ERROR
 
 
 class LimitExceeded(InferdError):
-    """A quota or another limit is reached. The message names it."""
+    """A quota or another limit is reached. The message names it.
+
+    The request may have run, if it was its result that found no room.
+    """
 
     code = RetCode.OUT_OF_MEMORY
 
 
 class QueueFull(InferdError):
-    """The session has as many calls in flight as its engine allows."""
+    """The session has `max_in_flight` unanswered calls. This request did not run."""
 
     code = RetCode.QUEUE_FULL
 
 
 class DeadlineExceeded(InferdError, TimeoutError):
-    """No answer came in time. The request may still be running."""
+    """No answer came in time. The request may have run, or may still be running."""
 
     code = RetCode.SYNC_MSG_TIMEOUT
 
@@ -113,7 +118,7 @@ class Superseded(InferdError):
 
 
 class PluginError(InferdError):
-    """The plugin raised. Its worker lives on."""
+    """The request ran, and the plugin raised this message and code. Its worker lives on."""
 
     code = RetCode.ALGORITHM_PROCESS_ERROR
 
@@ -137,31 +142,40 @@ class WorkerDied(InferdError):
 
 
 class ServiceDead(InferdError):
-    """The server ended, or is not there."""
+    """The server ended, or was not there until the deadline. The request may have run."""
 
     code = RetCode.SA_SERVICE_EXCEPTION
 
 
 class StateLost(InferdError):
-    """The session's state is gone, or its tensors differ. This call did not run; the next will."""
+    """A stateful session's worker was replaced, or the new worker has other inputs or outputs.
+
+    This request did not run. The next one will, and starts afresh.
+    """
 
     code = RetCode.STATE_LOST
 
 
 class AccessDenied(InferdError):
-    """The caller's user may not do this."""
+    """The caller's user may not do this. The request did not run."""
 
     code = RetCode.ACCESS_DENIED
 
 
 class ProtocolError(InferdError):
-    """The other side sent something that the protocol does not allow."""
+    """The two sides speak different versions, or one broke the protocol.
+
+    The request may have run.
+    """
 
     code = RetCode.PROTOCOL_ERROR
 
 
 class Closed(InferdError):
-    """The client or session was closed, or belongs to the process that this one forked from."""
+    """The client or session was closed, or belongs to the process that this one forked from.
+
+    The request may have run, if the closing came during the call.
+    """
 
     code = RetCode.SERVER_NOT_INIT
 

@@ -28,13 +28,21 @@ from inferd.sdk.session import Session, seconds
 
 
 class Client(Allocator):
-    """Safe across threads. It connects in the background, and again whenever the server is back.
+    """A process's connection to the service. It is safe across threads.
 
-    `dir` is the service's socket folder. `timeout` is the deadline, in seconds, of calls that give
-    none. `quota` bounds the shared memory that this client allocates; the default is 1 GiB or a
-    quarter of the machine's memory, whichever is less. With `trace`, `buffers()` says where each
-    buffer came from. `on_service_dead` runs on the thread named `inferd-callbacks`. `dump` is a
-    configuration for dumping this client's requests: see `inferd.sdk.dump`.
+    It connects in the background, and again whenever the server is back. It belongs to the process
+    that made it: after a fork, it raises `Closed` in the child, which makes a new one.
+
+    Args:
+        dir: The service's socket folder. The default is `$INFERD_DIR`, or the installed service's.
+            The service may start later: calls wait for it until their deadline.
+        on_service_dead: Called with a `ServiceDeadEvent` when a worker or the server dies, on the
+            thread named `inferd-callbacks`.
+        timeout: The deadline, in seconds, of calls that give none. `math.inf` waits for good.
+        quota: The most shared memory that this client allocates, in bytes. The default is 1 GiB or
+            a quarter of the machine's memory, whichever is less.
+        trace: Whether to note where each buffer was allocated, for `buffers`.
+        dump: A configuration for dumping this client's requests: see `inferd.sdk.dump`.
     """
 
     def __init__(
@@ -77,12 +85,25 @@ class Client(Allocator):
         poll: bool = True,
         on_service_dead: OnServiceDead | None = None,
     ) -> Session:
-        """Open a session, and wait until the engine has loaded and prepared it with `data`.
+        """Open a session. This starts the engine if need be, and waits until it can answer.
 
-        `engine` is its name, or the `algorithm_type` and version that its plugin declares.
-        A worker serves the highest `priority` first, from -100 to 100. With `latest_only`, a new
-        request supersedes one that has not started. Without `poll`, both sides sleep at once
-        when they wait, which is slower and saves a little power.
+        Args:
+            engine: Its name, or the `algorithm_type` and version that its plugin declares.
+            data: It goes to the plugin's `prepare` hook, whose result is `session.prepared`.
+            channel: What carries the calls: ZeroMQ, or the lane, which is a plain Unix socket. The
+                lane has less latency, and loads no libzmq.
+            timeout: In seconds. The default is the client's. Raise it for a model that loads or
+                compiles slowly.
+            priority: From -100 to 100. A worker runs the highest first, and clients of one priority
+                take turns. Lower priorities get one request after every 0.25 s or four requests,
+                whichever is longer. Opening and closing go before all. A running request is never
+                interrupted.
+            latest_only: For cameras: a new request takes the place of the session's queued one,
+                which ends with `Superseded`. However slow the model, the session holds one frame
+                behind the one that runs.
+            poll: Whether both sides poll for up to 0.5 ms before they sleep, while calls come back
+                to back. False is slower and saves a little power.
+            on_service_dead: A callback for this session alone.
         """
         self._connection.check_open()
         timeout = self.timeout if timeout is None else seconds(timeout)
@@ -140,7 +161,14 @@ class Client(Allocator):
         force: bool = False,
         engines: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """What `inferd reload` does. Returns the names of the engines, by what became of them."""
+        """What `inferd reload` does. Returns the names of the engines, by what became of them.
+
+        Args:
+            check_only: Try the changes, and keep the service as it is.
+            timeout: How long to wait for the outcome, in seconds.
+            force: Allow other inputs or outputs although sessions are open.
+            engines: Restart only these, whether or not their files have changed.
+        """
         names = (engines,) if isinstance(engines, str) else tuple(engines)
         question = Reload(next(self._connection.ids), check_only, force, names)
         return self._connection.query(question, timeout)

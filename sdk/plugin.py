@@ -49,6 +49,8 @@ API_VERSION = "1.0"
 
 @dataclass(frozen=True)
 class Declaration:
+    """What `plugin_interface_impl` was given."""
+
     name: str
     version: int
     api: str
@@ -79,26 +81,36 @@ class Finder(Protocol):
 
 
 class Layer(Struct, frozen=True):
-    """One step of a run. Its arrays are only lent."""
+    """One step of a run. Its arrays are only lent.
+
+    Attributes:
+        kernels: What computed these values, such as "litert-reference".
+        part_of: The model's own layer, if this is only a step inside it.
+    """
 
     name: str
     operator: str
-    kernels: str  # what computed these values, such as "litert-reference"
+    kernels: str
     inputs: Sequence[tuple[TensorSpec, NDArray[Any]]]
     outputs: Sequence[tuple[TensorSpec, NDArray[Any]]]
-    part_of: str = ""  # the model's own layer, if this is only a step inside it
+    part_of: str = ""
 
 
 class Placement(Struct, frozen=True):
-    """Where one operator of a model runs, and why."""
+    """Where one operator of a model runs, and why.
+
+    Attributes:
+        scores: Those of every backend that could run it.
+        overrides: The `heuristic::` key behind a score, by backend.
+    """
 
     name: str
     operator: str
     layout: str
     part: int
     backend: str
-    scores: dict[str, int]  # of every backend that could run it
-    overrides: dict[str, str]  # the `heuristic::` key behind a score, by backend
+    scores: dict[str, int]
+    overrides: dict[str, str]
 
 
 class Plan(Struct, frozen=True):
@@ -140,29 +152,46 @@ class ModelOpener(Protocol):
         """Open the engine's `model`, the one with this name in its `models`, or the one at a Path.
 
         `settings` take the place of the engine's, as in `feedback={"stateN": "state"}`. The
-        engine's own `feedback`, `signature` and `state` are for its `model` alone.
+        engine's own `feedback`, `signature` and `state` are for its `model` alone. In a dump, the
+        layers of any other model start with its name.
         """
 
 
 @dataclass(frozen=True)
 class Context:
-    """What `load` is told about its engine."""
+    """What `load` is told about its engine.
+
+    Attributes:
+        engine: The engine's name.
+        options: An instance of the plugin's `Options`, or a dict if it declares none.
+        model: The path to read the model from. It has the accepted bytes, which never change.
+        model_source: The configured file, for its name and its neighbours.
+        device: The engine's setting `device`.
+        threads: The engine's setting `threads`.
+        folder: Where relative paths in the configuration start.
+        cache_dir: A folder that the plugin may write to, if the service has one.
+        service_dir: The folder to give a `Client`, to call another engine.
+        open_model: Opens a model on the engine's device.
+        find: Gives a plugin of another kind.
+        max_batch: The most requests that `batch_process` gets at once.
+        models: The configured path of each of the engine's `models`, by name.
+        accept: Call it in `load` for any other file, such as labels. It returns the path of a
+            sealed copy, which only a reload changes, and raises `OSError` as `open` does.
+    """
 
     engine: str
-    options: Any  # an instance of the plugin's `Options`, or a dict if it declares none
-    model: Path | None  # to read the model from: the accepted bytes, which never change
-    model_source: Path | None  # the configured file, for its name and its neighbours
+    options: Any
+    model: Path | None
+    model_source: Path | None
     device: str
     threads: int
-    folder: Path  # where relative paths in the configuration start
+    folder: Path
     cache_dir: Path | None
-    service_dir: Path  # for a plugin that is itself a client of another engine
+    service_dir: Path
     open_model: ModelOpener
-    find: Finder  # gives a plugin of another kind
-    max_batch: int = 1  # the most requests that `batch_process` gets at once
-    models: Mapping[str, Path] = field(default_factory=dict)  # the configured files, by name
-
-    #: Gives the path to read a file from: that of its accepted bytes, which only a reload changes.
+    find: Finder
+    max_batch: int = 1
+    models: Mapping[str, Path] = field(default_factory=dict)
     accept: Callable[[str | Path], Path] = Path
 
 
@@ -183,18 +212,25 @@ class Response(Struct, eq=False):
 
 
 class Request(Struct, Allocator, eq=False):
-    """`msg` is borrowed until the answer. `alloc`, `empty` and `encode` make room for that."""
+    """One call from a client. `alloc`, `empty` and `encode` make room for its answer.
+
+    Attributes:
+        operation: The number that the client gave to `process` or `submit`.
+        msg: The client's buffer, which is read-only and borrowed until the answer. `decode` gives
+            the values that `infer` sent.
+        session: The session that it belongs to.
+        dumping: Whether the client has asked for this request's layers.
+    """
 
     id: int
     operation: int
     msg: DataInfo
     session: PluginSession
     _pool: Pool
-
-    #: Whether the client has asked for this request's layers.
     dumping: bool = False
 
     def encode(self, *values: object) -> DataInfo:
+        """A buffer with these values, for a `Response`. An array from `empty` is not copied."""
         raw = encode_inline(values)
         return Inline(raw) if raw else Allocator.encode(self, *values)
 
@@ -215,9 +251,10 @@ Callback = Callable[[Response | BaseException], None]
 
 
 class Plugin(Component):
-    """Define `sync_process` or `async_process`. Every other hook is optional.
+    """An algorithm. Define `sync_process` or `async_process`. Every other hook is optional.
 
-    An exception in a hook fails that one call with `PluginError`.
+    No hook is an `async def`. An exception in a hook fails that one call: `InvalidInput` and
+    `LimitExceeded` reach the client as they are, and any other as `PluginError`.
     """
 
     kind = "algorithm"
@@ -236,7 +273,7 @@ class Plugin(Component):
     outputs: Sequence[TensorSpec] = ()
 
     def load(self, context: Context) -> None:
-        """Runs once, before any session."""
+        """Runs once in each worker, before any session."""
 
     def unload(self) -> None:
         """Runs last, when the worker exits in good order."""
@@ -249,11 +286,15 @@ class Plugin(Component):
         """End a session, also one whose client died. `is_full_unload` marks the worker's last."""
 
     def reset(self, session: PluginSession) -> None:
-        """Start the session's own state afresh. Its options stay. Its models are reset for it."""
+        """Start the session's own state afresh. Its options stay. Its models are reset for it.
+
+        By default, a plugin that is not `stateless` refuses.
+        """
         if not self.stateless:
             raise InvalidInput(f"plugin {self.declaration.name!r} cannot reset a session")
 
     def sync_process(self, request: Request) -> Response:
+        """Answer a request."""
         raise NotImplementedError
 
     def batch_process(self, requests: Sequence[Request]) -> Sequence[Response | Exception]:
@@ -269,9 +310,11 @@ class Plugin(Component):
         raise NotImplementedError
 
     def set_option(self, session: PluginSession, option: int | str, data: DataInfo) -> None:
+        """Set an option of one session, by number or name. By default it refuses."""
         raise InvalidInput(f"plugin {self.declaration.name!r} has no option {option!r}")
 
     def get_option(self, session: PluginSession, option: int | str, data: DataInfo) -> Data | None:
+        """Give an option of one session, by number or name. By default it refuses."""
         raise InvalidInput(f"plugin {self.declaration.name!r} has no option {option!r}")
 
 
@@ -281,7 +324,14 @@ P = TypeVar("P", bound=type[Plugin])
 def plugin_interface_impl(
     *, name: str, version: int, api: str, algorithm_type: int | None = None
 ) -> Callable[[P], P]:
-    """Declare a class as a plugin. `api` is the plugin API version that it was written for."""
+    """Declare a class as a plugin.
+
+    Args:
+        name: What an engine's `plugin` names. Write it as a literal.
+        version: The plugin's own. An engine gets the highest, unless it sets `version`.
+        api: The plugin API version that it was written for: `"1.0"`.
+        algorithm_type: The number by which the basic tier, `inferd.sdk.aie`, finds it.
+    """
 
     def declare(cls: P) -> P:
         if not issubclass(cls, Plugin):

@@ -20,10 +20,14 @@ _LONGEST_PARENT = 64  # in bytes. A socket's whole path can have 107.
 
 
 class Service:
-    """Starts a service in a temporary folder, and returns once preloaded engines can answer.
+    """A private service in a temporary folder, which is `dir`. Give that to `Client`.
 
-    `models` are model files or folders of them. `config` is a TOML file, or the same settings as
-    a dict. The service ends with `close`, or with this process however that ends.
+    Making one returns once preloaded engines can answer. The service ends with `close`, or with
+    this process however that ends.
+
+    Args:
+        models: Model files, or folders of them. Each becomes an engine, named after its stem.
+        config: A TOML file, or the same settings as a dict.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class Service:
 
     @property
     def pid(self) -> int:
-        """The supervisor's."""
+        """The supervisor's process id."""
         return self._process.pid
 
     def close(self) -> None:

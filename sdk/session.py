@@ -26,9 +26,11 @@ _PROCESS = Op.PROCESS
 
 
 class Session:
-    """Made by `Client.prepare`. Safe across threads, and works again after any death.
+    """One client's prepared use of one engine, which `Client.prepare` makes.
 
-    A `timeout` is in seconds: None takes the client's, and `math.inf` waits for good.
+    It is safe across threads, and works again after any death. Every `timeout` is in seconds: None
+    takes the client's, and `math.inf` waits for good. A request that is cancelled or past its
+    deadline never starts. One that has started runs to its end, and its result is freed for you.
     """
 
     def __init__(self, client: Any, driver: Driver) -> None:
@@ -42,6 +44,7 @@ class Session:
 
     @property
     def engine(self) -> str:
+        """The engine's name."""
         return self._rules.engine
 
     @property
@@ -52,10 +55,12 @@ class Session:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The tensors that the engine takes, in order."""
         return self.info.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The tensors that the engine gives, in order."""
         return self.info.outputs
 
     @property
@@ -70,14 +75,17 @@ class Session:
         return self._rules.prepared
 
     def process(self, data: Data, timeout: float | None = None, *, operation: int = 0) -> DataInfo:
-        """Send a buffer and wait for the result, which the caller must free."""
+        """Send a `DataInfo` or bytes, and wait for the result, which the caller must free.
+
+        `operation` is a number that the plugin interprets.
+        """
         result = self._call(_PROCESS, operation and _int(operation), spans_of(data), timeout)
         return self._memory.result(result, self._memory.origin())
 
     def submit(
         self, data: Data, timeout: float | None = None, *, operation: int = 0
     ) -> Future[DataInfo]:
-        """Send a buffer without waiting. Cancelling the future withdraws the request."""
+        """`process` without waiting. Cancelling the future withdraws the request."""
         future, origin = ResultFuture(self._driver.connection.callbacks), self._memory.origin()
         driver, spans = self._driver, spans_of(data)
 
@@ -160,6 +168,7 @@ class Session:
     def get_option(
         self, option: int | str, data: Data = b"", timeout: float | None = None
     ) -> DataInfo:
+        """Ask the plugin for an option, by number or name. The caller must free the result."""
         result = self._call(Op.GET_OPTION, _option(option), spans_of(data), timeout)
         return self._memory.result(result, self._memory.origin())
 

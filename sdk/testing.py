@@ -1,12 +1,15 @@
 """Fixtures for pytest, which finds them wherever inferd is installed.
 
+```python
 @pytest.fixture
 def inferd_config():
     return {"engines": {"kws": {"model": "kws.tflite"}}}
 
+
 def test_scores(inferd_client):
     with inferd_client.prepare("kws") as session:
         ...
+```
 """
 
 import gc

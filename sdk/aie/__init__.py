@@ -146,6 +146,7 @@ def aie_client_set_option(
 def aie_client_get_option(
     client_info: ClientInfo, option_type: int | str, input_info: Data | None, output_info: DataInfo
 ) -> None:
+    """Fill `output_info` with an option of this session."""
     with _output(output_info) as give:
         sdk = _sdk(client_info)
         give(sdk.session().get_option(option_type, _input(input_info), sdk.timeout))

@@ -14,7 +14,15 @@ _EMPTY = spans_of(b"")
 
 @dataclass
 class ConfigInfo:
-    """`dir` is the service's socket folder. Each call reads `timeout`, in seconds, as it starts."""
+    """What init is told about the service.
+
+    Attributes:
+        description: It is accepted and unused.
+        dir: The service's socket folder. None takes `$INFERD_DIR`, or the installed service. The
+            original has no such field.
+        timeout: The deadline of each call after init, in seconds. It may be changed between calls.
+            The original has no such field.
+    """
 
     description: str = ""
     dir: str | os.PathLike[str] | None = None
@@ -23,7 +31,7 @@ class ConfigInfo:
 
 @dataclass
 class ClientInfo:
-    """Init sets the two ids, and destroy resets them. The other fields are reserved."""
+    """Init sets the two ids, and destroy resets them. The other fields are accepted and unused."""
 
     client_version: int = 0
     client_id: int = INVALID_ID
@@ -35,7 +43,15 @@ class ClientInfo:
 
 @dataclass
 class AlgorithmInfo:
-    """`operate_id` reaches the plugin as `request.operation`; `request_id` reaches `on_result`."""
+    """Which algorithm to call, and how. Fields that are not listed are accepted and unused.
+
+    Attributes:
+        is_async: It must be the plugin's mode.
+        algorithm_type: What the plugin declares as `algorithm_type`.
+        algorithm_version: What the plugin declares as `version`.
+        operate_id: It reaches the plugin as `request.operation`.
+        request_id: It comes back in `on_result`, and need not be unique.
+    """
 
     client_version: int = 0
     is_async: bool = False
@@ -80,12 +96,16 @@ class DataInfo(datainfo.DataInfo):
 
 
 class IClientCb(ABC):
+    """The callback that prepare takes for an asynchronous algorithm."""
+
     @abstractmethod
     def on_result(self, result: DataInfo, result_code: int, request_id: int) -> None:
         """Ends an asynchronous request. `result` is freed when this returns."""
 
 
 class IServiceDeadCb(ABC):
+    """The callback that init takes."""
+
     @abstractmethod
     def on_service_dead(self) -> None:
         """The server has died, or the session's worker. The session works again afterwards."""

@@ -41,22 +41,40 @@ _NO_VALUES = len(encode())
 
 
 class Detection(NamedTuple):
+    """A word that was heard.
+
+    Attributes:
+        time: Seconds from the start of the stream to the end of the window with the word.
+    """
+
     label: str
     score: float
-    time: float  # seconds from the start of the stream to the end of the window with the word
+    time: float
 
 
 class KeywordSpotter:
     """One stream of audio, fed by one thread at a time.
 
-    `sample_rate` and `channels` describe what `feed` gets; the defaults are the engine's rate and
-    mono. `threshold` and `debounce` replace the engine's. Without `client`, it has one of its own
-    to the installed service. `wait` says whether `feed` returns only after its audio has been
-    heard. By default it does for a microphone's short chunks, which then wake no other thread.
-
     Callbacks run one at a time and in order, on the client's callback thread or in a call to this
-    object. After a failure, listening goes on with the next audio. The error goes to `on_error`,
-    or without one is raised by the next `feed` or `finish`, as is an error of a callback.
+    object, which they must not call themselves. An exception in one is raised by the next `feed` or
+    `finish`. After a failure, listening goes on with the next audio.
+
+    Args:
+        engine: The name of an engine with the plugin `keyword-spotting`.
+        on_detection: Called with each word.
+        client: By default it has one of its own, to the installed service.
+        sample_rate: That of what `feed` gets, from 4 to 384 kHz. The default is the engine's rate.
+            Other audio is resampled.
+        channels: Those of what `feed` gets. Several are mixed down.
+        threshold: In place of the engine's, for this stream.
+        debounce: In place of the engine's, for this stream.
+        channel: As for `Client.prepare`. The lane takes less CPU time for small chunks.
+        wait: Whether `feed` returns only after its audio has been heard. By default it waits for up
+            to 0.2 s of audio, which takes the least CPU time, and lets longer chunks run while you
+            read the next.
+        on_error: Gets the error when a chunk fails. Without it, the next `feed` or `finish` raises
+            the error.
+        on_service_dead: Called when the worker or the server dies.
     """
 
     def __init__(
@@ -112,6 +130,7 @@ class KeywordSpotter:
 
     @property
     def labels(self) -> list[str]:
+        """The engine's labels."""
         return list(decode(self._session.prepared)[2:])
 
     def feed(self, audio: Data) -> None:
@@ -126,7 +145,10 @@ class KeywordSpotter:
         self._raise_failure()
 
     def feed_file(self, path: str | os.PathLike[str]) -> None:
-        """Feed any file that libsndfile reads, at whatever rate and with however many channels."""
+        """Feed a file of up to 4 hours that libsndfile reads, such as WAV, FLAC, Ogg or MP3.
+
+        It may have any rate and any number of channels.
+        """
         self._check_usable()
         for pcm in read_audio(Path(path), self._rate):
             self._take(pcm)

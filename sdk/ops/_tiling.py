@@ -26,10 +26,25 @@ MAX_STRIDE = 2**16 - 1
 
 
 class Tiling(TypedDict, total=False):
-    """A stride is in blocks: one for all operands, or one for each in the order of arguments."""
+    """The keywords of a tiled call.
+
+    A stride is one number for all operands, or a list in the order of the arguments. In place of
+    `repeat` and `mask`, a call may give `count`: the total number of elements, which may need any
+    number of repeats.
+
+    Attributes:
+        repeat: How many repeats, up to 255.
+        mask: The lanes that take part in every repeat, by default all. A number m selects the first
+            m. A list of 64-bit words selects by bit, from the lowest bit of the first word. Other
+            lanes of dst keep their values.
+        block_stride: Blocks from the start of one block to the next, by default 1. 0 reads one
+            block again and again, and is refused for dst.
+        repeat_stride: Blocks from the start of one repeat to the next. By default there is no gap,
+            which is 8 for the widest operand.
+    """
 
     repeat: int
-    mask: int | Sequence[int]  # how many lanes, or which: 64-bit words, the lowest first
+    mask: int | Sequence[int]
     block_stride: int | Sequence[int]
     repeat_stride: int | Sequence[int]
 

@@ -167,35 +167,38 @@ def cast(
     round_mode: RoundMode = "rint",
     **tiling: Unpack[Tiling],
 ) -> None:
-    """dst = src in another type. An integer dst saturates, and takes NaN as 0."""
+    """dst = src in another type. An integer dst saturates, and takes NaN as 0.
+
+    `round_mode` is "rint", "floor", "ceil" or "trunc".
+    """
     apply(converter(round_mode), dst, {"src": src}, count, tiling, mixed=True)
 
 
 def reduce_sum(dst: Array, src: Array, count: Count = None, **tiling: Unpack[Tiling]) -> None:
-    """dst[0] = the sum of src."""
+    """`dst[0]` = the sum of src. dst may be wider."""
     reduce(np.add, dst, src, count, tiling, total=True)
 
 
 def reduce_min(dst: Array, src: Array, count: Count = None, **tiling: Unpack[Tiling]) -> None:
-    """dst[0] = the smallest element of src."""
+    """`dst[0]` = the smallest element of src. dst may be wider."""
     reduce(np.minimum, dst, src, count, tiling, total=True)
 
 
 def reduce_max(dst: Array, src: Array, count: Count = None, **tiling: Unpack[Tiling]) -> None:
-    """dst[0] = the largest element of src."""
+    """`dst[0]` = the largest element of src. dst may be wider."""
     reduce(np.maximum, dst, src, count, tiling, total=True)
 
 
 def whole_reduce_sum(dst: Array, src: Array, count: Count = None, **tiling: Unpack[Tiling]) -> None:
-    """dst[r] = the sum of repeat r of src."""
+    """`dst[r]` = the sum of repeat r of src."""
     reduce(np.add, dst, src, count, tiling, total=False)
 
 
 def whole_reduce_min(dst: Array, src: Array, count: Count = None, **tiling: Unpack[Tiling]) -> None:
-    """dst[r] = the smallest element of repeat r of src."""
+    """`dst[r]` = the smallest element of repeat r of src."""
     reduce(np.minimum, dst, src, count, tiling, total=False)
 
 
 def whole_reduce_max(dst: Array, src: Array, count: Count = None, **tiling: Unpack[Tiling]) -> None:
-    """dst[r] = the largest element of repeat r of src."""
+    """`dst[r]` = the largest element of repeat r of src."""
     reduce(np.maximum, dst, src, count, tiling, total=False)

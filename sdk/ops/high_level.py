@@ -56,7 +56,10 @@ def axpy(
     *,
     is_reuse_source: bool = False,
 ) -> None:
-    """dst += src * scalar. The scalar has the type of src, and dst may be wider."""
+    """dst += src * scalar. The scalar has the type of src.
+
+    dst may be float32 for a float16 src, and may not overlap it.
+    """
     out, values = _pair(dst, FLOATS, src, FLOATS, count)
     check_overlap("dst", out, "src", values, in_place=False)
     value = scalar_of(values.dtype, scalar)
@@ -138,7 +141,10 @@ def normalize(
     *,
     is_reuse_source: bool = False,
 ) -> None:
-    """dst = (src - mean) / std. Each is one number, or one for each index of the last axis."""
+    """dst = (src - mean) / std. Each is one number, or one for each index of the last axis.
+
+    src may hold integers.
+    """
     out, values = _pair(dst, FLOATS, src, NUMBERS, count)
     try:
         both = np.broadcast_arrays(
@@ -225,7 +231,8 @@ def topk(
 ) -> None:
     """The largest values along the last axis and their indices, as many as dst has room for.
 
-    The largest comes first, and among equals the lowest index. NaN ranks with minus infinity.
+    The largest comes first, and among equals the lowest index. NaN ranks with minus infinity. src
+    must fit in float32 or int32.
     """
     flat("src", src)
     flat("dst", dst, written=True)

@@ -78,6 +78,7 @@ class _ImageEngine:
         return black, white
 
     def close(self) -> None:
+        """Release the session, as the end of a `with` block does."""
         self._resources.close()
 
     def __enter__(self) -> Self:
@@ -96,9 +97,13 @@ class _ImageEngine:
 
 
 class ImageClassifier(_ImageEngine):
-    """Safe across threads, and works again after any death.
+    """Names what pictures show. It is safe across threads, and works again after any death.
 
-    Without `client`, it has one of its own to the installed service.
+    Args:
+        engine: The name of an engine with the plugin `image-classification`.
+        client: By default it has one of its own, to the installed service.
+        channel: As for `Client.prepare`.
+        on_service_dead: Called when the worker or the server dies.
     """
 
     _PLUGIN = PLUGIN
@@ -112,9 +117,13 @@ class ImageClassifier(_ImageEngine):
 
 
 class ObjectDetector(_ImageEngine):
-    """Safe across threads, and works again after any death.
+    """Finds the things in pictures. It is safe across threads, and works again after any death.
 
-    Without `client`, it has one of its own to the installed service.
+    Args:
+        engine: The name of an engine with the plugin `object-detection`.
+        client: By default it has one of its own, to the installed service.
+        channel: As for `Client.prepare`.
+        on_service_dead: Called when the worker or the server dies.
     """
 
     _PLUGIN = DETECTION_PLUGIN
@@ -140,7 +149,15 @@ class ObjectDetector(_ImageEngine):
 
 
 def to_frame(image: Picture) -> Frame:
-    """The pixels that a viewer shows, as grey or RGB. A frame stays as it is."""
+    """The pixels that a viewer shows, as grey or RGB. A frame stays as it is.
+
+    Args:
+        image: A path, a Pillow image, an array or a `Frame`. A file is any picture that Pillow
+            decodes itself, such as JPEG, PNG, BMP, GIF, TIFF, WebP or PPM, with up to 16 bits to a
+            sample. An array is uint8, or uint16 with white at 65535, of shape (height, width), or
+            with a third axis of grey or RGB and perhaps alpha. Floats are refused, since their
+            range could be anything. For OpenCV's arrays, make a `Frame` of the format "bgr".
+    """
     if isinstance(image, Frame):
         return image
     if isinstance(image, str | os.PathLike):

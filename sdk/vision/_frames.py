@@ -22,20 +22,38 @@ Positive = Annotated[int, Meta(ge=1, le=2**31)]
 
 @dataclass(frozen=True)
 class Frame:
-    """Raw pixels of 8 bits, as a camera gives them. The keywords after `roi` are for YCbCr."""
+    """Raw pixels of 8 bits, as a camera gives them.
+
+    Attributes:
+        data: A `DataInfo`, a view of one, or any buffer of bytes. For a DMA-BUF or a memfd, use
+            `client.attach(fd)`.
+        format: "rgb", "bgr", "grey", or one of the YCbCr formats "nv12", "nv21", "i420", "yuyv" and
+            "uyvy".
+        width: In pixels.
+        height: In pixels.
+        stride: Bytes from one row to the next. By default rows have no padding.
+        roi: The region of interest, as (left, top, right, bottom) in pixels, which may be
+            fractional. The model sees nothing else.
+        uv_offset: For NV12, NV21 and I420, where the colours start. The default is `stride *
+            height`.
+        uv_stride: The stride of those colours. The default is `stride`, and half of it for I420.
+        v_offset: For I420, where the last plane starts. By default it follows the rows of U.
+        matrix: For YCbCr, "bt601" or "bt709".
+        full_range: For YCbCr, whether black and white are 0 and 255, and not 16 and 235.
+    """
 
     data: Data
     format: Format
     width: int
     height: int
-    stride: int | None = None  # bytes from one row to the next; by default there is no padding
+    stride: int | None = None
     _: KW_ONLY
-    roi: Box | None = None  # the part to look at: left, top, right and bottom, in pixels
-    uv_offset: int | None = None  # where the colours start; by default stride * height
-    uv_stride: int | None = None  # by default `stride`, and half of it for I420
-    v_offset: int | None = None  # where I420's last plane starts; by default right after U
+    roi: Box | None = None
+    uv_offset: int | None = None
+    uv_stride: int | None = None
+    v_offset: int | None = None
     matrix: Matrix = "bt601"
-    full_range: bool = False  # black and white are 0 and 255, and not 16 and 235
+    full_range: bool = False
 
     def crop(self, box: Sequence[float]) -> "Frame":
         """The same pixels, with as much of `box` as lies in the frame as the region of interest."""

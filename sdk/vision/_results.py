@@ -6,13 +6,25 @@ from inferd.sdk.vision._frames import Box
 
 
 class Prediction(NamedTuple):
-    label: str
-    score: float
-    class_id: int  # the place of the score in the model's output
+    """One label for a whole picture.
 
+    Attributes:
+        class_id: The place of the score in the model's output.
+    """
 
-class Detection(NamedTuple):
     label: str
     score: float
     class_id: int
-    box: Box  # left, top, right and bottom, in the pixels of the image that was given
+
+
+class Detection(NamedTuple):
+    """One thing in a picture.
+
+    Attributes:
+        box: Left, top, right and bottom, in the pixels of the image that was given.
+    """
+
+    label: str
+    score: float
+    class_id: int
+    box: Box

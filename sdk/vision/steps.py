@@ -1,4 +1,9 @@
-"""Image steps for plugin authors. The built-in image plugins are made of these."""
+"""Image steps for plugin authors. The built-in image plugins are made of these.
+
+Make the steps in `load`, and use each from one thread at a time. Pass `request` on, so that the
+model's layers appear in dumps. The classes of options are msgspec structs, so they can be fields of
+your plugin's own `Options`.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -47,11 +52,15 @@ _FIELDS = [field.name for field in dataclasses.fields(Frame) if field.name != "d
 
 
 class ClassifierOptions(InputOptions, kw_only=True):
+    """The options of the plugin `image-classification`."""
+
     labels: Labels = None
     softmax: bool = False
 
 
 class DetectorOptions(InputOptions, kw_only=True):
+    """The options of the plugin `object-detection`."""
+
     labels: Labels = None
     head: Family | None = None
     threshold: Share | None = None
@@ -213,7 +222,7 @@ def read_frame(request: Request) -> Frame:
 
 
 def read_question(request: Request, question: type[Q]) -> tuple[Frame, Q]:
-    """The same, and the keywords of `frame.values(...)` as an instance of `question`."""
+    """The frame, and the keywords of `frame.values(...)` as your msgspec struct `question`."""
     match decode(request.msg):
         case (DataInfo() | bytes() | np.ndarray() as data, dict() as rest):
             form = {name: rest.pop(name) for name in _FIELDS if name in rest}
