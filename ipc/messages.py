@@ -90,6 +90,7 @@ class Op(IntEnum):
     GET_OPTION = 3
     RELEASE = 4
     RESET = 5
+    PROFILE = 6
 
 
 class Ref(Message):

@@ -12,6 +12,7 @@ from inferd.runtime.log import printable
 COMMANDS = (
     "serve",
     "run",
+    "profile",
     "status",
     "reload",
     "plugins",

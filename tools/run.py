@@ -2,9 +2,9 @@
 
 import json
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import numpy as np
@@ -15,6 +15,46 @@ from inferd.tools import media, options
 from inferd.tools.inputs import read_request
 from inferd.tools.output import whole
 from inferd.tools.target import connect, is_model
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def model_options(function: F) -> F:
+    """The last three arguments of `model_settings`."""
+    device = click.option("--device", help="Where a model file runs [default: cpu].")
+    accelerator = click.option(
+        "--accelerator", help="The Ethos-U configuration, such as ethos-u65-256."
+    )
+    assignments = click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="OPTION=VALUE",
+        help="An option of the plugin that runs a model file, such as labels=labels.txt.",
+    )
+    return device(accelerator(assignments(function)))
+
+
+def model_settings(
+    target: str,
+    config: str | None,
+    inputs: tuple[str, ...],
+    device: str | None,
+    accelerator: str | None,
+    assignments: tuple[str, ...],
+) -> dict[str, Any]:
+    """Those of the engine that a model file becomes."""
+    given = {"device": device, "accelerator": accelerator, "options": _options(assignments)}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if is_model(target) and not config:
+        if plugin := media.plugin_of(Path(target), inputs, settings.get("options", {})):
+            settings["plugin"] = plugin
+    elif settings:
+        raise click.UsageError(
+            "--device, --accelerator and --set are for a model file without --config; "
+            "an engine has its settings in its configuration"
+        )
+    return settings
 
 
 @click.command()
@@ -36,15 +76,7 @@ from inferd.tools.target import connect, is_model
     type=click.Path(path_type=Path),
     help="Save the image with a detector's boxes to this file, such as boxes.jpg.",
 )
-@click.option("--device", help="Where a model file runs [default: cpu].")
-@click.option("--accelerator", help="The Ethos-U configuration, such as ethos-u65-256.")
-@click.option(
-    "--set",
-    "assignments",
-    multiple=True,
-    metavar="OPTION=VALUE",
-    help="An option of the plugin that runs a model file, such as labels=labels.txt.",
-)
+@model_options
 @click.option(
     "--timeout",
     type=click.FloatRange(0),
@@ -78,16 +110,7 @@ def command(
     goes through keyword spotting and images through classification or detection, one file after
     another.
     """
-    given = {"device": device, "accelerator": accelerator, "options": _options(assignments)}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
-    if is_model(target) and not config:
-        if plugin := media.plugin_of(Path(target), inputs, settings.get("options", {})):
-            settings["plugin"] = plugin
-    elif settings:
-        raise click.UsageError(
-            "--device, --accelerator and --set are for a model file without --config; "
-            "an engine has its settings in its configuration"
-        )
+    settings = model_settings(target, config, inputs, device, accelerator, assignments)
     if draw and (len(inputs) != 1 or draw.resolve() == Path(inputs[0]).resolve()):
         raise click.UsageError("--draw takes one image, and saves to another file")
     with connect(target, config, folder, settings) as (client, engine):

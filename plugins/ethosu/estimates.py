@@ -18,10 +18,13 @@ def profile(built: tuple[Graph, Compilation] | None, whole: Graph, part: Graph) 
     source, compilation = built
     tables, report = compilation.debug, compilation.report
     streams = [row["id"] for row in tables["cmdstream"].rows()]  # in the operators' order
-    if len(streams) != len(on_npu):
-        return Profile("Vela's estimates do not tell how often a loop or a branch runs.")
-    own = {streams[at] for at in wanted}
+    own = {stream for at, stream in enumerate(streams) if at in wanted}
     steps = {row["scheduled_id"] for row in tables["queue"].rows() if row["cmdstream_id"] in own}
+    if len(streams) != len(on_npu) or steps - {row["id"] for row in tables["perf"].rows()}:
+        return Profile(  # its table has the layers of the last subgraph only
+            "Vela has no estimates by layer for a model with several subgraphs. "
+            f"For all of it, it estimates {report.seconds * 1e3:.3g} ms on an {report.accelerator}."
+        )
     sources = {row["id"]: int(row["ext_key"]) for row in tables["source"].rows()}
     cycles: Counter[tuple[str, str]] = Counter()
     for row in tables["perf"].rows():

@@ -22,7 +22,7 @@ class FedBack:
 
     def __init__(self, model: Pipeline, pairs: Mapping[str, str]) -> None:
         self.backend, self.plan, self.trim = model.backend, model.plan, model.trim
-        self._model = model
+        self._model, self.observe = model, model.observe
         self._sources = [_position(name, model.outputs, "output") for name in pairs]
         targets = [_position(name, model.inputs, "input") for name in pairs.values()]
         self._specs = [model.inputs[at] for at in targets]

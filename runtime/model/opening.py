@@ -96,6 +96,8 @@ def _open(
     else:
         name = runs[0][0].backend if runs else choice.first_backend()
         parts = [Part(name, graph, _loader(name, graph, choice, target), whole=True)]
+    for part in parts:
+        part.estimate = partial(device.estimate, graph, part.graph)
     placements = [
         Placement(b.node.name, b.node.operator, b.node.layout, at, b.backend, b.scores, b.overrides)
         for at, run in enumerate(runs)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from inferd.ipc.errors import LoadFailed, PluginError
 from inferd.runtime.model.choice import LAYERS
 from inferd.runtime.model.signature import Signature, describe, fits
-from inferd.sdk.kinds import Empty, Graph, Kernel, Tensor
+from inferd.sdk.kinds import Empty, Graph, Kernel, Profile, Tensor
 from inferd.sdk.plugin import Layer, Plan, PluginSession, Request, TensorSpec
 
 Values = Sequence[tuple[TensorSpec, NDArray[Any]]]
@@ -27,6 +27,11 @@ class Part:
     load: Callable[[], Kernel]
     whole: bool = False
     spent: Sequence[Tensor] = ()  # inputs that no later part needs
+    estimate: Callable[[], Profile | None] = lambda: None
+
+
+#: Gets a run's request, a part's name, the part and its kernel. It returns what is to run.
+Observer = Callable[[Request | None, str, Part, Kernel], Kernel]
 
 
 class _Step:
@@ -98,7 +103,7 @@ class Pipeline:
         self._steps = [_Step(part, graph) for part in parts]
         self.backend = "+".join(dict.fromkeys(step.name for step in self._steps))
         self._unused: list[Kernel] | None = self._load()
-        self._kernels = [] if state else self._unused
+        self._kernels = self._shared = [] if state else self._unused
         self._spent: list[Kernel] = []  # those of the latest run, if each run starts afresh
         self._sessions: WeakKeyDictionary[PluginSession, list[Kernel]] = WeakKeyDictionary()
         own = self._unused[0] if self._whole else Kernel()
@@ -151,6 +156,22 @@ class Pipeline:
         for kernels in (self._unused or (), self._spent, *self._sessions.values()):
             for kernel in kernels:
                 kernel.trim()
+
+    def observe(self, observer: Observer | None) -> None:
+        """This replaces the way in which `run` finds its kernels, so that it need not ask."""
+        self._kernels = [] if observer else self._shared
+        if observer:
+            self._kernels_of = partial(self._observed, observer)  # type: ignore[method-assign]
+        else:
+            del self._kernels_of
+
+    def _observed(self, observer: Observer, request: Request | None) -> list[Kernel]:
+        kernels, steps = self._shared or Pipeline._kernels_of(self, request), self._steps
+        names = [each.name if self._whole else f"{at}:{each.name}" for at, each in enumerate(steps)]
+        return [
+            observer(request, self._prefix + name, step.part, kernel)
+            for name, step, kernel in zip(names, steps, kernels, strict=True)
+        ]
 
     def _load(self) -> list[Kernel]:
         return [step.part.load() for step in self._steps]

@@ -7,7 +7,6 @@ plugin may go on to change. A tensor past that is held as it is, with a checksum
 client any change.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -27,7 +26,7 @@ from inferd.ipc.loop import Loop
 from inferd.ipc.messages import Dump, TensorSpec, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.log import log
-from inferd.runtime.worker.session import Session
+from inferd.runtime.worker.session import Job, Session
 from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord, slices, statistics
 from inferd.sdk.plugin import Layer, Request
 
@@ -180,14 +179,13 @@ class Dumper:
         if order.id != self._order.id:
             self._order, self._step = order, 0
 
-    def begin(self, request: Request) -> Request:
-        order, step, uid = self._order, self._step, request.session.uid
+    def begin(self, request: Request, job: Job) -> Request:
+        order, step = self._order, self._step
         self._step += 1
         in_range = order.steps is None or any(low <= step <= high for low, high in order.steps)
         if not order.id or not in_range:
             return request
-        if not self._config.allow_dumps and uid not in (0, os.geteuid()):
-            refusal = f"user {uid} may dump only if the engine sets `allow_dumps`"
+        if refusal := self._session.refusal(self._config, "dump"):
             self._session.reply(0, pack(Notice(order.id, step, 0, 0, refusal)))
             return request
         return DumpedRequest(
@@ -210,6 +208,9 @@ class Dumper:
         self._session.reply(0, pack(notice))
         self._backlog.append(body)
         self._loop.post(self._send)  # later, so that the result gets its memory first
+
+    def stop(self) -> None:
+        """The backlog is still sent."""
 
     def _send(self) -> None:
         session, backlog, lent = self._session, self._backlog, self._lent

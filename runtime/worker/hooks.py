@@ -9,6 +9,7 @@ from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
 from inferd.ipc.loop import Loop
 from inferd.ipc.messages import EngineInfo, Op, sendable
+from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.log import log
 from inferd.runtime.model.surplus import LONG_CALL, Surplus
 from inferd.runtime.page import Page
@@ -26,7 +27,12 @@ class Hooks:
     """`on_answered` hears of each answer of an asynchronous plugin."""
 
     def __init__(
-        self, loaded: LoadedPlugin, page: Page, loop: Loop, on_answered: Callable[[Session], None]
+        self,
+        loaded: LoadedPlugin,
+        config: EngineConfig,
+        page: Page,
+        loop: Loop,
+        on_answered: Callable[[Session], None],
     ) -> None:
         plugin, self._models = loaded.plugin, loaded.models
         self.held: dict[Job, None] = {}  # by an asynchronous plugin, oldest first
@@ -34,6 +40,7 @@ class Hooks:
         self._plugin, self._page, self._loop, self._on_answered = plugin, page, loop, on_answered
         self._asynchronous = loaded.info.asynchronous
         self._prepared: set[Session] = set()
+        self._config = config
         self._surplus = Surplus([model.trim for model in loaded.models], loop.call_later)
 
     def run(self, job: Job) -> None:
@@ -45,7 +52,7 @@ class Hooks:
         operation = call.option if type(call.option) is int else 0
         request = Request(call.id, operation, job.input, session.public, session.pool)
         if session.watcher:
-            request = session.watcher.begin(request)
+            request = session.watcher.begin(request, job)
         if self._asynchronous:
             self._begin(job, request)
             return
@@ -117,6 +124,11 @@ class Hooks:
             plugin.set_option(session.public, call.option, job.input)
         elif call.op is Op.GET_OPTION:
             result = plugin.get_option(session.public, call.option, job.input)
+        elif call.op is Op.PROFILE:
+            from inferd.runtime.worker.profiling import Profiler  # few workers ever need it
+
+            profiler = Profiler.of(session, self._config, self, self._models, self._page)
+            result = profiler.collect(operators=bool(call.option))
         else:
             self._release(session, job.input)
         return (
@@ -126,6 +138,8 @@ class Hooks:
     def _release(self, session: Session, data: DataInfo) -> None:
         session.prepared = False
         self._prepared.remove(session)
+        if session.watcher:
+            session.watcher.stop()
         self._plugin.release(session.public, data, not self._prepared)
 
     def _begin(self, job: Job, request: Request) -> None:

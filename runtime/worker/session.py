@@ -4,6 +4,7 @@ Nothing that arrives here is trusted. A bad call fails; a bad message ends the s
 """
 
 import itertools
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from inferd.ipc.messages import MAX_INLINE, Call, Op, Ref, Reply
 from inferd.ipc.pool import Pool
 from inferd.ipc.segment import END_READING, START_READING, Segment
 from inferd.ipc.wire import MAX_SEGMENTS, Wire
+from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.control import Attach
 from inferd.runtime.page import Page
 from inferd.sdk.plugin import PluginSession, Request, Response
@@ -71,11 +73,14 @@ class Watcher(Protocol):
 
     def follow(self, order: m.Dump) -> None: ...
 
-    def begin(self, request: Request) -> Request:
+    def begin(self, request: Request, job: Job) -> Request:
         """What the plugin gets in the request's place."""
 
     def end(self, request: Request) -> None:
         """The plugin has answered, and the reply is next."""
+
+    def stop(self) -> None:
+        """The session is being released."""
 
 
 class Events(Struct):
@@ -128,6 +133,12 @@ class Session:
     @property
     def waits(self) -> bool:
         return self.watcher is not None and self.watcher.behind
+
+    def refusal(self, config: EngineConfig, act: str) -> str | None:
+        """Why its client may not see inside the engine, if it may not."""
+        if config.allow_dumps or self.order.uid in (0, os.geteuid()):
+            return None
+        return f"user {self.order.uid} may {act} only if the engine sets `allow_dumps`"
 
     def stage(self, response: Response) -> Answer:
         """Take a plugin's result over, copying what is not in the pool. Safe in any thread."""

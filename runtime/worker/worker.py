@@ -48,7 +48,7 @@ class Worker:
             _check_batching(loaded)
         self._loop, self._page, self._account = Loop(), Page.create(), Account()
         self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
-        self._hooks = Hooks(loaded, self._page, self._loop, self._on_answered)
+        self._hooks = Hooks(loaded, order.engine, self._page, self._loop, self._on_answered)
         self._scheduler: Scheduler[Session] = Scheduler()
         self._sessions: dict[int, Session] = {}
         poke = Ticker(self._loop, TICK, self._tidy).poke

@@ -1,0 +1,95 @@
+"""The requests of a profile, made as the engine's own SDK would make them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode, kws, vision
+from inferd.sdk.kws._sound_files import read_audio
+from inferd.tools import media
+from inferd.tools.inputs import is_npy, read_npy, read_request
+
+FRAME = (480, 640, 3)
+MAX_MADE_UP = 2**26  # elements of one input
+_MOST_PIECES = 64  # of a sound file
+
+
+class Sender(NamedTuple):
+    send: Callable[[], object]  # one request, to its answer
+    input: str  # for the reader
+    made_up: bool = False
+
+
+def sender(session: Session, inputs: Sequence[str]) -> Sender:
+    plugin, random = session.info.plugin, np.random.default_rng(0)
+    if plugin in media.PLUGINS and len(inputs) > 1:
+        raise InvalidInput(f"{plugin} is profiled with one file, not {len(inputs)}")
+    if plugin == kws.PLUGIN:
+        return _audio(session, inputs, random)
+    if plugin in media.PLUGINS:
+        return _picture(session, inputs, random)
+    if not inputs and session.inputs:
+        arrays = [_made_up(spec, random) for spec in session.inputs]
+        shapes = ", ".join(f"{each.dtype} {each.shape}" for each in arrays)
+        return Sender(lambda: session.infer(*arrays), f"made-up {shapes}", True)
+    request, names = read_request(session, inputs), ", ".join(inputs) or "an empty request"
+    data = bytes(request)
+    if isinstance(request, DataInfo):
+        with request:
+            if session.inputs:
+                values = [*map(_private, decode(request))]
+                return Sender(lambda: session.infer(*values), names)
+    return Sender(lambda: session.process(data).free(), names, not inputs)
+
+
+def _private(value: Any) -> Any:
+    """A caller's arrays are seldom in shared memory already, and copying them takes time."""
+    if isinstance(value, dict):
+        return {name: _private(each) for name, each in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _made_up(spec: TensorSpec, random: np.random.Generator) -> NDArray[Any]:
+    """Wide integers are usually indices or masks, for which a one will do."""
+    shape = [1 if size is None else size for size in spec.shape or ()]
+    unusable = spec.shape is None or spec.dtype in ("bytes", "str", "object")
+    if unusable or np.prod(shape, dtype=float) > MAX_MADE_UP:
+        raise InvalidInput(f"the input {spec.name!r} cannot be made up; give it as a .npy file")
+    dtype = np.dtype(spec.dtype)
+    if dtype.kind in "fc":
+        return np.asarray(random.random(shape, np.float32), dtype)
+    if dtype.name in ("int8", "uint8"):
+        return np.asarray(random.integers(0, 256, shape, np.uint8)).view(dtype)
+    return np.ones(shape, dtype)
+
+
+def _picture(session: Session, inputs: Sequence[str], random: np.random.Generator) -> Sender:
+    if inputs:
+        path = Path(inputs[0])
+        frame = vision.to_frame(np.array(read_npy(path)) if is_npy(path) else path)
+    else:
+        frame = vision.to_frame(random.integers(0, 256, FRAME, np.uint8))
+    name = f"{inputs[0] if inputs else 'noise'}, as a frame of {frame.width} x {frame.height}"
+    return Sender(lambda: session.infer(*frame.values()), name, not inputs)
+
+
+def _audio(session: Session, inputs: Sequence[str], random: np.random.Generator) -> Sender:
+    """A stream that goes round and round, a hop at a time."""
+    rate, hop, *_ = decode(session.prepared)
+    if inputs:
+        pcm = b"".join(itertools.islice(read_audio(Path(inputs[0]), rate), _MOST_PIECES))
+    else:
+        pcm = random.integers(-3000, 3000, max(rate, hop), np.int16).tobytes()
+    size = 2 * hop
+    if len(pcm) < size:
+        raise InvalidInput(f"{inputs[0]} is shorter than one hop of {hop} samples")
+    hops = itertools.cycle(pcm[at : at + size] for at in range(0, len(pcm) - size + 1, size))
+    operations = itertools.chain([kws.BEGIN], itertools.repeat(0))
+    name = f"{inputs[0] if inputs else 'noise'}, in hops of {1000 * hop / rate:g} ms"
+    return Sender(
+        lambda: session.process(next(hops), operation=next(operations)).free(), name, not inputs
+    )
