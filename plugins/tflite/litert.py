@@ -122,6 +122,13 @@ class _Interpreter(Kernel):
             inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         except (ValueError, RuntimeError) as error:
             raise LoadFailed(f"LiteRT says: {_one_line(error)}") from None
+        except SystemError as error:
+            if not isinstance(error.__cause__, ImportError):  # it imports numpy's C API only now
+                raise
+            raise LoadFailed(
+                f"{library().__package__} was not built for numpy {np.__version__}; "
+                "run: pip install 'numpy<2'"
+            ) from None
         self._interpreter, self._resized = interpreter, False
         self.inputs = [*map(types.spec, inputs, graph.inputs)]
         self.outputs = [*map(types.spec, outputs, graph.outputs)]
