@@ -15,6 +15,8 @@ MAX_FILE = 2**30
 
 _AUDIO = ".wav .flac .ogg .opus .mp3 .aif .aiff .aifc .au .caf .oga .rf64 .w64"
 
+MAX_MADE_UP = 2**26  # elements of one input
+
 
 def plugin_for(path: Path) -> str | None:
     """The plugin that takes a file of this kind, if it is audio or an image."""
@@ -60,6 +62,20 @@ def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:
             f"({spec.dtype} of shape {shape}) needs {need}".replace("None", "any")
         )
     return np.frombuffer(raw, dtype).reshape([-1 if size is None else size for size in shape])
+
+
+def made_up(spec: TensorSpec, random: np.random.Generator) -> NDArray[Any]:
+    """Wide integers are usually indices or masks, for which a one will do."""
+    shape = [1 if size is None else size for size in spec.shape or ()]
+    unusable = spec.shape is None or spec.dtype in ("bytes", "str", "object")
+    if unusable or np.prod(shape, dtype=float) > MAX_MADE_UP:
+        raise InvalidInput(f"the input {spec.name!r} cannot be made up; give it as a .npy file")
+    dtype = np.dtype(spec.dtype)
+    if dtype.kind in "fc":
+        return np.asarray(random.random(shape, np.float32), dtype)
+    if dtype.name in ("int8", "uint8"):
+        return np.asarray(random.integers(0, 256, shape, np.uint8)).view(dtype)
+    return np.ones(shape, dtype)
 
 
 def _match(names: Sequence[str], arguments: Sequence[str], is_model: bool) -> dict[str, Path]:

@@ -52,3 +52,11 @@ def test_a_model_is_checked_against_the_expected_output(tmp_path, expected, verd
 def test_chaos_is_never_aimed_at_a_running_service():
     done = inferd("stress", "kws", "--chaos")
     assert (done.returncode, "a service of its own" in done.stderr) == (2, True)
+
+
+def test_several_engines_that_batch_get_made_up_requests_under_chaos(tmp_path):
+    models = {name: add_constant(tmp_path / f"{name}.tflite", len(name)) for name in ("a", "bb")}
+    engines = {name: {"model": model, "max_batch": 4} for name, model in models.items()}
+    path = write_config(tmp_path / "inferd.toml", {"engines": engines})
+    report = stress(*engines, "--config", path, "--chaos", "--duration", 4, "--interval", 0.05)
+    assert (report["problems"], report["kills"] > 0) == ([], True)

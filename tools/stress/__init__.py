@@ -21,12 +21,12 @@ _positive = click.FloatRange(0, min_open=True)
 
 
 @click.command()
-@click.argument("target", required=False, metavar="[MODEL_OR_ENGINE]")
+@click.argument("targets", nargs=-1, metavar="[MODEL_OR_ENGINE]...")
 @click.option("--input", "inputs", multiple=True, metavar="FILE", help="As for `inferd run`.")
 @click.option("--expect", multiple=True, type=_file, help="Each output, as .npy or raw bytes.")
 @click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
 @click.option("--duration", default=30.0, type=_positive, show_default=True, help="Seconds.")
-@click.option("--chaos", is_flag=True, help="Kill and stop clients and the service's processes.")
+@click.option("--chaos", is_flag=True, help="Kill and stop processes, and reload engines.")
 @click.option("--interval", default=0.5, type=_positive, show_default=True, help="Between blows.")
 @click.option("--seed", default=0, show_default=True, help="Of the calls and the chaos.")
 @click.option("--timeout", default=30.0, type=_positive, show_default=True, help="Of one request.")
@@ -35,7 +35,7 @@ _positive = click.FloatRange(0, min_open=True)
 @options.folder
 @options.as_json
 def command(
-    target: str | None,
+    targets: tuple[str, ...],
     inputs: tuple[str, ...],
     expect: tuple[str, ...],
     clients: int,
@@ -52,9 +52,12 @@ def command(
     """Load an engine from several processes, check every answer, and look for leaks.
 
     Without MODEL_OR_ENGINE, a built-in engine gets requests of mixed sizes. Otherwise answers must
-    equal --expect, or else the first answer to --input. Exits 1 on any wrong answer, lost request,
-    unexpected error or growth.
+    equal --expect, or else the first answer to --input or to made-up tensors. Exits 1 on any wrong
+    answer, lost request, unexpected error or growth.
     """
+    target = targets[0] if targets else None
+    if targets[1:] and (inputs or expect or any(map(is_model, targets))):
+        raise click.UsageError("several targets must be engines, with no --input or --expect")
     if target is None and (inputs or expect or config):
         raise click.UsageError("--input, --expect and --config need a MODEL_OR_ENGINE")
     if chaos and target is not None and not (config or is_model(target)):
@@ -72,8 +75,10 @@ def command(
             client, engine = stack.enter_context(Client(service.dir)), "probe"
         else:
             client, engine = stack.enter_context(connect(target, config, folder))
-        plan = Plan(str(client.dir), engine, target is None, inputs, seed, timeout, chaos)
-        result = Run(client, plan, expect, clients).execute(duration, interval)
+        run = Run(client, Plan(str(client.dir), target is None, seed, timeout, chaos), clients)
+        for each in (engine, *targets[1:]):
+            run.add(each, inputs, expect)
+        result = run.execute(duration, interval)
     if as_json:
         options.print_json(report.as_dict(result))
     else:

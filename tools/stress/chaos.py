@@ -1,20 +1,30 @@
-"""Killing and stopping processes on a seeded schedule. All are descendants of this one."""
+"""Reloading engines, and killing and stopping processes, on a seeded schedule.
 
+The processes are all descendants of this one.
+"""
+
+import math
 import random
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
 
 import psutil
 
+from inferd.sdk import Client, InferdError, LoadFailed, ServiceDead
 from inferd.tools.stress.crowd import Crowd
 from inferd.tools.stress.usage import service_processes
+from inferd.tools.stress.workload import Plan
+
+RELOAD_TIME = 300.0
 
 _BLOWS = {
     ("kill", "worker"): 48,
     ("kill", "client"): 16,
     ("kill", "server"): 8,
     ("kill", "template"): 6,
+    ("reload", "engine"): 6,
     ("stop", "template"): 2,
     ("stop", "worker"): 8,
     ("stop", "client"): 6,
@@ -24,12 +34,15 @@ _BLOWS = {
 
 class Chaos:
     def __init__(
-        self, supervisor: psutil.Process, crowd: Crowd, seed: int, interval: float
+        self, supervisor: psutil.Process, client: Client, crowd: Crowd, plan: Plan, interval: float
     ) -> None:
-        self.dealt: Counter[str] = Counter()
+        self.dealt = Counter({"reload engine": 0})  # so that its thread adds no key
         self._supervisor = supervisor
-        self._crowd = crowd
-        self._random = random.Random(seed)
+        self.problems: list[str] = []
+        self._client, self._crowd = client, crowd
+        self._engines = [target.engine for target in plan.engines]
+        self._reloading = threading.Thread()
+        self._random = random.Random(plan.seed)
         self._interval = interval
         self._due = time.monotonic()
         self._needs_answers = 1
@@ -45,6 +58,12 @@ class Chaos:
         pick, pause, hasty = (self._random.random() for _ in range(3))
         self._due = now + self._random.uniform(0, 2 * self._interval)
         self._needs_answers = answers + (hasty > 0.15)  # the rest land during the recovery
+        if action == "reload":
+            if not self._reloading.is_alive():
+                engine = self._engines[int(pick * len(self._engines))]
+                self._reloading = threading.Thread(target=self._reload, args=[engine], daemon=True)
+                self._reloading.start()
+            return
         members = [member for member in self._crowd.members if not member.killed]
         found = [each for kind, each in service_processes(self._supervisor) if kind == role]
         victims = [member.process for member in members] if role == "client" else found
@@ -60,6 +79,20 @@ class Chaos:
             else:
                 victims[index].kill()
             self.dealt[f"{action} {role}"] += 1
+
+    def close(self) -> None:
+        self.resume(math.inf)
+        if self._reloading.is_alive():
+            self._reloading.join(RELOAD_TIME)
+
+    def _reload(self, engine: str) -> None:
+        try:
+            self._client.reload(timeout=RELOAD_TIME, engines=[engine])
+            self.dealt["reload engine"] += 1
+        except (ServiceDead, LoadFailed):
+            pass  # a kill has hit the server, or the workers that it tried
+        except InferdError as error:
+            self.problems.append(f"a reload failed: {error}")
 
     def resume(self, now: float) -> None:
         for entry in [entry for entry in self._stopped if entry[0] <= now]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +12,14 @@ import psutil
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from inferd.sdk import AccessDenied, Client, DataInfo, InferdError, TensorSpec
-from inferd.tools.inputs import read_request, read_tensor
+from inferd.sdk import AccessDenied, Client, DataInfo, InferdError, TensorSpec, encode
+from inferd.tools.inputs import made_up, read_request, read_tensor
 from inferd.tools.stress import usage
 from inferd.tools.stress.chaos import Chaos
 from inferd.tools.stress.crowd import Crowd
-from inferd.tools.stress.workload import Channel, Plan, flatten
+from inferd.tools.stress.workload import Plan, Target, flatten
 
+CASES = 8
 SAMPLES = 400
 SETTLE_TIME = 5.0
 
@@ -37,42 +38,56 @@ class Result:
 
 
 class Run:
-    def __init__(self, client: Client, plan: Plan, expect: Sequence[str], clients: int) -> None:
+    def __init__(self, client: Client, plan: Plan, clients: int) -> None:
         self._client = client
         self._plan = plan
         self._size = clients
         self._supervisor = psutil.Process(client.status()["supervisor"]["pid"])
-        offered = client.status()["engines"].get(plan.engine, {}).get("channels", ["zmq"])
-        plan.channels = tuple(offered)
-        first = [self._undisturbed_answer(channel) for channel in plan.channels]
-        any_shape = TensorSpec("expected", "uint8", (None,))
-        files = [read_tensor(Path(file), any_shape) for file in expect]
-        plan.expected = b"".join(map(np.ndarray.tobytes, files)) if files else first[0]
+
+    def add(self, engine: str, inputs: Sequence[str], expect: Sequence[str]) -> None:
+        """With no files, requests differ, so that an answer given to the wrong caller shows."""
+        channels = self._client.status()["engines"].get(engine, {}).get("channels", ["zmq"])
+        with self._client.prepare(engine, channel=channels[0], timeout=self._plan.timeout) as one:
+            if inputs or not one.inputs:
+                request = read_request(one, inputs)
+                with request if isinstance(request, DataInfo) else nullcontext():
+                    requests = [bytes(request)]
+            else:
+                random = np.random.default_rng(self._plan.seed)
+                requests = [encode(*(made_up(x, random) for x in one.inputs)) for _ in range(CASES)]
+        target = Target(engine, tuple(channels), [(each, b"") for each in requests])
+        answers = self._undisturbed_answers(target)
+        if expect:
+            any_shape = TensorSpec("expected", "uint8", (None,))
+            answers = [b"".join(read_tensor(Path(file), any_shape).tobytes() for file in expect)]
+        target.cases = list(zip(requests, answers, strict=False))
+        self._plan.engines.append(target)
 
     def execute(self, duration: float, interval: float) -> Result:
         before, history = self._idle_usage(), usage.History()
         # A killed process takes its leak with it, so the last stretch is left in peace.
         calm = min(duration * 0.4, 60.0)
         with closing(Crowd(self._plan, self._size)) as crowd:
-            chaos = Chaos(self._supervisor, crowd, self._plan.seed, interval)
+            chaos = Chaos(self._supervisor, self._client, crowd, self._plan, interval)
             try:
                 seconds = self._load(crowd, chaos, history, duration, duration - calm)
             finally:
-                chaos.resume(math.inf)
+                chaos.close()
             crowd.stop()
         problems = [
             f"{crowd.counts[kind]} {label}; the first: {crowd.examples[kind]}"
             for kind, label in _BAD.items()
             if crowd.counts[kind]
         ]
+        problems += chaos.problems
         if not crowd.counts["right"] and not problems:
             problems.append("no request was answered")
         problems += history.growth(shortest_life=calm / 2)
         try:
-            for channel in self._plan.channels:
-                self._undisturbed_answer(channel)
+            for target in self._plan.engines:
+                self._undisturbed_answers(target)
         except InferdError as error:
-            problems.append(f"the engine does not answer after the run: {error}")
+            problems.append(f"an engine does not answer after the run: {error}")
         give_up = time.monotonic() + SETTLE_TIME
         while left := list(usage.residue(before, after := self._idle_usage())):
             if time.monotonic() > give_up:
@@ -109,21 +124,24 @@ class Run:
                     console.print(line)
         return now
 
-    def _undisturbed_answer(self, channel: Channel) -> bytes:
-        plan = self._plan
+    def _undisturbed_answers(self, target: Target) -> list[bytes]:
+        timeout = self._plan.timeout
         with ExitStack() as stack:
-            session = self._client.prepare(plan.engine, channel=channel, timeout=plan.timeout)
-            request = read_request(stack.enter_context(session), plan.inputs)
-            if isinstance(request, DataInfo):
-                stack.enter_context(request)
-            return flatten(stack.enter_context(session.process(request, plan.timeout)))
+            for channel in target.channels:
+                session = self._client.prepare(target.engine, channel=channel, timeout=timeout)
+                stack.enter_context(session)
+                results = [session.process(request, timeout) for request, _ in target.cases]
+                answers = [flatten(stack.enter_context(result)) for result in results]
+        return answers
 
     def _idle_usage(self) -> usage.Usage:
         """Once no session of ours is left, and every worker has loaded."""
         give_up = time.monotonic() + SETTLE_TIME
         while time.monotonic() < give_up:
-            engine = self._client.status()["engines"][self._plan.engine]
-            if not engine["sessions"] and all(w["state"] == "ready" for w in engine["workers"]):
+            status = self._client.status()["engines"]
+            engines = [status[target.engine] for target in self._plan.engines]
+            ready = all(worker["state"] == "ready" for e in engines for worker in e["workers"])
+            if ready and not any(engine["sessions"] for engine in engines):
                 break
             time.sleep(0.02)
         try:

@@ -33,7 +33,6 @@ from inferd.sdk import (
     decode,
     encode,
 )
-from inferd.tools.inputs import read_request
 
 GRACE = 10.0  # a request with no ending this long after its deadline has none
 _SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1}  # and weights
@@ -41,16 +40,19 @@ _SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1
 Channel = Literal["zmq", "lane"]
 
 
+class Target(msgspec.Struct):
+    engine: str
+    channels: tuple[Channel, ...]
+    cases: list[tuple[bytes, bytes]]  # requests, each with its right answer
+
+
 class Plan(msgspec.Struct):
     folder: str
-    engine: str
     built_in: bool
-    inputs: tuple[str, ...]
     seed: int
     timeout: float
     chaos: bool
-    channels: tuple[Channel, ...] = ()
-    expected: bytes = b""
+    engines: list[Target] = []
 
 
 class Progress(msgspec.Struct):
@@ -83,23 +85,28 @@ class Workload:
         self._random = random.Random(plan.seed)
         self._noise = memoryview(self._random.randbytes(2 * max(_SIZES)))
         self._endings: list[tuple[str, str]] = []
-        self._own: DataInfo | bytes | None = None
+        self._buffers = ExitStack()
+        self._own = {each.engine: list(map(self._question, each.cases)) for each in plan.engines}
         self._threads = ThreadPoolExecutor(3)
         self._asyncio = asyncio.Runner()
 
     def run(self) -> None:
         styles = [self._one_by_one, self._burst, self._awaited, self._threaded, self._abandoned]
-        with self._threads, self._asyncio:
+        with self._buffers, self._threads, self._asyncio:
             while not select.select([sys.stdin], [], [], 0)[0]:
-                channel = self._random.choice(self._plan.channels)
-                with self._ending(), self._client.prepare(self._plan.engine, channel=channel) as s:
+                target = self._random.choice(self._plan.engines)
+                channel = self._random.choice(target.channels)
+                with self._ending(), self._client.prepare(target.engine, channel=channel) as s:
                     until = time.monotonic() + self._random.uniform(0.1, 1)
                     while time.monotonic() < until:
                         self._random.choices(styles, (8, 6, 2, 2, 1))[0](s)
                         self._report()
                 self._report()
-        if isinstance(self._own, DataInfo):
-            self._own.free()
+
+    def _question(self, case: tuple[bytes, bytes]) -> Question:
+        buffer = self._buffers.enter_context(self._client.alloc(len(case[0])))
+        buffer.data[:] = case[0]
+        return Question(buffer, 0, case[1])
 
     def _one_by_one(self, session: Session) -> None:
         with self._questions(session, 24) as questions:
@@ -155,10 +162,8 @@ class Workload:
         with ExitStack() as stack:
             if self._plan.built_in:
                 yield [self._invent(stack) for _ in range(count)]
-                return
-            if self._own is None:
-                self._own = read_request(session, self._plan.inputs)
-            yield [Question(self._own, 0, self._plan.expected)] * count
+            else:
+                yield self._random.choices(self._own[session.engine], k=count)
 
     def _invent(self, stack: ExitStack) -> Question:
         (size,) = self._random.choices(tuple(_SIZES), tuple(_SIZES.values()))
