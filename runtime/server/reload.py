@@ -178,6 +178,9 @@ class Reload:
     def _load(self, name: str, new: Config, in_use: bool) -> Steps:
         old = self._engines.get(name)
         candidate = self._candidates[name] = Engine(self._context, name, new, on_trial=True)
+        unused = old and old.state == "idle" and not old.snapshot and old.config == candidate.config
+        if unused and name in reading.BUILT_IN and not self._only:
+            return  # nobody has asked for it, and its extra need not be installed
         candidate.start()
         yield lambda: candidate.settled
         if candidate.state != "ready":

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode, kws, vision
+from inferd.sdk import DataInfo, InvalidInput, Session, decode, kws, vision
 from inferd.sdk.kws._sound_files import read_audio
 from inferd.tools import media
-from inferd.tools.inputs import is_npy, read_npy, read_request
+from inferd.tools.inputs import is_npy, made_up, read_npy, read_request
 
 FRAME = (480, 640, 3)
-MAX_MADE_UP = 2**26  # elements of one input
 _MOST_PIECES = 64  # of a sound file
 
 
@@ -33,7 +31,7 @@ def sender(session: Session, inputs: Sequence[str]) -> Sender:
     if plugin in media.PLUGINS:
         return _picture(session, inputs, random)
     if not inputs and session.inputs:
-        arrays = [_made_up(spec, random) for spec in session.inputs]
+        arrays = [made_up(spec, random) for spec in session.inputs]
         shapes = ", ".join(f"{each.dtype} {each.shape}" for each in arrays)
         return Sender(lambda: session.infer(*arrays), f"made-up {shapes}", True)
     request, names = read_request(session, inputs), ", ".join(inputs) or "an empty request"
@@ -51,20 +49,6 @@ def _private(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _private(each) for name, each in value.items()}
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _made_up(spec: TensorSpec, random: np.random.Generator) -> NDArray[Any]:
-    """Wide integers are usually indices or masks, for which a one will do."""
-    shape = [1 if size is None else size for size in spec.shape or ()]
-    unusable = spec.shape is None or spec.dtype in ("bytes", "str", "object")
-    if unusable or np.prod(shape, dtype=float) > MAX_MADE_UP:
-        raise InvalidInput(f"the input {spec.name!r} cannot be made up; give it as a .npy file")
-    dtype = np.dtype(spec.dtype)
-    if dtype.kind in "fc":
-        return np.asarray(random.random(shape, np.float32), dtype)
-    if dtype.name in ("int8", "uint8"):
-        return np.asarray(random.integers(0, 256, shape, np.uint8)).view(dtype)
-    return np.ones(shape, dtype)
 
 
 def _picture(session: Session, inputs: Sequence[str], random: np.random.Generator) -> Sender:
