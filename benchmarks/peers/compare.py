@@ -1,142 +1,134 @@
-"""Run inferd and its peers in turn on the same work. `make bench-peers` sets up their environments.
+"""Run inferd and its peers by turns on the same work. `make bench-peers` installs the peers.
 
-This process imports no numpy until the end, since sharing its pages would flatter inferd's memory.
+This process imports no numpy until the end, since sharing its pages would flatter those that use
+the same environment.
 """
 
 import argparse
+import itertools
 import json
 import os
-import select
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-import psutil
 import report
-from player import LARGEST
+from contender import Contender
 
-CONTENDERS = (
-    "inferd zmq",
-    "inferd lane",
-    "triton http",
-    "triton grpc",
-    "mosec http",
-    "iceoryx2 blocking",
-    "iceoryx2 polling",
-)
-SIZES = {"64 B": 64, "150 KB": 150_000, "6.2 MB": LARGEST}
+SERVERS = ("inferd zmq", "inferd lane", "triton http", "mosec http")
+SMALL_INPUTS = (*SERVERS, "triton grpc")
+EVERY_WAY = (*SMALL_INPUTS, "triton http shm", "triton grpc shm")
+CLIENTS = 8
+GIVE_UP = 5  # seconds after a kill
 
-Process = subprocess.Popen[str]
+# ONNX Runtime must not report home, and numpy's idle threads must not spin.
+ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1", "IOX2_LOG_LEVEL": "error"}
+
+Samples = Iterator[tuple[str, str, float | None]]  # each with its row and its contender
 
 
-class Contender:
-    def __init__(self, name: str, environments: Path, folder: str, seconds: float) -> None:
-        self._product, variant = name.split()
-        own = self._product == "inferd"
-        python = sys.executable if own else environments / self._product / "bin/python"
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self._script = [python, Path(__file__).with_name(f"play_{self._product}.py")]
-        self._place = [variant, folder, str(port)]
-        self._log = Path(folder, "log")
-        self._seconds = seconds
+class Cases:
+    """Each method is one case's part of a round, and starts its servers afresh."""
 
-    def measure(self) -> Iterator[tuple[str, float]]:
-        with self._log.open("w") as log:
-            command = [*self._script, "serve", *self._place, "0"]
-            server = psutil.Popen(command, stdout=log, stderr=log)
-        try:
-            with self._clients(1, server) as clients:
-                self._time(clients, 64, True)
-            yield from _idle(server)
-            with self._clients(1, server) as clients:
-                yield from self._alone(clients)
-            with self._clients(4, server) as clients:
-                for label, size in SIZES.items():
-                    rate = len(self._time(clients, size, True)) / self._seconds
-                    yield f"{label}, copied in, four clients (requests/s)", rate
-        finally:
-            server.terminate()
-            server.wait()
-            for left in Path("/dev/shm").glob(f"{self._log.parent.name}*"):  # by iceoryx2
-                left.unlink()
+    def __init__(self, environments: Path, models: Path, turns: int) -> None:
+        self._environments, self._models, self._turns = environments, models, turns
 
-    def _alone(self, clients: list[Process]) -> Iterator[tuple[str, float]]:
-        ways = {"copied in": True} | ({} if self._product == "mosec" else {"in place": False})
-        for pace, gap in (("back to back", 0), ("30 a second", 1 / 30)):
-            for way, copied in ways.items():
-                for label, size in SIZES.items():
-                    times = self._time(clients, size, copied, gap)
-                    yield f"{label}, {way}, {pace} (µs)", median(times) * 1e6
+    def camera(self) -> Samples:
+        with self._running(("process", *EVERY_WAY), [self._models / "vww.tflite"]) as contenders:
+            for each in contenders * self._turns:
+                times, _, cpu = each.repeat(0.5, 1 / 30)
+                yield "paced", each.name, median(times) * 1e6
+                yield "cpu", each.name, cpu / len(times) * 1e6
+            for each in contenders * self._turns * 3:
+                yield "steady", each.name, median(each.repeat(0.08)[0]) * 1e6
 
-    def _time(self, clients: list[Process], size: int, copied: bool, gap: float = 0) -> list[float]:
-        for client in clients:
-            print(json.dumps([size, copied, gap, self._seconds]), file=client.stdin, flush=True)
-        return [each for client in clients for each in json.loads(_line(client))]
+    def batches(self) -> Samples:
+        names, files = ("process by hand", *SMALL_INPUTS), [self._models / "minilm.onnx"]
+        with self._running(names, files, CLIENTS) as contenders:
+            for each in contenders * self._turns:
+                times, seconds, _ = each.repeat(0.8)
+                rows = CLIENTS if each is contenders[0] else 1
+                yield "batches", each.name, len(times) * rows / seconds
+
+    def memory(self) -> Samples:
+        files = [each for each in sorted(self._models.glob("ten*")) if each.suffix != ".npz"]
+        for name in ("process", *SERVERS):
+            with self._running([name], files) as (contender,):
+                time.sleep(1)
+                yield "memory", name, contender.memory() / 1e6
+
+    def recovery(self) -> Samples:
+        """A peer's first start stands for a restart by a supervisor that loses no time at all."""
+        for name in SERVERS:
+            with Contender(name, self._environments, [self._models / "vww.tflite"]) as contender:
+                first_start, ours = contender.start(), name.startswith("inferd")
+                if not ours:
+                    yield "restart", name, first_start * 1000
+                for _ in range(self._turns):
+                    seconds = contender.kill_worker(GIVE_UP)
+                    for row in ("kill", "restart") if ours else ("kill",):
+                        yield row, name, seconds and seconds * 1000
+                    if seconds is None:
+                        break
+
+    def trivial(self) -> Samples:
+        """One at a time, because a polling iceoryx2 takes a core even when it is idle."""
+        for name in (*EVERY_WAY, "iceoryx2 blocking", "iceoryx2 polling"):
+            with self._running([name], [self._models / "trivial"]) as (contender,):
+                for _ in range(self._turns):
+                    yield "trivial", name, median(contender.repeat(0.08)[0]) * 1e6
 
     @contextmanager
-    def _clients(self, count: int, server: psutil.Popen) -> Iterator[list[Process]]:
+    def _running(
+        self, names: Sequence[str], files: Sequence[Path], batch: int = 1
+    ) -> Iterator[list[Contender]]:
         with ExitStack() as stack:
-            clients = []
-            for seat in range(count):
-                command = [*self._script, "call", *self._place, str(seat)]
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                clients.append(client := stack.enter_context(Process(command, text=True, **pipes)))
-                while not select.select([client.stdout], [], [], 0.2)[0]:
-                    if server.poll() is not None:
-                        client.kill()
-                        sys.exit(f"{self._product} did not start:\n{self._log.read_text()}")
-                _line(client)
-            yield clients
+            contenders = [Contender(name, self._environments, files, batch) for name in names]
+            for each in contenders:
+                stack.enter_context(each).start()
+            yield contenders
 
 
-def _line(client: Process) -> str:
-    return (client.stdout and client.stdout.readline()) or sys.exit("a client has failed")
-
-
-def _idle(server: psutil.Popen) -> Iterator[tuple[str, float]]:
-    """Of all the server's processes, once it has answered and its client has gone."""
-    processes = [server, *server.children(recursive=True)]
-    time.sleep(0.5)
-    before, seconds = sum(map(_cpu_seconds, processes)), 2.0
-    time.sleep(seconds)
-    yield "idle CPU (%)", (sum(map(_cpu_seconds, processes)) - before) / seconds * 100
-    yield "idle PSS (MB)", sum(each.memory_full_info().pss for each in processes) / 1e6
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
+def _rounds(cases: Sequence[str], seconds: float) -> Iterator[str]:
+    """One round, and then more while another is likely to fit."""
+    start = time.monotonic()
+    for done in itertools.count(1):
+        yield from cases
+        if (time.monotonic() - start) / done * (done + 1) > seconds:
+            return
 
 
 def main() -> None:
+    cases = [name for name in vars(Cases) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environments", type=Path, help="has a virtual environment for each peer")
     parser.add_argument("output", type=Path, help="a folder for peers.md, .json and .svg")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of each case in each round")
+    parser.add_argument("--data", type=Path, required=True, help="as for inferd bench")
+    parser.add_argument("--minutes", type=float, default=5, help="to fill with whole rounds")
+    parser.add_argument("--turns", type=int, default=5, help="of each contender in each round")
+    parser.add_argument("--only", nargs="+", choices=cases, default=cases)
     arguments = parser.parse_args()
-    os.environ["IOX2_LOG_LEVEL"] = "error"
-    rounds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for number in range(arguments.rounds):
-        for name in CONTENDERS:
-            print(f"round {number + 1}: {name}", file=sys.stderr)
-            with tempfile.TemporaryDirectory(prefix="peers") as folder:
-                contender = Contender(name, arguments.environments, folder, arguments.seconds)
-                for case, value in contender.measure():
-                    rounds[case][name].append(value)
+    os.environ.update(ENVIRONMENT)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "peers.json").write_text(json.dumps(rounds, indent=1))
-    figures = {case: {name: median(row[name]) for name in row} for case, row in rounds.items()}
-    text = report.tables(figures)
-    (arguments.output / "peers.md").write_text(text)
-    report.plot(figures, arguments.output / "peers.svg")
+    samples: report.Samples = defaultdict(lambda: defaultdict(list))
+    with tempfile.TemporaryDirectory(prefix="models") as folder:
+        prepare = Path(__file__).with_name("prepare.py")
+        subprocess.run([sys.executable, prepare, arguments.data, folder], check=True)
+        measured = Cases(arguments.environments.resolve(), Path(folder), arguments.turns)
+        for case in _rounds(arguments.only, arguments.minutes * 60):
+            start = time.monotonic()
+            for row, name, value in getattr(measured, case)():
+                samples[row][name].append(value)
+            (arguments.output / "peers.json").write_text(json.dumps(samples, indent=1))
+            print(f"{case} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+    (arguments.output / "peers.md").write_text(text := report.table(samples))
+    report.plot(samples, arguments.output / "peers.svg")
     print(text)
 
 

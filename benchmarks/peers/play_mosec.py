@@ -1,53 +1,74 @@
-"""mosec, with raw bytes over a kept-alive HTTP connection. It has no way to send in place."""
+"""mosec, with a route and a worker for each model, and tensors in MessagePack.
 
+The client is `http.client` on a kept-alive connection, which is quicker than the manual's httpx.
+"""
+
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
-from time import sleep
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
 
-from mosec import Server, Worker
-from player import Call, Place, Prepare, play
+import models
+import numpy as np
+from models import Run, Tensors
+from mosec import Runtime, Server, Worker
+from msgspec import msgpack
+from player import TIMEOUT, Place, play
 
 
-class Probe(Worker):
-    def deserialize(self, data: bytes) -> bytes:
-        return data
+def pack(tensors: Tensors) -> bytes:
+    return msgpack.encode([(each.dtype.str, each.shape, each.data) for each in tensors])
 
-    def forward(self, data: bytes) -> bytes:
-        return data[:1]
 
-    def serialize(self, data: bytes) -> bytes:
-        return data
+def unpack(data: bytes) -> Tensors:
+    return [np.ndarray(shape, dtype, raw) for dtype, shape, raw in msgpack.decode(data)]
+
+
+class Model(Worker):
+    serialize, deserialize = staticmethod(pack), staticmethod(unpack)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._run = models.load(Path(os.environ["MODEL"]))
+
+    def forward(self, data: Any) -> Any:
+        return models.run_together(self._run, data) if self.max_batch_size > 1 else self._run(data)
 
 
 def serve(place: Place) -> None:
     sys.argv[1:] = ["--address=127.0.0.1", f"--port={place.port}", "--log-level=error"]
-    sys.argv += [f"--path={place.folder / 'mosec'}", "--timeout=30000"]
+    sys.argv += [f"--path={place.folder / 'mosec'}"]
+    routes = {
+        f"/{file.stem}": [Runtime(Model, max_batch_size=place.batch, env=[{"MODEL": str(file)}])]
+        for file in place.files
+    }
     server = Server()
-    server.append_worker(Probe)
+    server.register_runtime(routes)
     server.run()
 
 
 @contextmanager
-def connect(place: Place) -> Iterator[Prepare]:
-    with closing(HTTPConnection("127.0.0.1", place.port)) as http:
+def connect(place: Place, file: Path) -> Iterator[Run]:
+    route = f"/{file.stem}"
+    with closing(HTTPConnection("127.0.0.1", place.port, TIMEOUT)) as http:
 
-        def prepare(frame: bytes, copied: bool) -> Call:
-            def call() -> int:
-                http.request("POST", "/inference", frame)
-                return http.getresponse().read()[0]
+        def call(inputs: Tensors) -> Tensors:
+            try:
+                http.request("POST", route, pack(inputs))
+                response = http.getresponse()
+                body = response.read()
+            except OSError:
+                http.close()  # so that the next call connects again
+                raise
+            if response.status != 200:
+                raise HTTPException(response.status, body)
+            return unpack(body)
 
-            return call
-
-        while True:
-            with suppress(ConnectionError):
-                if prepare(b"\1", True)() == 1:
-                    break
-            http.close()
-            sleep(0.05)
-        yield prepare
+        yield call
 
 
 if __name__ == "__main__":
-    play(serve, connect)
+    play(serve, connect, (OSError, HTTPException))

@@ -1,89 +1,135 @@
-"""Triton's Python backend, with the input in a registered region of shared memory."""
+"""Triton with its own client, over HTTP or gRPC, with tensors in the message or in shared memory.
+
+Models run in the Python backend. It is the only one in the wheel, and the one that gives each model
+a process of its own.
+"""
 
 import importlib
 import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from http.client import HTTPException
 from pathlib import Path
-from time import sleep
+from typing import Any
 
+import models
 import numpy as np
-from player import LARGEST, Call, Place, Prepare, play
-from tritonclient.utils import InferenceServerException, shared_memory
+from models import Run, Tensors
+from player import Place, play
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype, shared_memory
 
-CONFIG = """
-backend: "python"
-input [{ name: "frame", data_type: TYPE_UINT8, dims: [-1] }]
-output [{ name: "first", data_type: TYPE_UINT8, dims: [1] }]
-instance_group [{ kind: KIND_CPU }]
-"""
+# As long as mosec waits by default. A full batch runs at once, and without a delay few are full.
+BATCHING = "dynamic_batching { max_queue_delay_microseconds: 10000 }"
 MODEL = """
+from pathlib import Path
+import models
 import triton_python_backend_utils as triton
 
 class TritonPythonModel:
+    def initialize(self, arguments):
+        self.run = models.load(Path({file!r}))
+
     def execute(self, requests):
-        frames = (request.inputs()[0].as_numpy() for request in requests)
-        return [triton.InferenceResponse([triton.Tensor("first", frame[:1])]) for frame in frames]
+        inputs = [
+            [triton.get_input_tensor_by_name(request, name).as_numpy() for name in {taken}]
+            for request in requests
+        ]
+        return [
+            triton.InferenceResponse(list(map(triton.Tensor, {given}, outputs)))
+            for outputs in models.run_together(self.run, inputs)
+        ]
 """
 
 
+def _named(file: Path) -> list[dict[str, np.ndarray]]:
+    """An example of each input, and of each output."""
+    sides = zip(("input", "output"), models.cases(file)[0], strict=True)
+    return [{f"{side}{at}": each for at, each in enumerate(tensors)} for side, tensors in sides]
+
+
+def _write_model(folder: Path, file: Path, batch: int) -> None:
+    taken, given = _named(file)
+    lines = ['backend: "python"', "instance_group [{ kind: KIND_CPU }]"]
+    lines += [f"max_batch_size: {batch}", BATCHING] if batch > 1 else []
+    for side, tensors in (("input", taken), ("output", given)):
+        for name, each in tensors.items():
+            dtype, dims = np_to_triton_dtype(each.dtype), list(each.shape[batch > 1 :])
+            lines.append(f'{side} [{{ name: "{name}", data_type: TYPE_{dtype}, dims: {dims} }}]')
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text("\n".join(lines))
+    code = MODEL.format(file=str(file), taken=list(taken), given=list(given))
+    (folder / "1/model.py").write_text(code)
+    (folder / "1/models.py").symlink_to(models.__file__)
+
+
 def serve(place: Place) -> None:
-    model = place.folder / "models/probe"
-    (model / "1").mkdir(parents=True)
-    (model / "config.pbtxt").write_text(CONFIG)
-    (model / "1/model.py").write_text(MODEL)
+    repository = place.folder / "models"
+    for file in place.files:
+        _write_model(repository / file.stem, file, place.batch)
     home = Path(sysconfig.get_path("purelib"), "pytriton/tritonserver")
-    stubs = home / "python_backend_stubs" / sysconfig.get_python_version()
-    shutil.copy(stubs / "triton_python_backend_stub", home / "backends/python")
+    stub = home / "backends/python/triton_python_backend_stub"
+    if not stub.exists():
+        shutil.copy(
+            home / "python_backend_stubs" / sysconfig.get_python_version() / stub.name, stub
+        )
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     os.environ["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
-    other = "grpc" if place.variant == "http" else "http"
+    protocol = place.variant.split()[0]
     arguments = [
-        f"--model-repository={model.parent}",
+        f"--model-repository={repository}",
         f"--backend-directory={home / 'backends'}",
-        f"--{place.variant}-address=127.0.0.1",
-        f"--{place.variant}-port={place.port}",
-        f"--allow-{other}=false",
+        f"--backend-config=python,shm-region-prefix-name={place.folder.name}",
+        f"--{protocol}-address=127.0.0.1",
+        f"--{protocol}-port={place.port}",
+        f"--allow-{'grpc' if protocol == 'http' else 'http'}=false",
         "--allow-metrics=false",
+        "--disable-auto-complete-config",
+        "--pinned-memory-pool-byte-size=0",  # only a GPU needs it
     ]
     os.execv(home / "bin/tritonserver", ["tritonserver", *arguments])
 
 
 @contextmanager
-def connect(place: Place) -> Iterator[Prepare]:
-    library = importlib.import_module(f"tritonclient.{place.variant}")
-    client = library.InferenceServerClient(f"127.0.0.1:{place.port}")
-    while True:
-        with suppress(OSError, InferenceServerException):
-            if client.is_model_ready("probe"):
-                break
-        sleep(0.05)
-    name = f"inferd-peers-{os.getpid()}"
-    region = shared_memory.create_shared_memory_region(name, f"/{name}", LARGEST)
+def connect(place: Place, file: Path) -> Iterator[Run]:
+    protocol, *shared = place.variant.split()
+    library = importlib.import_module(f"tritonclient.{protocol}")
+    model, (taken, given) = file.stem, _named(file)
+    with ExitStack() as stack:
+        client = library.InferenceServerClient(f"127.0.0.1:{place.port}")
+        stack.enter_context(closing(client))
+        if not client.is_model_ready(model):
+            raise ConnectionError(f"{model} is not ready")
+        slots = [
+            library.InferInput(name, list(each.shape), np_to_triton_dtype(each.dtype))
+            for name, each in taken.items()
+        ]
 
-    def prepare(frame: bytes, copied: bool) -> Call:
-        memory = shared_memory.get_contents_as_numpy(region, np.uint8, [len(frame)])
-        memory[:] = pixels = np.frombuffer(frame, np.uint8)
-        inputs = [library.InferInput("frame", [len(frame)], "UINT8")]
-        inputs[0].set_shared_memory(name, len(frame))
+        def share(slot: Any, like: np.ndarray) -> Callable[[np.ndarray], None]:
+            name = f"{place.folder.name}-{place.seat}-{model}-{slot.name()}"
+            region = shared_memory.create_shared_memory_region(name, f"/{name}", like.nbytes)
+            stack.callback(shared_memory.destroy_shared_memory_region, region)
+            client.register_system_shared_memory(name, f"/{name}", like.nbytes)
+            slot.set_shared_memory(name, like.nbytes)
+            memory = shared_memory.get_contents_as_numpy(region, like.dtype, like.shape)
+            return partial(np.copyto, memory)
 
-        def call() -> int:
-            if copied:
-                memory[:] = pixels
-            return int(client.infer("probe", inputs).as_numpy("first")[0])
+        if shared:
+            setters = [*map(share, slots, taken.values())]
+        else:
+            setters = [slot.set_data_from_numpy for slot in slots]
 
-        return call
+        def call(inputs: Tensors) -> Tensors:
+            for put, value in zip(setters, inputs, strict=True):
+                put(value)
+            result = client.infer(model, slots)
+            return [result.as_numpy(name) for name in given]
 
-    try:
-        client.register_system_shared_memory(name, f"/{name}", LARGEST)
-        yield prepare
-        client.unregister_system_shared_memory(name)
-    finally:
-        shared_memory.destroy_shared_memory_region(region)
+        yield call
 
 
 if __name__ == "__main__":
-    play(serve, connect)
+    play(serve, connect, (OSError, HTTPException, InferenceServerException))

@@ -1,65 +1,125 @@
-"""The comparison as Markdown tables and a plot."""
+"""The comparison as a Markdown table and a plot."""
 
+from math import inf
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-Figures = dict[str, dict[str, float]]  # by case, then by contender
+Samples = dict[str, dict[str, list[float | None]]]  # by row and contender; None is no answer
 
-SERVERS = ("triton http", "triton grpc", "mosec http")
-_STEADY = "{}, copied in, back to back (µs)"
-_PACED = "{}, copied in, 30 a second (µs)"
-
-# Our channel, the case, the peers of which the best counts, and how many times better to be.
-TARGETS = (
-    ("zmq", _STEADY.format("150 KB"), SERVERS, 1.3),
-    ("zmq", _STEADY.format("6.2 MB"), SERVERS, 3),
-    ("lane", _STEADY.format("150 KB"), SERVERS, 10),
-    ("lane", _STEADY.format("64 B"), ("iceoryx2 blocking",), 1.5),
-    ("lane", _STEADY.format("64 B"), ("iceoryx2 polling",), 1 / 3.5),
-    ("zmq", _PACED.format("150 KB"), SERVERS, 1),
-    ("lane", _PACED.format("150 KB"), SERVERS, 1),
-    ("lane", "150 KB, copied in, four clients (requests/s)", SERVERS, 6),
-    ("zmq", "idle PSS (MB)", SERVERS[:2], 1 / 0.9),
-)
+COLUMNS = {
+    "process": "In process",
+    "inferd zmq": "inferd, ZeroMQ",
+    "inferd lane": "inferd, lane",
+    "triton": "Triton",
+    "mosec": "mosec",
+}
+FLOORS = {"iceoryx2 blocking": "iceoryx2, blocking", "iceoryx2 polling": "iceoryx2, polling"}
+CHANNELS, PEERS = ("inferd zmq", "inferd lane"), ("triton", "mosec")
 
 
-def tables(figures: Figures) -> str:
-    names = list(figures["idle PSS (MB)"])
-    every = [["Case", *names]]
-    every += [[case, *(_number(row.get(name)) for name in names)] for case, row in figures.items()]
-    targets = [["Channel", "Case", "Best peer", "Times better", "Target", ""]]
-    for channel, case, peers, wanted in TARGETS:
-        ours, more_is_better = figures[case][f"inferd {channel}"], "requests/s" in case
-        gains = {peer: (figures[case][peer] / ours) ** (1 - 2 * more_is_better) for peer in peers}
-        best = min(gains, key=gains.__getitem__)
-        verdict = "met" if gains[best] >= wanted else "missed"
-        targets.append([channel, case, best, f"{gains[best]:.2f}", f"{wanted:.3g}", verdict])
-    return f"{_table(targets)}\n{_table(every)}"
+class Row(NamedTuple):
+    title: str
+    unit: str
+    targets: tuple[float, float] | None = None  # times better than the better peer, by channel
+    added: bool = False  # to the figure in process
+    more_is_better: bool = False
 
 
-def plot(figures: Figures, path: Path) -> None:
+ROWS = {
+    "paced": Row("vww_96_int8 at 30 a second, time added", "µs", (1.5, 2.4), added=True),
+    "cpu": Row("vww_96_int8 at 30 a second, CPU time added", "µs", (1.5, 2.4), added=True),
+    "steady": Row("vww_96_int8 back to back, time added", "µs", (3.5, 10), added=True),
+    "batches": Row("MiniLM, eight clients, batched", "answers/s", (1.2, 1.2), more_is_better=True),
+    "memory": Row("Ten models, memory", "MB", (2, 2)),
+    "kill": Row("A killed worker to the next answer", "ms", (10, 10)),
+    "restart": Row("A killed worker, if the peer is restarted at once", "ms", (10, 10)),
+    "trivial": Row("A trivial plugin, 150 KB, back to back", "µs"),
+}
+
+
+def figures(row: Row, samples: dict[str, list[float | None]]) -> dict[str, float]:
+    """The median for each column, of its best variant. What is added is taken turn by turn."""
+    medians = {}
+    for name, values in samples.items():
+        numbers = [inf if each is None else each for each in values]
+        if row.added and name != "process":
+            numbers = [each - own for each, own in zip(numbers, samples["process"], strict=True)]
+        medians[name] = median(numbers)
+    best = max if row.more_is_better else min
+    variants = {
+        column: [value for name, value in medians.items() if name.startswith(column)]
+        for column in COLUMNS | FLOORS
+    }
+    return {column: best(values) for column, values in variants.items() if values}
+
+
+def table(samples: Samples) -> str:
+    lines = [["Case", *COLUMNS.values(), "ZeroMQ, times better", "Lane, times better"]]
+    for row, values in _rows(samples):
+        title = f"{row.title} ({row.unit})"
+        floors = [
+            f"{FLOORS[name]}: {_cell(row, name, values)}" for name in FLOORS if name in values
+        ]
+        cells = [_cell(row, column, values) for column in COLUMNS]
+        verdicts = [_verdict(row, values, channel) for channel in CHANNELS]
+        lines.append([". ".join([title, *floors]), *cells, *verdicts])
+    head, *body = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
+
+
+def plot(samples: Samples, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "peers"})
-    figure = Figure((10, 5.5), layout="constrained")
-    panels = figure.subplots(2, 3, sharex=True, sharey=True)
-    for row, pace in zip(panels, (_STEADY, _PACED), strict=True):
-        for axes, size in zip(row, ("64 B", "150 KB", "6.2 MB"), strict=True):
-            times = figures[pace.format(size)]
-            colours = ["#1f6fb2" if "inferd" in name else "#aaaaaa" for name in times]
-            bars = axes.barh(list(times), list(times.values()), color=colours, log=True)
-            axes.bar_label(bars, [_number(each) for each in times.values()], padding=2)
-            axes.set_title(pace.format(size), fontsize=10)
-    panels[0][0].set_xlim(1, 100_000)
-    panels[0][0].invert_yaxis()
-    figure.suptitle("Median round trip. Shorter is better; the scale is logarithmic.")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "peers", "font.size": 9})
+    rows = _rows(samples)
+    height = (len(rows) + 1) // 2
+    figure = Figure((10, 1.9 * height), layout="constrained")
+    for number, (row, values) in enumerate(rows, 1):
+        axes = figure.add_subplot(height, 2, number)
+        shown = [name for name in values if not (row.added and name == "process")]
+        bars = axes.barh(
+            [(COLUMNS | FLOORS)[name] for name in shown],
+            [values[name] if 0 < values[name] < inf else 0 for name in shown],
+            color=[_colour(name) for name in shown],
+        )
+        axes.bar_label(bars, [_cell(row, name, values) for name in shown], padding=3)
+        note = f"{row.unit}; {'more' if row.more_is_better else 'less'} is better"
+        if row.added:
+            note += f"; the model in process takes {_cell(row, 'process', values)}"
+        axes.set_title(row.title, loc="left", fontsize=10, fontweight="bold")
+        axes.set_xlabel(note, loc="left")
+        axes.set_xticks([])
+        axes.margins(x=0.15)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.{int(value < 100)}f}"
+def _rows(samples: Samples) -> list[tuple[Row, dict[str, float]]]:
+    return [(row, figures(row, samples[key])) for key, row in ROWS.items() if key in samples]
 
 
-def _table(rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""])
+def _verdict(row: Row, values: dict[str, float], channel: str) -> str:
+    ours, peers = values[channel], [values[peer] for peer in PEERS]
+    if min(ours, *peers) <= 0:
+        return "lost in the noise"
+    if min(peers) == inf:
+        return "no peer recovers" if ours < inf else "**missed**"
+    gain = ours / max(peers) if row.more_is_better else min(peers) / ours
+    if row.targets is None:
+        return f"{gain:.2f}"
+    target = row.targets[CHANNELS.index(channel)]
+    return f"{gain:.2f}, {'met' if gain >= target else '**missed**'} ({target:g})"
+
+
+def _cell(row: Row, column: str, values: dict[str, float]) -> str:
+    if (value := values.get(column)) is None:
+        return ""
+    sign = "+" if row.added and column != "process" else ""
+    return "no answer" if value == inf else f"{value:{sign},.0f}"
+
+
+def _colour(column: str) -> str:
+    return "#1f6fb2" if column in CHANNELS else "#444444" if column == "process" else "#aaaaaa"
