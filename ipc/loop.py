@@ -8,7 +8,6 @@ import heapq
 import itertools
 import os
 import select
-import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,30 +23,35 @@ def time_left(until: float) -> float:
     return 0.0 if left < 0 else left if left < 3600 else 3600.0
 
 
+class _Descriptor(int):
+    """Closed with its last reference, so that its number is never reused under a user."""
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self)
+
+
 class Waker:
-    """A descriptor that any thread or finalizer can make readable, even once it is closed."""
+    """A descriptor that any thread or finalizer can make readable, even once it is closed.
+
+    It has no lock, which a signal's handler could find held by the code that it has interrupted.
+    """
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._held: _Descriptor | None = _Descriptor(self.fd)
         self._pid = os.getpid()
-        self._lock = threading.RLock()
 
     def wake(self) -> None:
-        if os.getpid() != self._pid:  # a fork may have copied the lock while it was held
-            return
-        with self._lock:
-            if self.fd >= 0:
-                os.eventfd_write(self.fd, 1)
+        if (held := self._held) is not None and os.getpid() == self._pid:
+            os.eventfd_write(held, 1)
 
     def clear(self) -> None:
-        with suppress(BlockingIOError):
-            os.eventfd_read(self.fd)
+        if self._held is not None:
+            with suppress(BlockingIOError):
+                os.eventfd_read(self.fd)
 
     def close(self) -> None:
-        with self._lock:
-            fd, self.fd = self.fd, -1
-            if fd >= 0:
-                os.close(fd)
+        self._held = None
 
 
 class Timer:

@@ -115,15 +115,21 @@ class Segment:
 
 def is_dma_buf(fd: int) -> bool:
     """Only those have an exporter's name. Unlike an ioctl, asking runs no driver's code."""
-    return b"\nexp_name:" in Path(f"/proc/self/fdinfo/{fd}").read_bytes()
+    return _seals(fd) is None and b"\nexp_name:" in Path(f"/proc/self/fdinfo/{fd}").read_bytes()
+
+
+def _seals(fd: int) -> int | None:
+    """None for all but shared memory."""
+    try:
+        return fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+    except OSError:
+        return None
 
 
 def hazard(fd: int, size: int, allow_unsealed: bool = False) -> str | None:
     """Why reading a mapping of this descriptor could kill the reader."""
-    found = os.fstat(fd)
-    try:
-        seals = fcntl.fcntl(fd, fcntl.F_GET_SEALS)
-    except OSError:
+    found, seals = os.fstat(fd), _seals(fd)
+    if seals is None:
         if not is_dma_buf(fd):
             return "is not shared memory"
         seals, allow_unsealed = 0, True  # its size never changes

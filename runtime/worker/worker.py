@@ -32,7 +32,8 @@ from inferd.sdk.plugin import Plugin
 if TYPE_CHECKING:
     from inferd.runtime.worker.routing import Routing
 
-TICK = 0.5
+TRIM_TICK = 0.5
+RESEND_TICK = 0.02  # for replies that found their channel full
 GOODBYE_TIME = 1.0
 RELAY_TIME = 0.02  # for libzmq's threads to deliver a goodbye
 MAX_MESSAGES = 1024  # to read between two calls, so that a flood cannot stop the work
@@ -51,7 +52,8 @@ class Worker:
         self._hooks = Hooks(loaded, order.engine, self._page, self._loop, self._on_answered)
         self._scheduler: Scheduler[Session] = Scheduler()
         self._sessions: dict[int, Session] = {}
-        poke = Ticker(self._loop, TICK, self._tidy).poke
+        self._trim_soon = Ticker(self._loop, TRIM_TICK, self._trim).poke
+        poke = Ticker(self._loop, RESEND_TICK, self._resend).poke
         self._events = Events(self._on_job, self._on_dump, self._on_ended, self._on_segment, poke)
         self._routing: Routing | None = None
         self._spinner = Spinner()
@@ -185,6 +187,9 @@ class Worker:
             if job := self._take(scheduler.pop(now)):
                 jobs.append(job)
                 self._schedule(session)
+        if len(jobs) == 1:
+            self._run(first)
+            return
         self._hooks.run_batch(jobs)
         if self._has_limits:
             self._after_work(first.session)
@@ -234,13 +239,12 @@ class Worker:
         for session in self._unheard:
             session.end()
 
-    def _tidy(self) -> bool:
-        now, more = monotonic(), False
-        for session in self._sessions.values():
-            if not session.ended:
-                more |= session.pool.trim(now)
-                more |= not session.wire.tidy()
-        return more
+    def _trim(self) -> bool:
+        now = monotonic()
+        return sum(each.pool.trim(now) for each in self._sessions.values() if not each.ended) > 0
+
+    def _resend(self) -> bool:
+        return sum(not each.wire.tidy() for each in self._sessions.values() if not each.ended) > 0
 
     def _on_control(self, message: c.ToWorker, fds: Sequence[int]) -> None:
         match message:
@@ -257,15 +261,17 @@ class Worker:
 
     def _attach(self, order: c.Attach, link_fd: int) -> None:
         address, transmit = "", None
+        # libzmq takes a descriptor when a client connects, which these may have yet to do.
+        awaited = sum(not (each.lane or each.prepared) for each in self._sessions.values())
         try:
-            descriptors.check_room(descriptors.FOR_A_SESSION, "a session")
+            descriptors.check_room(descriptors.FOR_A_SESSION + awaited, "a session")
             if order.request.channel == "zmq":
                 address, transmit = self._route().admit(order.token, order.guest)
         except Exception as error:
             os.close(link_fd)
             self._control.send(c.Detached(order.session, str(error)))
             return
-        pool = Pool(SessionBudget(self._account, order.session), self._events.poke)
+        pool = Pool(SessionBudget(self._account, order.session), self._trim_soon)
         limit = self._config.max_in_flight
         session = Session(order, link_fd, transmit, pool, self._page, limit, self._events)
         self._sessions[session.id] = session

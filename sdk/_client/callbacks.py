@@ -96,7 +96,14 @@ class ResultFuture(Future[DataInfo]):
         self._wait(timeout)
         return super().exception(0)
 
-    def settle(self, outcome: DataInfo | InferdError) -> None:
+    def settle(self, outcome: DataInfo | InferdError, patience: float = 0.1) -> None:
+        """A signal can stop the main thread while it holds this future's lock.
+
+        Its handler may be waiting for the I/O thread, so another thread then waits for the lock.
+        """
+        if not self._condition.acquire(timeout=patience):
+            threading.Thread(target=self.settle, args=(outcome, -1), daemon=True).start()
+            return
         try:
             if isinstance(outcome, DataInfo):
                 self.set_result(outcome)
@@ -105,6 +112,8 @@ class ResultFuture(Future[DataInfo]):
         except InvalidStateError:  # it was cancelled
             if isinstance(outcome, DataInfo):
                 outcome.free()
+        finally:
+            self._condition.release()
 
     def _wait(self, timeout: float | None) -> None:
         """Not on the condition, whose `wait` a signal can turn into a RuntimeError."""

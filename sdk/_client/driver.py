@@ -65,13 +65,14 @@ class Driver:
         self._endings: deque[Callable[[], object]] = deque()
         self._link: WorkerLink | None = None
         self._waker: Waker | None = None
-        self._opening = 0  # the id of the `Open` whose answer is awaited
+        self._opening = 0  # the id of the latest `Open`
         self._alarm = math.inf
         self._timer: Timer | None = None
         # What the rules allow callers to do, as of the I/O thread's latest turn.
         self._room = 0
         self._alone: WorkerLink | None = None  # set if a caller may read its own reply
         self._listening = True
+        self._unheard = False  # a call in `_sent` needs the I/O thread before any reply wakes it
         self._back_to_back = BACK_TO_BACK * request.poll
         self._poll_until = 0.0  # just after the start of the latest call
 
@@ -120,6 +121,7 @@ class Driver:
                 return call
             if interrupted(self) or self.connection.on_io_thread():
                 self._leave(call)
+                self._check_open(call)
                 return call
             call.admitted = admitted = SimpleQueue[InferdError | None]()
             self._leave(call)
@@ -160,9 +162,10 @@ class Driver:
             return False
         self._alone = None
         self._sent.append(call)
-        unheard = not self._listening or call.deadline < self._alarm or link.may_have_more()
+        if not self._listening or call.deadline < self._alarm or link.may_have_more():
+            self._unheard = True  # if the thread finds the turn taken, its holder wakes it again
         del self._turn[0]
-        if unheard or self._inbox:
+        if self._unheard or self._inbox:
             self._wake()
         return True
 
@@ -210,7 +213,7 @@ class Driver:
         self._now(lambda: self.rules.on_failure(error) if id == self._opening else None)
 
     def on_lost(self, lost: m.Lost, announce: Callable[[OnServiceDead | None], None]) -> None:
-        if self._link is not None and self._link.id in lost.sessions:
+        if self._opening in lost.sessions:  # its link may still be in the inbox
             self._now(partial(self._on_lost, lost, announce))
 
     def on_server_dead(self, error: InferdError) -> None:
@@ -218,10 +221,10 @@ class Driver:
         self._now(partial(self.rules.on_server_dead, error))
 
     def on_tick(self, since: float) -> bool:
-        """Send the frees that no call has taken along. In a stream, say to come again instead."""
+        """Send what no call has taken along, unless a stream's next call will take it all."""
         if self._link is None or not self._link.untidy:
             return False
-        if self._poll_until < since:
+        if self._poll_until < since or self._link.needs_own_message:
             self._now(partial(self._tell, None))
         return True
 
@@ -257,7 +260,7 @@ class Driver:
                 self._endings.popleft()()
 
     def _catch_up(self, holder: Call | None) -> None:
-        rules = self.rules
+        rules, self._unheard = self.rules, False
         while self._sent:
             self._take(self._sent.popleft())
         if holder is not None and holder.sending and self._link is not None:
@@ -343,12 +346,16 @@ class Driver:
                 case (Do.OPEN,):
                     self._open()
 
-    def _open(self) -> None:
+    def _check_room(self) -> bool:
         try:
             descriptors.check_room(descriptors.FOR_A_SESSION, "a session")
         except InferdError as error:
             self.rules.on_failure(error)
-        else:
+            return False
+        return True
+
+    def _open(self) -> None:
+        if self._check_room():
             self._opening = next(self.connection.ids)
             self.connection.ask(replace(self._request, id=self._opening), self)
 
@@ -368,6 +375,9 @@ class Driver:
 
     def _attach(self, opened: m.Opened, link_fd: int) -> None:
         if self.rules.state is not State.OPENING or opened.id != self._opening:
+            os.close(link_fd)
+            return
+        if not self._check_room():  # again, since other sessions may have opened meanwhile
             os.close(link_fd)
             return
         try:

@@ -143,6 +143,11 @@ class WorkerLink:
     def untidy(self) -> bool:
         return bool(self._freed or self.wire.outbox or self.wire.retired)
 
+    @property
+    def needs_own_message(self) -> bool:
+        """Whether something waits to be sent that cannot ride on a call."""
+        return bool(self.wire.retired) or not all(map(self._can_ride, [*self._freed]))
+
     def take_over(self, call: Call) -> None:
         """Finish the step in which a caller was interrupted."""
         self.forget_frees(call)
@@ -158,6 +163,7 @@ class WorkerLink:
         handles = self._frees_for(call)
         self.wire.send(m.Call(call.id, call.op, call.deadline, call.option, payload, handles))
         self.forget_frees(call)
+        self.wire.tidy()  # a stream with a new segment in each call retires them as fast
 
     def receive(self) -> m.Reply | m.Bye | None:
         while packet := self._channel.receive():
@@ -208,9 +214,11 @@ class WorkerLink:
         return self._link
 
     def _frees_for(self, call: Call) -> list[int]:
-        results, freed = self._results, [*self._freed][:MAX_TIDY]
-        call.frees = [each for each in freed if each.reusable and results.get(each.place) is each]
+        call.frees = [*filter(self._can_ride, [*self._freed][:MAX_TIDY])]
         return [lease.place for lease in call.frees]
+
+    def _can_ride(self, lease: Lease) -> bool:
+        return lease.reusable and self._results.get(lease.place) is lease
 
     def _block(self, part: bytes | Ref) -> Block:
         if isinstance(part, bytes):

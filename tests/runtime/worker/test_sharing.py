@@ -1,11 +1,12 @@
 """One worker among several callers: floods, stale frames, batches, and the last descriptors."""
 
 import resource
+import signal
 import subprocess
 import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from threading import Event
 
 import numpy as np
@@ -159,6 +160,59 @@ def test_a_worker_refuses_sessions_before_its_descriptors_run_out(client, channe
             stack.enter_context(session.process(encode("fill", 9999, 1)))
     assert count > 20
     assert first.infer("pid") == pid
+
+
+OPEN_AT_ONCE = """
+import resource
+from concurrent.futures import ThreadPoolExecutor
+resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[3]),) * 2)
+with Client(dir, print) as client, ThreadPoolExecutor(70) as pool:
+    futures = [pool.submit(client.prepare, sys.argv[2]) for _ in range(70)]
+    print(*{type(error).__name__ for each in futures if (error := each.exception())})
+"""
+
+
+def test_sessions_that_open_at_once_are_refused_before_the_client_runs_out(service, client, gate):
+    held = gate.hold(client.prepare("rig"))
+    with script(OPEN_AT_ONCE, service.dir, "rig", 100) as cramped:
+        wait_until(lambda: engine_status(client, "rig")["sessions"] == 71)
+        gate.open()
+        assert cramped.stdout.read() == "LimitExceeded\n"
+    answer(held)
+
+
+def test_a_worker_keeps_descriptors_for_clients_that_have_yet_to_connect(service, client, gate):
+    first = client.prepare("cramped")
+    pid = first.infer("pid")
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (128, 128))
+    held = gate.hold(first)
+    with script(OPEN_AT_ONCE, service.dir, "cramped", 1000) as slow:
+        wait_until(lambda: engine_status(client, "cramped")["sessions"] == 71)
+        slow.send_signal(signal.SIGSTOP)
+        gate.open()
+        answer(held)
+        with suppress(LimitExceeded):
+            client.prepare("cramped", channel="lane")  # so the worker has seen all the others
+        slow.send_signal(signal.SIGCONT)
+        assert slow.stdout.read() == "LimitExceeded\n"
+    assert first.infer("pid") == pid
+
+
+def test_a_client_takes_a_large_result_with_its_last_descriptor(service):
+    code = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+with Client(dir) as client, client.prepare("rig", channel="lane") as session:
+    try:
+        while last := os.dup(0):
+            pass
+    except OSError:
+        os.close(last)
+    with session.process(encode("fill", 9999, 1), timeout=10) as result:
+        print(result.length)
+"""
+    with script(code, service.dir) as cramped:
+        assert cramped.stdout.read() == "9999\n"
 
 
 def test_a_client_is_refused_before_its_descriptors_run_out(service, channel):

@@ -16,7 +16,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 
-from inferd.sdk import Client, Closed, decode
+from inferd.sdk import Client, Closed, InferdError, decode
 
 BIG = 20_000
 CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
@@ -82,6 +82,23 @@ def interrupt_everywhere(folder, channel, kind):
         while gc.collect() or client.status()["buffers"]["live"]:
             time.sleep(0.01)
     return point
+
+
+def call_everywhere(folder, channel, kind):
+    def handler(*_):
+        try:
+            assert session.infer("echo", 7) == 7
+        except InferdError as error:
+            assert "cannot wait" in str(error)
+
+    signal.signal(signal.SIGUSR1, handler)
+    with (
+        Client(folder) as client,
+        client.prepare("stateful", channel=channel) as session,
+        client.encode("burn", 0.002) as request,
+    ):
+        call = calls_of(session, request)[kind]
+        return next(point for point in itertools.count() if not signal_at(point, call))
 
 
 def close_everywhere(folder, channel, kind):

@@ -1,14 +1,16 @@
 """Closing, forking, interrupting and replacing, each when it is least welcome."""
 
+import fcntl
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
-from inferd.sdk import Client, Service, ServiceDead, WorkerDied
+from inferd.sdk import Client, DeadlineExceeded, Service, ServiceDead, WorkerDied, encode
 from tests.support import is_gone, wait_until
 from tests.support.rig import answer, config, engine_status, script, submit
 
@@ -141,3 +143,52 @@ def test_closing_waits_for_calls_that_move_to_another_worker(client, gate):
 def test_a_session_that_outgrows_the_memory_limit_as_it_is_prepared_is_served(client):
     with client.prepare("rig", b"hoard", channel="lane") as session:
         assert session.infer("echo", "served", timeout=10) == "served"
+
+
+def test_a_stream_of_new_descriptors_leaves_few_mapped_in_the_worker(client, channel):
+    with client.prepare("rig", channel=channel) as session:
+        maps = Path(f"/proc/{session.infer('pid')}/maps")
+        for _ in range(30):
+            with os.fdopen(os.memfd_create("camera", os.MFD_ALLOW_SEALING), "wb") as file:
+                file.truncate(BIG)
+                fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                with client.attach(file.fileno()) as frame:
+                    session.infer("file_of", frame.array())
+        assert maps.read_text().count("memfd:camera") <= 3
+
+
+def test_a_stream_that_never_pauses_frees_what_was_live_at_a_fork(service):
+    code = """
+import time
+with Client(dir) as client, client.prepare("rig", channel="lane") as session:
+    with session.process(encode("fill", 9999, 1)):
+        if not (child := os.fork()):
+            os._exit(0)
+    until = time.monotonic() + 3
+    while session._driver._link._results and time.monotonic() < until:
+        session.infer("pid")
+    print(len(session._driver._link._results), os.waitpid(child, 0)[1])
+"""
+    with script(code, service.dir) as parent:
+        assert parent.stdout.read() == "0 0\n"
+
+
+def test_a_deadline_counts_if_the_next_call_keeps_the_io_thread_from_its_turn(client, gate):
+    session = client.prepare("rig", channel="lane")
+    held, link, loop = gate.hold(session), session._driver._link, client._connection.loop
+    send, woken = link.send_now, []
+
+    def send_slowly(call):
+        for serve in woken:
+            serve()  # as the thread would, which now finds the turn taken
+        return send(call)
+
+    client.status()  # so that the thread has nothing more to do
+    link.send_now, loop.post = send_slowly, woken.append
+    hasty = session.submit(encode("pid"), timeout=0.05)
+    del loop.post
+    patient = session.submit(encode("pid"))
+    assert isinstance(hasty.exception(10), DeadlineExceeded)
+    del link.send_now
+    gate.open()
+    assert answer(held) is None and answer(patient)

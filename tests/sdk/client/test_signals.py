@@ -31,6 +31,33 @@ def test_a_handler_can_close_the_client_at_any_point(service, channel, kind):
     assert points_tried("close_everywhere", service.dir, channel, kind) > 30
 
 
+@pytest.mark.parametrize("kind", ["small", "submit"])
+def test_a_call_from_a_handler_ends_at_any_point(service, kind):
+    assert points_tried("call_everywhere", service.dir, "lane", kind) > 30
+
+
+def test_a_handler_can_close_the_client_while_a_free_wakes_its_thread(service):
+    code = """
+import signal, time
+
+def profile(frame, event, function):
+    if event == "c_return" and function is os.eventfd_write:
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGUSR1)
+
+client = Client(dir)
+signal.signal(signal.SIGUSR1, lambda *_: print(client.close()))
+signal.alarm(20)
+buffer = client.alloc(1)
+while client._connection.ticker.poke.cache_info().currsize:  # until its tick has stopped
+    time.sleep(0.01)
+sys.setprofile(profile)
+buffer.free()
+"""
+    with script(code, service.dir) as caller:
+        assert (caller.stdout.read(), caller.wait()) == ("None\n", 0)
+
+
 def test_a_handler_may_use_the_client_but_not_wait_for_the_session_that_it_interrupted(
     service, gate
 ):
