@@ -51,7 +51,7 @@ def test_a_value_waits_in_the_arena_while_the_cpu_works(load):
     net.check(model)
 
 
-@pytest.mark.parametrize("accelerator", ["ethos-u55-32", "ethos-u65-512"])
+@pytest.mark.parametrize("accelerator", ["ethos-u55-32", "ethos-u65-512", "ethos-u85-1024"])
 def test_layers_are_joined_from_stripes_and_slices(on_npu, data, accelerator):
     path, x = data / "models/pretrainedResnet_quant.tflite", Network(0).noise((1, 32, 32, 3))
     on_npu(path, accelerator, vela={"optimise": "Size"}).run([x], npu := Watched())
