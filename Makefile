@@ -7,7 +7,7 @@ mosec = mosec==0.9.8
 iceoryx2 = iceoryx2==0.10.0
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench bench-peers clean
+.PHONY: demo test test-tutorial lint docs bench bench-peers clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -16,15 +16,17 @@ test: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/pytest -n 3 --dist loadfile $(ARGS)
 
-# mypy and import-linter do not read package_dir, so they get the installed layout as links.
-lint: .venv/installed
+test-tutorial: .venv/installed
+	.venv/bin/pytest tests/tutorial.py $(ARGS)
+
+lint: .venv/installed build/typed/inferd/__init__.py
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	mkdir -p build/typed/inferd
-	for name in $(SOURCE); do ln -sfn ../../../$$name build/typed/inferd/$$name; done
-	touch build/typed/inferd/__init__.py
 	cd build/typed && ../../.venv/bin/mypy --strict --config-file ../../pyproject.toml -p inferd
 	cd build/typed && ../../.venv/bin/lint-imports --no-cache --config ../../pyproject.toml
+
+docs: .venv/installed build/typed/inferd/__init__.py
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build
 
 bench: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
@@ -37,9 +39,16 @@ bench-peers: .venv/installed $(PEERS:%=.venv-peers/%/installed)
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
+# mypy, import-linter and mkdocstrings do not read package_dir, so they get the installed layout as
+# links.
+build/typed/inferd/__init__.py:
+	mkdir -p $(@D)
+	for name in $(SOURCE); do ln -sfn ../../../$$name $(@D)/$$name; done
+	touch $@
+
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[test,lint]'
+	.venv/bin/pip install --quiet --editable '.[test,lint,docs]'
 	touch $@
 
 .venv-demo/installed: setup.cfg
