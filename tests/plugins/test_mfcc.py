@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from inferd.plugins.mfcc import Features, Mfcc, SlidingWindow
+from inferd.plugins.kws.mfcc import Features, Mfcc, SlidingWindow
 
 
 def test_features_match_those_that_the_model_was_trained_on(data):

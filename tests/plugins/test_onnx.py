@@ -6,7 +6,6 @@ import onnx
 import psutil
 import pytest
 
-from inferd.plugins import onnx_file
 from inferd.plugins.onnx import Onnx
 from inferd.runtime.sealed import path_of
 from inferd.runtime.worker.loading import take_model
@@ -148,7 +147,7 @@ def test_the_sealed_copy_holds_those_weights_also_from_a_download_cache(tmp_path
 
 def test_weights_that_no_one_file_can_hold_stay_where_they_are(tmp_path, monkeypatch):
     model = save_split(tmp_path / "m.onnx", B)
-    monkeypatch.setattr(onnx_file, "MAX_SIZE", 100)
+    monkeypatch.setattr("inferd.plugins.onnx.weights.MAX_SIZE", 100)
     assert taken(model) == model.read_bytes()
     np.testing.assert_array_equal(opened(model).run([A]), [A + 2 * B])
 

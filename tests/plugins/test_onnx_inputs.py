@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from inferd.plugins.onnx_session import library
+from inferd.plugins.onnx.session import library
 from inferd.sdk import Client, ConfigError, InvalidInput, LoadFailed, Service
 from tests.support.onnx import build, save
 from tests.support.opening import opened

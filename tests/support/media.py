@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferd.plugins.mfcc import Features, Mfcc, SlidingWindow
+from inferd.plugins.kws.mfcc import Features, Mfcc, SlidingWindow
 from tests.support.tflite import Graph
 
 PITCHES = {"low": 400, "high": 2000}

@@ -15,8 +15,8 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from inferd.plugins.mfcc import DcOffset, Features, Mfcc, SlidingWindow
-from inferd.plugins.micro_wake_word import WakeWord
+from inferd.plugins.kws.mfcc import DcOffset, Features, Mfcc, SlidingWindow
+from inferd.plugins.kws.micro_wake_word import WakeWord
 from inferd.sdk import LimitExceeded, LoadFailed
 from inferd.sdk.kws import BEGIN, END, LIVE_CHUNK, PLUGIN, Detection
 from inferd.sdk.plugin import (

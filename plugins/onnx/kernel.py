@@ -1,11 +1,10 @@
-"""ONNX models, and ONNX Runtime, which reads its inputs where they are."""
+"""Running a model in ONNX Runtime, which reads its inputs where they are."""
 
 import platform
 import re
-import struct
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,25 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins import onnx_file, onnx_metadata, onnx_profile, ort_file
-from inferd.plugins.onnx_session import CPU, library, open_session, options_for
+from inferd.plugins.onnx import ort, reader, timing, weights
+from inferd.plugins.onnx.session import CPU, library, open_session, options_for
 from inferd.sdk import InvalidInput, LimitExceeded, PluginError
-from inferd.sdk.kinds import (
-    Backend,
-    Empty,
-    Framework,
-    Graph,
-    Kernel,
-    Layer,
-    LoadFailed,
-    Node,
-    Profile,
-    Target,
-    TensorSpec,
-    register_backend,
-    register_framework,
-)
-from inferd.sdk.metadata import Metadata
+from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, LoadFailed, Profile, Target, TensorSpec
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 _DTYPES |= {name: name for name in ("bool", "float16")}
@@ -41,86 +25,20 @@ _WEIGHTS = "the model itself"  # the name under which its own bytes are lent as 
 _IN_PLACE = "session.use_external_initializer_file_buffers_directly"
 
 
-@register_framework(name="onnx", api="1.0")
-class Onnx(Framework):
-    """Reads ONNX models, each of which goes to one backend whole."""
-
-    def read(self, path: Path) -> Graph:
-        """Only the operators. The backend describes the tensors."""
-        with _reading():
-            messages = onnx_file.nodes(memoryview(onnx_file.mapped(path)))
-            nodes = [onnx_file.describe(index, each) for index, each in enumerate(messages)]
-        return Graph("onnx", path, nodes, (), ())
-
-    def metadata(self, path: Path) -> Metadata:
-        return onnx_metadata.read(path)
-
-    def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
-        with _reading():
-            pieces = onnx_file.with_weights(path, source)
-        fits = pieces and sum(map(len, pieces)) <= onnx_file.MAX_SIZE
-        return onnx_file.chunks(pieces) if pieces and fits else None
-
-
-@register_framework(name="ort", api="1.0")
-class Ort(Framework):
-    """Reads models in ONNX Runtime's own format."""
-
-    def read(self, path: Path) -> Graph:
-        with _reading():
-            return Graph("ort", path, ort_file.nodes(memoryview(onnx_file.mapped(path))), (), ())
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, LookupError, RecursionError, struct.error):
-        raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
-
-
-@register_backend(name="onnxruntime", api="1.0")
-class OnnxRuntime(Backend):
-    """ONNX Runtime, on the CPU or with the engine's providers."""
-
-    frameworks = ("onnx", "ort")
-
-    @classmethod
-    def init(cls) -> Mapping[str, str]:
-        return {"onnxruntime": library().__version__}
-
-    def score(self, node: Node, target: Target) -> int | None:
-        return 100
-
-    def load(self, graph: Graph, target: Target) -> Kernel:
-        if target.delegate:
-            raise LoadFailed("a `delegate` is for TFLite models")
-        return _Session(graph, target)
-
-
-def _native(value: Any) -> Any:
-    """ONNX Runtime would end a numpy string at its first zero, and takes no note of byte order."""
-    if type(value) is not np.ndarray:
-        return list(map(_native, value)) if type(value) is list else value
-    if value.dtype.kind == "U":
-        return value.astype(object)
-    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
-
-
-class _Session(Kernel):
+class OnnxKernel(Kernel):
     lenient = True
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self._data = data = memoryview(onnx_file.mapped(graph.path))
+        self._data = data = memoryview(reader.mapped(graph.path))
         self._tables: list[Any] = []  # lent to the session, as that data is
         self._is_ort = graph.framework == "ort"
         options = options_for(target)
-        with _reading():
-            scalars = ort_file.scalars(data) if self._is_ort else onnx_file.scalars(data)
+        with reader.reading():
+            scalars = ort.scalars(data) if self._is_ort else reader.scalars(data)
             model = self._model(options)
         self._session = session = open_session(model, options, target)
-        with _reading():  # a name may not be UTF-8
+        with reader.reading():  # a name may not be UTF-8
             self.inputs = [_spec(each, scalars) for each in session.get_inputs()]
             self.outputs = [_spec(each, scalars) for each in session.get_outputs()]
             self.optional = [a.name for a in session.get_inputs() if a.type.startswith("optional(")]
@@ -145,17 +63,17 @@ class _Session(Kernel):
         if self._is_ort:
             options.add_session_config_entry("session.load_model_format", "ORT")
             return path
-        if onnx_file.with_weights(path, self._target.source) is not None:
+        if weights.with_weights(path, self._target.source) is not None:
             return path.read_bytes()  # which it keeps, but only with them takes a weights folder
         lend = getattr(options, "add_external_initializers_from_files_in_memory", None)
         on_cpu = set(self._target.providers) <= {CPU}
-        if not (lend and on_cpu and (small := onnx_file.without_weights(self._data, _WEIGHTS))):
+        if not (lend and on_cpu and (small := weights.without_weights(self._data, _WEIGHTS))):
             return path
         lend([_WEIGHTS], [self._data], [len(self._data)])
         options.add_session_config_entry(_IN_PLACE, "1")
         # It would copy what protobuf has left unaligned. These CPUs read from any address.
         if platform.machine() in ("x86_64", "aarch64") and sys.maxsize > 2**32:
-            for name, table in onnx_file.unaligned_tables(self._data).items():
+            for name, table in weights.unaligned_tables(self._data).items():
                 self._tables.append(library().OrtValue.ortvalue_from_numpy(table))
                 options.add_initializer(name, self._tables[-1])
         return small
@@ -187,12 +105,12 @@ class _Session(Kernel):
     def profile(self, inputs: Sequence[Any]) -> Profile:
         """Only a new session can have the profiler on."""
 
-        def start(settings: Mapping[str, str | bool]) -> onnx_profile.Started:
+        def start(settings: Mapping[str, str | bool]) -> timing.Started:
             options = {**self._target.session_options, **settings}
-            second = _Session(self._graph, replace(self._target, session_options=options))
+            second = OnnxKernel(self._graph, replace(self._target, session_options=options))
             return lambda: second.run(inputs, np.empty), second._session.end_profiling
 
-        return onnx_profile.profile(start)
+        return timing.profile(start)
 
     def _fed(self, inputs: Sequence[Any]) -> dict[str, Any]:
         given = zip(self._names, inputs, strict=False)
@@ -206,15 +124,15 @@ class _Session(Kernel):
         """From a second run, with no operators fused and with every tensor as an output."""
         model = self._graph.path.read_bytes()
         ends = [
-            (onnx_file.names(each, onnx_file.INPUT), onnx_file.names(each, onnx_file.OUTPUT))
-            for each in onnx_file.nodes(memoryview(model))
+            (reader.names(each, reader.INPUT), reader.names(each, reader.OUTPUT))
+            for each in reader.nodes(memoryview(model))
         ]
         shown = {spec.name for spec in self.outputs or ()}
         hidden = [name for _, made in ends for name in made if name not in shown]
         plain = replace(self._target, providers=(), session_options={})
         options, fed = options_for(plain), self._fed(inputs)
         options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
-        second = open_session(onnx_file.with_outputs(model, hidden), options, plain)
+        second = open_session(reader.with_outputs(model, hidden), options, plain)
         names = [each.name for each in second.get_outputs() if _is_array(each.type)]
         results = map(_portable, second.run(names, fed))
         values = {
@@ -225,6 +143,15 @@ class _Session(Kernel):
         for node, sides in zip(self._graph.nodes, ends, strict=True):
             taken, made = ([values[name] for name in side if name in values] for side in sides)
             yield Layer(node.name, node.operator, "onnxruntime-unoptimised", taken, made)
+
+
+def _native(value: Any) -> Any:
+    """ONNX Runtime would end a numpy string at its first zero, and takes no note of byte order."""
+    if type(value) is not np.ndarray:
+        return list(map(_native, value)) if type(value) is list else value
+    if value.dtype.kind == "U":
+        return value.astype(object)
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
 
 
 def _portable(output: Any) -> Any:

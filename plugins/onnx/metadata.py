@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from inferd.plugins import export_notes, onnx_file
+from inferd.plugins import export_notes
+from inferd.plugins.onnx.protobuf import fields, texts, varint
+from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, mapped
 from inferd.sdk.labels import literal
 from inferd.sdk.metadata import Metadata
 
-_GRAPH, _PROPERTIES = 7, 14  # of a model
-_OUTPUT = 12  # of a graph
+_PROPERTIES = 14  # of a model
 _DIMENSIONS = (2, 1, 2, 1)  # from an output: its type, which is a tensor's, its shape, each axis
 
 # The mean and std that bring pixels into each range.
@@ -20,9 +21,9 @@ _RANGES = {
 
 
 def read(path: Path) -> Metadata:
-    model = memoryview(onnx_file.mapped(path))
-    metadata = Metadata(output_shapes=[_shape(each) for each in _all(model, _GRAPH, _OUTPUT)])
-    notes = {_text(each, 1): _text(each, 2) for each in _all(model, _PROPERTIES)}
+    model = memoryview(mapped(path))
+    metadata = Metadata(output_shapes=[_shape(each) for each in _all(model, GRAPH, GRAPH_OUTPUT)])
+    notes = dict(texts(each, (1, 2)) for each in _all(model, _PROPERTIES))
     export_notes.add({key: literal(text) for key, text in notes.items()}, metadata)
     image = {key.lower(): text.lower() for key, text in notes.items()}
     if scaling := _RANGES.get(image.get("image.nominalpixelrange", "")):
@@ -33,19 +34,13 @@ def read(path: Path) -> Metadata:
 
 
 def _shape(output: memoryview) -> tuple[int | None, ...]:
-    sizes = (b"".join(_all(axis, 1)) for axis in _all(output, *_DIMENSIONS))
-    return tuple(
-        sum((byte & 0x7F) << 7 * place for place, byte in enumerate(size)) or None for size in sizes
-    )
-
-
-def _text(message: memoryview, field: int) -> str:
-    return str(b"".join(_all(message, field)), "utf-8", "replace")
+    sizes = (_all(axis, 1) for axis in _all(output, *_DIMENSIONS))
+    return tuple((varint(size[0], 0)[0] or None) if size else None for size in sizes)
 
 
 def _all(message: memoryview, *way: int) -> list[memoryview]:
     """The values at the end of a way of field numbers."""
     found = [message]
     for field in way:
-        found = [value for each in found for at, value, _ in onnx_file._fields(each) if at == field]
+        found = [value for each in found for at, value, _ in fields(each) if at == field]
     return found

@@ -1,0 +1,172 @@
+"""An ONNX model's weights: taking in those of other files, and lending its own in place.
+
+The field numbers are those of onnx.proto.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.plugins.onnx.protobuf import amended, field, fields, head, parts_of, texts, varint
+from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, mapped, names, nodes
+from inferd.sdk.kinds import LoadFailed
+
+_INITIALISER = 5  # of a graph
+_DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA = 1, 2, 8, 9  # of a tensor
+_EXTERNAL_DATA, _DATA_LOCATION = 13, 14
+_KEY, _VALUE = 1, 2  # of an entry of external data
+
+# The fields of each message that lead to tensors.
+_WAYS = {
+    "model": {GRAPH: "graph", 25: "function"},
+    "graph": {NODE: "node", 5: "tensor", 15: "sparse"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+
+# The bits of an element, by the number of its type. Strings are never kept outside.
+_BITS = [0, 32, 8, 8, 16, 16, 32, 64, 0, 8, 16, 64, 32, 64, 64, 128, 16]
+_BITS += [8, 8, 8, 8, 4, 4, 4, 8, 2, 2]
+
+_FLOAT = 1
+
+MAX_SIZE = 2**31 - 1  # of a protobuf message
+_CHUNK = 2**20
+_LARGE = 2**14  # bytes of a tensor that is worth reading in place
+
+
+@dataclass
+class Outside:
+    """A tensor's bytes in another file."""
+
+    file: Path
+    offset: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+
+Piece = bytes | memoryview | Outside
+
+
+def without_weights(model: memoryview, location: str) -> bytes | None:
+    """A model that refers to this one, as the file `location`, for its large tensors."""
+    start, moved = _address(model), []
+
+    def outside(tensor: memoryview) -> list[bytes | memoryview]:
+        if len(raw := parts_of(tensor).get(_RAW_DATA, b"")) < _LARGE:
+            return [tensor]
+        moved.append(offset := _address(raw) - start)
+        entries = {"location": location, "offset": offset, "length": len(raw)}
+        return [
+            *(whole for at, _, whole in fields(tensor) if at not in (_RAW_DATA, _DATA_LOCATION)),
+            *(
+                field(_EXTERNAL_DATA, field(_KEY, k.encode()) + field(_VALUE, str(v).encode()))
+                for k, v in entries.items()
+            ),
+            bytes([_DATA_LOCATION << 3, 1]),
+        ]
+
+    pieces = amended(model, GRAPH, lambda graph: amended(graph, _INITIALISER, outside))
+    return b"".join(pieces) if moved else None
+
+
+def unaligned_tables(model: memoryview) -> dict[str, NDArray[np.float32]]:
+    """Views of the large tensors that lie at odd addresses, and from which rows are only copied."""
+    computed_on = set()
+    for node in nodes(model):
+        is_lookup = describe(0, node).operator == "Gather"
+        computed_on.update(names(node, INPUT)[is_lookup:])
+    tables = {}
+    for number, tensor, _ in fields(parts_of(model)[GRAPH]):
+        parts = parts_of(tensor) if number == _INITIALISER else {}
+        if len(raw := parts.get(_RAW_DATA, b"")) >= _LARGE and parts[_DATA_TYPE][0] == _FLOAT:
+            (name,) = texts(tensor, [_TENSOR_NAME])
+            if _address(raw) % 4 and name not in computed_on:
+                tables[name] = np.frombuffer(raw, np.float32).reshape([*_dims(tensor)])
+    return tables
+
+
+def with_weights(path: Path, source: Path) -> list[Piece] | None:
+    """The model with the tensors that it keeps beside `source`, or None if it keeps none there."""
+    data = mapped(path)
+    if data.find(b"location") < 0:
+        return None
+    pieces = _inlined(memoryview(data), "model", source)
+    return pieces if any(isinstance(piece, Outside) for piece in pieces) else None
+
+
+def chunks(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
+    for piece in pieces:
+        if not isinstance(piece, Outside):
+            yield piece
+            continue
+        with piece.file.open("rb") as file:
+            file.seek(piece.offset)
+            for left in range(piece.length, 0, -_CHUNK):
+                if len(chunk := file.read(min(left, _CHUNK))) < min(left, _CHUNK):
+                    raise LoadFailed(f"its weights in {piece.file} shrank while they were read")
+                yield chunk
+
+
+def _inlined(message: memoryview, kind: str, source: Path) -> list[Piece]:
+    if kind == "tensor":
+        return _tensor(message, source)
+    pieces: list[Piece] = []
+    for number, value, whole in fields(message):
+        if inner := _WAYS[kind].get(number):
+            inside = _inlined(value, inner, source)
+            pieces += [head(number, sum(map(len, inside))), *inside]
+        else:
+            pieces.append(whole)
+    return pieces
+
+
+def _tensor(message: memoryview, source: Path) -> list[Piece]:
+    stored = list(fields(message))
+    if not any(at == _DATA_LOCATION and bytes(value) == b"\1" for at, value, _ in stored):
+        return [message]
+    entries = (texts(value, (_KEY, _VALUE)) for at, value, _ in stored if at == _EXTERNAL_DATA)
+    outside = _outside(dict(entries), source, -(-math.prod(_dims(message)) * _bits(message) // 8))
+    kept = [whole for at, _, whole in stored if at not in (_EXTERNAL_DATA, _DATA_LOCATION)]
+    return [*kept, head(_RAW_DATA, len(outside)), outside]
+
+
+def _outside(entries: dict[str, str], source: Path, needed: int) -> Outside:
+    """In a download cache, the model and its weights are links into one other folder."""
+    file = source.parent / entries["location"]
+    if not file.is_file():
+        raise LoadFailed(f"it keeps weights in {file}, which is not a file")
+    folders = source.parent.resolve(), source.resolve().parent
+    if not any(map(file.resolve().is_relative_to, folders)):
+        raise LoadFailed(f"it keeps weights in {file}, which is outside its folder")
+    size, offset = file.stat().st_size, int(entries.get("offset", 0))
+    end = offset + (int(entries.get("length", 0)) or needed)
+    if not 0 <= offset <= end <= size:
+        raise LoadFailed(f"it needs the bytes {offset} to {end} of {file}, which has {size}")
+    return Outside(file, offset, end - offset)
+
+
+def _dims(tensor: memoryview) -> Iterator[int]:
+    """Each in a field of its own, or packed into one."""
+    for number, value, _ in fields(tensor):
+        at = 0
+        while number == _DIMS and at < len(value):
+            size, at = varint(value, at)
+            yield size
+
+
+def _bits(tensor: memoryview) -> int:
+    kind, _ = varint(parts_of(tensor)[_DATA_TYPE], 0)
+    return _BITS[kind] if kind < len(_BITS) else 0
+
+
+def _address(data: bytes | memoryview) -> int:
+    return int(np.frombuffer(data, np.uint8).ctypes.data)
