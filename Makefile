@@ -2,9 +2,11 @@
 PYTHON ?= python3
 SOURCE = ipc sdk runtime plugins tools
 PEERS = triton mosec iceoryx2
-triton = nvidia-pytriton==0.7.0
-mosec = mosec==0.9.8
-iceoryx2 = iceoryx2==0.10.0
+# The peers run models with the same versions of the runtimes as inferd.
+RUNTIMES = $$(.venv/bin/pip freeze | grep -E "^(ai.edge.litert|onnxruntime)==")
+triton = nvidia-pytriton==0.7.0 $(RUNTIMES)
+mosec = mosec==0.9.8 $(RUNTIMES)
+iceoryx2 = iceoryx2==0.10.0 numpy
 export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test test-tutorial lint docs bench bench-peers clean
@@ -56,7 +58,7 @@ build/typed/inferd/__init__.py:
 	.venv-demo/bin/pip install --quiet --editable '.[demo]'
 	touch $@
 
-.venv-peers/%/installed:
+.venv-peers/%/installed: .venv/installed
 	$(PYTHON) -m venv .venv-peers/$*
 	.venv-peers/$*/bin/pip install --quiet $($*)
 	touch $@
