@@ -75,8 +75,12 @@ class Contender(ExitStack):
         return total + sum(files.values())
 
     def kill_worker(self, patience: float) -> float | None:
-        """Gives the seconds until the next answer. The worker is the server's busiest child."""
-        before = {each: _cpu_seconds(each) for each in self._server.children(recursive=True)}
+        """Gives the seconds until the next answer. It kills the busiest process with LiteRT."""
+        before = {
+            process: _cpu_seconds(process)
+            for process in self._server.children(recursive=True)
+            if any("ai_edge_litert" in each.path for each in process.memory_maps())
+        }
         self.tell("repeat", 0.3, 0)
         worker = max(before, key=lambda each: _cpu_seconds(each) - before[each])
         start = time.monotonic()

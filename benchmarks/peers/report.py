@@ -75,7 +75,8 @@ def plot(samples: Samples, path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "peers", "font.size": 9})
     rows = _rows(samples)
     height = (len(rows) + 1) // 2
-    figure = Figure((10, 1.9 * height), layout="constrained")
+    figure = Figure((10, 2.1 * height))
+    figure.set_layout_engine("constrained", hspace=0.12, wspace=0.04)
     for number, (row, values) in enumerate(rows, 1):
         axes = figure.add_subplot(height, 2, number)
         shown = [name for name in values if not (row.added and name == "process")]
