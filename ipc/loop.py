@@ -164,7 +164,8 @@ class Ticker:
         self._armed = False
         info = self.poke.cache_info()
         # A first poke that has yet to return would fill the cache after we had cleared it.
-        poked, self._pokes = info.hits != self._pokes or info.misses > 0 == info.currsize, info.hits
+        under_way = info.misses > 0 and info.currsize == 0
+        poked, self._pokes = under_way or info.hits != self._pokes, info.hits
         if not poked:
             self._pokes = 0
             self.poke.cache_clear()  # before the chore, which thus sees what any earlier poke meant

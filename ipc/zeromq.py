@@ -1,7 +1,7 @@
 """The ZeroMQ channel: a client's DEALER and a worker's ROUTER.
 
 ZMQ_FD signals a change, not a state, and any call on the socket can use the signal up. So after a
-send, and after every wake-up, `receive` must be called until it returns None.
+send, and after every wake-up, `receive` must be called until it returns no bytes.
 """
 
 import os

@@ -66,12 +66,11 @@ class Hooks:
         """If the batch as a whole fails, each request runs alone and gets its own outcome."""
         requests = [_request_of(job) for job in jobs]
         responses: Sequence[Response | Exception] = ()
-        if len(jobs) > 1:
-            self._page.begin_batch()
-            try:
-                responses = list(self._plugin.batch_process(requests))
-            except Exception as error:
-                log.debug("a batch of %d failed, so each runs alone: %s", len(jobs), error)
+        self._page.begin_batch()
+        try:
+            responses = list(self._plugin.batch_process(requests))
+        except Exception as error:
+            log.debug("a batch of %d failed, so each runs alone: %s", len(jobs), error)
         if len(responses) != len(jobs):
             for job in jobs:
                 self.run(job)
@@ -176,8 +175,8 @@ class Hooks:
         session = job.session
         if session.watcher:
             session.watcher.end(request)
+        job.input.revoke()  # first, since the reply lets a device write to a DMA-BUF again
         session.reply(request.id, answer)
-        job.input.revoke()
         session.served += 1
         self._page.count_request(took := monotonic() - job.arrived)
         if took > LONG_CALL:

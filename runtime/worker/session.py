@@ -32,7 +32,7 @@ from inferd.sdk.plugin import PluginSession, Request, Response
 
 _decode = Decoder(m.ToWorker).decode
 
-REPLACING_TIME = 0.05
+REPLACING_TIME = 0.05  # for a latest-only client to send the request for which it cancelled one
 
 Answer = Spans | bytes | InferdError
 
@@ -184,6 +184,7 @@ class Session:
                 self.drop(older, errors.Superseded("a newer request took this one's place"))
         room = self._limit - len(queue) - self.running
         if room <= 0 and (room < 0 or call.op is not Op.RELEASE):
+            job.input.revoke()
             self.reply(call.id, errors.QueueFull(f"max_in_flight is {self._limit}"))
         elif not self.ended:
             queue.append(job)
@@ -268,7 +269,8 @@ class Session:
                 self.reply(message.id, errors.Cancelled("the call was cancelled"))
             case m.Cancel() | m.Recall():
                 for job in [job for job in self.queue if job.call.id == message.id]:
-                    self.newer_due = (monotonic() + REPLACING_TIME) * self.order.request.latest_only
+                    if self.order.request.latest_only:
+                        self.newer_due = monotonic() + REPLACING_TIME
                     self.drop(job, errors.Cancelled("the call was cancelled"))
             case m.Dump():
                 self._events.on_dump(self, message)

@@ -13,7 +13,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from inferd.runtime.config.reading import BUILT_IN
-from inferd.sdk import Client, EngineNotFound, InferdError, Session
+from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
+from inferd.tools.gateway.connections import most_connections
 from inferd.tools.target import CONNECT_TIME
 
 # An open session makes the service refuse a model with other tensors, so idle ones are closed.
@@ -46,6 +47,7 @@ class Engines:
         self.versions: dict[str, int] = {}  # of the engines that have been seen to load
         self._client = client
         self._priority = priority
+        self._requests = 0
         self._threads = ThreadPoolExecutor(64, "inferd-gateway")
         self._shared: dict[str, _Shared] = {}
         self._opening: dict[str, asyncio.Lock] = {}
@@ -65,6 +67,18 @@ class Engines:
 
     @asynccontextmanager
     async def session(self, name: str) -> AsyncIterator[Session]:
+        """Requests that wait for engines leave some connections free, for health probes."""
+        if self._requests >= max(most_connections() * 7 // 8, 1):
+            raise QueueFull(f"the gateway has {self._requests} requests that wait for engines")
+        self._requests += 1
+        try:
+            async with self._session(name) as session:
+                yield session
+        finally:
+            self._requests -= 1
+
+    @asynccontextmanager
+    async def _session(self, name: str) -> AsyncIterator[Session]:
         own = await self._open(name)
         if own is not None:
             try:

@@ -5,13 +5,15 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 from inferd.sdk import Client, DeadlineExceeded, Service, ServiceDead, WorkerDied, encode
-from tests.support import is_gone, wait_until
+from inferd.sdk._client.state import State
+from tests.support import is_gone, wait_until, worker_pid
 from tests.support.rig import answer, config, engine_status, script, submit
 
 BIG = 100_000
@@ -192,3 +194,23 @@ def test_a_deadline_counts_if_the_next_call_keeps_the_io_thread_from_its_turn(cl
     del link.send_now
     gate.open()
     assert answer(held) is None and answer(patient)
+
+
+def test_a_death_counts_if_a_caller_has_had_the_turn_since_before_the_introduction(gate, tmp_path):
+    on_load = tmp_path / "on_load"
+    engines = config(rig={"options": {"on_load": str(on_load)}})
+    with Service(config=engines) as service, Client(service.dir) as client:
+        session = client.prepare("rig", channel="lane")
+        driver, first = session._driver, session.infer("pid")
+        on_load.write_text(gate.path)
+        os.kill(first, signal.SIGKILL)
+        gate.wait_reached()
+        wait_until(lambda: session._rules.state is State.OPENING)
+        caller = SimpleNamespace(handed_over=False, sending=False)
+        wait_until(lambda: driver._turn.setdefault(0, caller) is caller)
+        gate.open()
+        wait_until(lambda: driver._inbox)
+        os.kill(second := worker_pid(client, "rig"), signal.SIGKILL)
+        wait_until(lambda: worker_pid(client, "rig") != second)
+        caller.handed_over = True
+        assert session.infer("echo", 1, timeout=10) == 1

@@ -21,7 +21,8 @@ from tests.tools.gateway.test_protocol import parse
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     model = add_constant(tmp_path_factory.mktemp("models") / "add.tflite")
-    with Service(config=config(add={"model": model}, puppet={"plugin": "puppet"})) as service:
+    puppets = {"puppet": {"plugin": "puppet"}, "stateful": {"plugin": "stateful-puppet"}}
+    with Service(config=config(add={"model": model}, **puppets)) as service:
         yield service
 
 
@@ -52,6 +53,21 @@ def test_silent_connections_give_way_to_a_probe(service, said):
             connect(stack, gateway, said)
         assert gateway.ask("/v2/health/ready")[0] == 200
         assert psutil.Process(gateway.process.pid).num_fds() < 300
+
+
+def test_requests_that_wait_for_an_engine_leave_room_for_a_probe(service, tmp_path):
+    held = tmp_path / "held"
+    command = {"name": "command", "datatype": "BYTES", "shape": [], "data": [f"wait {held}"]}
+    request = post(b"/v2/models/stateful/infer", json.dumps({"inputs": [command]}).encode())
+    with start(service.dir) as gateway, ExitStack() as stack:
+        resource.prlimit(gateway.process.pid, resource.RLIMIT_NOFILE, (128, 128))
+        connect(stack, gateway, request)
+        wait_until(held.exists)
+        stack.callback(held.unlink)
+        for _ in range(32):
+            last = connect(stack, gateway, request.replace(b"wait", b"noop"))
+            assert gateway.ask("/v2/health/live")[0] == 200
+        assert last.recv(12) == b"HTTP/1.1 503"
 
 
 def test_answers_that_nobody_reads_are_bounded_and_then_dropped(service):
