@@ -295,7 +295,9 @@ class Worker:
                 f"a client can share at most {MAX_CLIENT_SEGMENTS} segments with one worker"
             )
         segment = Segment.adopt(fd, size, self._config.trust_named_segments)
-        if not segment.dma_buf:
+        if segment.dma_buf:  # whose descriptor stays, to tell the kernel of each read
+            descriptors.check_room(descriptors.FOR_A_SEGMENT, "another DMA-BUF")
+        else:
             segment.close_fd()
         return segment
 
