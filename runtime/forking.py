@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn, TextIO
 
 from inferd.ipc.loop import Loop
 from inferd.runtime.children import OnExit, Output, Tethered
@@ -44,6 +44,9 @@ def fork(
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for standard, fd in enumerate((os.open(os.devnull, os.O_RDONLY), *out)):
             os.dup2(fd, standard)
+        inherited = sys.stdout, sys.stderr  # which remember that a file can seek, and a pipe cannot
+        sys.stdout, sys.stderr = map(_reopened, inherited)
+        vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
         close_all_but(control_fd, tether)
         take_role(f"inferd.runtime.{role}", "", control_fd)
         main()
@@ -55,6 +58,10 @@ def fork(
         return pid
 
     return Tethered(loop, start, on_exit)
+
+
+def _reopened(stream: TextIO) -> IO[str]:
+    return os.fdopen(stream.fileno(), "w", 1, stream.encoding, stream.errors, closefd=False)
 
 
 def run_and_exit(main: Callable[[], None]) -> NoReturn:

@@ -102,6 +102,13 @@ def test_a_worker_inherits_nothing_of_other_engines(client):
     assert knows(worker_pid(client, "rig")) and not knows(pid)
 
 
+def test_a_plugin_can_change_the_encoding_of_a_log_that_goes_to_a_file(capfd, plugins):
+    with Service(config=looking(plugins, one={})) as service, Client(service.dir) as client:
+        change = "[each.reconfigure(encoding='utf-8') for each in (sys.stdout, sys.stderr)]"
+        look(client, "one", f"{change}, print('é')")
+    assert capfd.readouterr().out == "é\n"
+
+
 def test_all_that_is_preloaded_exists():
     """The template passes over a name that it cannot import."""
     files = {"a": "a.onnx", "b": "b.tflite"}
