@@ -1,8 +1,8 @@
 """The rules that tell a leak from a large model: samples of one worker's memory go in.
 
 Size alone proves nothing, and neither does one step, such as a runtime's first arena. A leak sets
-new records again and again. It is acted on only when it sets one while memory is short, so a steady
-worker is never blamed for what another process takes.
+new records again and again. It is acted on only when it sets one while memory is short, and has
+taken more than is left. So a worker is not blamed for what another process takes.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class Growth:
         """`faults` are the page faults of libzmq's threads, and of all threads."""
         rise, self._mark = private - self._mark, private
         (by_zeromq, by_all), self._faults = map(int.__sub__, faults, self._faults), faults
-        if 2 * by_zeromq > by_all:
+        if 2 * by_zeromq > by_all > 0:
             self._received += rise
         is_record = private >= self._record + STEP * room.total
         if is_record:
@@ -63,7 +63,8 @@ class Growth:
         critical = room.shared and room.free < CRITICAL * room.total
         if self._received > MAX_RECEIVED + MORE_PER_SESSION * work.sessions:
             return Verdict(f"{grown} on ZeroMQ frames that make no request", critical)
-        if is_record and self._records >= RECORDS and room.free < max(SHORT * room.total, 2 * rise):
+        short = room.free < min(max(SHORT * room.total, 2 * rise), private - self._start)
+        if is_record and self._records >= RECORDS and short:
             return Verdict(left, critical)
         if is_record and critical and private - self._start > SHORT * room.total and work.busy:
             return Verdict(left, at_once=True)

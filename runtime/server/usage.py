@@ -63,10 +63,12 @@ def cpu_seconds_of_reaped(pid: int) -> float:
 def page_faults(pid: int) -> tuple[int, int]:
     """Those of libzmq's I/O threads, and all. They tell which thread has taken new memory."""
     with suppress(OSError):
-        tasks = Path(f"/proc/{pid}/task").iterdir()
-        theirs = [task for task in tasks if _read(task / "comm").startswith(b"ZMQbg/IO")]
-        counts = [int(_stat(task)[_MINOR_FAULTS]) for task in (*theirs, Path(f"/proc/{pid}"))]
-        return sum(counts[:-1]), counts[-1]
+        theirs = 0
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):  # a plugin's thread may end meanwhile
+                if _read(task / "comm").startswith(b"ZMQbg/IO"):
+                    theirs += int(_stat(task)[_MINOR_FAULTS])
+        return theirs, int(_stat(f"/proc/{pid}")[_MINOR_FAULTS])
     return 0, 0
 
 

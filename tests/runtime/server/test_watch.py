@@ -43,6 +43,16 @@ def test_the_rules_tell_a_leak_from_a_large_model():
     assert verdicts([*range(20, 200), *[199] * 9]) == []
 
 
+def test_a_worker_that_grows_a_little_on_a_full_board_is_left_alone():
+    assert verdicts(range(20, 45, 3), others=410) == []
+    assert verdicts(range(20, 90, 3), others=410) == [(56, False)]
+
+
+def test_a_sample_of_page_faults_that_failed_is_not_blamed_on_zeromq():
+    growth, room = Growth(20 * MB, (50, 9000)), Room(900 * MB, 1000 * MB, "the machine")
+    assert growth.on_growth(120 * MB, room, (0, 0), Work(1, False, 1)) is None
+
+
 @contextmanager
 def limited(tmp_path, prefix):
     file = write_config(tmp_path / "inferd.toml", config(rig={}, steady={}))
