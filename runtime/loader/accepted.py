@@ -1,7 +1,7 @@
 """A worker's registry, which finds the same plugins for as long as its snapshot holds."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -66,15 +66,19 @@ class AcceptedRegistry(Registry):
         from inferd.runtime.loader import native  # which most workers do without
 
         files, libraries = self._accepted_files, self._snapshot.libraries
+
+        def copy_of(path: str) -> Path | None:
+            return files.accept(path) if path == place or self._is_own(path) else None
+
         files.accept(place)
         if place not in libraries:
-            module, libraries[place] = native.load(place)
-            for path in self._own(libraries[place]):
+            module, libraries[place] = native.load(place, copy_of)
+            for path in filter(self._is_own, libraries[place]):
                 files.accept(path)
             return module
-        own = [*self._own(libraries[place]), place]
+        own = [*filter(self._is_own, libraries[place]), place]
         if all(sealed.digest_if_any(path) == self._snapshot.copies[path] for path in own):
-            return native.load(place)[0]
+            return native.load(place, copy_of)[0]
         # The linker looks for libraries beside the path that it is given, so rebuild that tree.
         with TemporaryDirectory(dir=self._scratch) as root:
             for path in (place, *libraries[place]):
@@ -85,8 +89,6 @@ class AcceptedRegistry(Registry):
                     native.preload(root + path)
             return native.load(root + place)[0]
 
-    def _own(self, libraries: Sequence[str]) -> Iterator[str]:
-        folders = [Path(folder).resolve() for folder in self._plugin_path]
-        for path in libraries:
-            if any(Path(path).parent.resolve().is_relative_to(folder) for folder in folders):
-                yield path
+    def _is_own(self, library: str) -> bool:
+        home = Path(library).parent.resolve()
+        return any(home.is_relative_to(Path(folder).resolve()) for folder in self._plugin_path)

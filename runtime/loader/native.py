@@ -3,7 +3,7 @@
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import CDLL, Structure, addressof, byref, c_char, c_char_p, c_long, c_size_t, c_void_p
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +29,8 @@ from inferd.sdk.plugin import (
 
 SYMBOL = "PLUGIN_INTERFACE"
 
+CopyOf = Callable[[str], Path | None]  # the sealed copy of a file that may be overwritten
+
 _MAP_FIXED = 0x10
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
@@ -39,10 +41,10 @@ class _Link(Structure):
     _fields_ = [("base", c_size_t), ("name", c_char_p), ("dynamic", c_void_p), ("next", c_void_p)]
 
 
-def load(path: str) -> tuple[ModuleType, list[str]]:
+def load(path: str, copy_of: CopyOf = lambda path: None) -> tuple[ModuleType, list[str]]:
     """A module that stands for the shared object, and the libraries that came in with it."""
     try:
-        library = _open(path)
+        library = _open(path, copy_of)
     except OSError as error:
         raise LoadFailed(str(error).removeprefix(f"{path}: ")) from None
     module = ModuleType(f"inferd_plugin_{Path(path).stem}_so")
@@ -55,12 +57,15 @@ def preload(path: str) -> None:
     CDLL(path, os.RTLD_LAZY | os.RTLD_LOCAL)
 
 
-def _open(path: str) -> CDLL:
+def _open(path: str, copy_of: CopyOf) -> CDLL:
     """Every symbol that the plugin needs is bound now, and not at its first use."""
     threads = set(Path("/proc/self/task").iterdir())
     library = CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
     if threads.issuperset(Path("/proc/self/task").iterdir()):  # or its writes could be lost
-        _detach(Path(path).resolve())
+        for each in (path, *_loaded_after(library)):
+            if copy := copy_of(each):
+                with copy.open("rb") as file:
+                    _detach(Path(each).resolve(), file.fileno())
     return library
 
 
@@ -72,25 +77,36 @@ def _loaded_after(library: CDLL) -> Iterator[str]:
             yield os.fsdecode(link.name)
 
 
-def _detach(file: Path) -> None:
+def _detach(file: Path, sealed_fd: int) -> None:
     """Put copies in the place of a file's pages, so that writing to the file changes no code.
 
     Loading a copy of the file would be simpler, but a plugin finds its libraries by its own path.
+    Pages that the linker has not changed come from the sealed copy, which all workers share.
     """
-    remap = CDLL(None).mmap
-    remap.restype = c_void_p
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, rights, _, _, _, *name = os.fsdecode(line).split(maxsplit=5)
+        span, rights, offset, _, _, *name = os.fsdecode(line).split(maxsplit=5)
         if name != [str(file)] or rights[0] != "r" or rights[3] != "p":
             continue
         start, end = (int(each, 16) for each in span.split("-"))
-        protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
+        pages, at = memoryview((c_char * (end - start)).from_address(start)), int(offset, 16)
+        with mmap.mmap(sealed_fd, 0, prot=mmap.PROT_READ) as accepted:
+            unchanged = accepted.find(pages, at, at + len(pages)) == at
+        if unchanged:
+            _map_over(start, end, rights, sealed_fd, at)
+            continue
         with os.fdopen(os.memfd_create("inferd-plugin"), "wb") as copy:
-            copy.write((c_char * (end - start)).from_address(start))
+            copy.write(pages)
             copy.flush()
-            how = protection, mmap.MAP_PRIVATE | _MAP_FIXED, copy.fileno(), c_long(0)
-            if remap(c_void_p(start), c_size_t(end - start), *how) != start:
-                raise LoadFailed("cannot map a copy of its pages")
+            _map_over(start, end, rights, copy.fileno(), 0)
+
+
+def _map_over(start: int, end: int, rights: str, fd: int, offset: int) -> None:
+    remap = CDLL(None).mmap
+    remap.restype = c_void_p
+    protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
+    how = protection, mmap.MAP_PRIVATE | _MAP_FIXED, fd, c_long(offset)
+    if remap(c_void_p(start), c_size_t(end - start), *how) != start:
+        raise LoadFailed("cannot map a copy of its pages")
 
 
 def _plugin_class(library: CDLL, module: str) -> type[Plugin]:

@@ -298,8 +298,10 @@ def test_a_crash_brings_in_neither_a_new_plugin_nor_its_new_library(tmp_path):
     config = {"plugin_path": [str(tmp_path)], "engines": {"bare": {"plugin": "bare"}}}
     with Service(config=config) as service, Listening(service.dir) as client:
         session, good = client.prepare("bare"), (tmp_path / "bare.so").read_bytes()
+        for file in (library / "libvendor.so", tmp_path / "bare.so"):
+            file.write_bytes(b"half of it")  # in place, as `cp` does
+        assert ask(session) == b"a"
         build_library("b")
-        (tmp_path / "bare.so").write_bytes(b"half of it")
         os.kill(worker_pid(client, "bare"), signal.SIGKILL)
         client.next_event()
         session.close()
