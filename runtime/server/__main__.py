@@ -9,18 +9,17 @@ from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
 from inferd.runtime import control as c
 from inferd.runtime.log import start_logging
-from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server.server import Server
 
 
 def main() -> None:
     start_logging("server")
-    loop, kept, server = Loop(), dict[str, SealedFile](), None
+    loop, kept, server = Loop(), dict[str, int](), None
 
     def on_message(message: c.FromSupervisor, fds: Sequence[int]) -> None:
         nonlocal server
         if isinstance(message, c.Accepted):
-            kept[message.sha256] = SealedFile(fds[0], message.sha256)
+            kept[message.sha256] = fds[0]
         elif isinstance(message, c.Boot):
             server = Server(loop, supervisor, message, kept)
         elif server is not None:
@@ -30,7 +29,3 @@ def main() -> None:
     supervisor = Peer(loop, control, c.decoder(c.FromSupervisor), on_message, lambda _: sys.exit())
     while server is None or not server.done:
         loop.turn()
-
-
-if __name__ == "__main__":
-    main()

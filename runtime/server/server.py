@@ -20,7 +20,6 @@ from inferd.ipc.packets import Peer
 from inferd.runtime import control as c
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import suggest
-from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server.algorithms import Algorithms
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
@@ -36,10 +35,8 @@ from inferd.runtime.server.watch import Watch
 class Server:
     """`kept` has the files of the snapshots that an earlier server accepted."""
 
-    def __init__(
-        self, loop: Loop, supervisor: Peer, boot: c.Boot, kept: dict[str, SealedFile]
-    ) -> None:
-        store = Store(supervisor, {sha256: file.fd for sha256, file in kept.items()})
+    def __init__(self, loop: Loop, supervisor: Peer, boot: c.Boot, kept: dict[str, int]) -> None:
+        store = Store(supervisor, kept)
         settings = Path(boot.folder), boot.source, boot.config
         callbacks = self._place, self._on_engine_changed, self._keep
         context = Context(loop, supervisor, *settings, store, *callbacks)
@@ -66,10 +63,8 @@ class Server:
 
     def on_supervisor(self, message: c.FromSupervisor) -> None:
         match message:
-            case c.ReloadNow():
-                self._reloader.request(
-                    m.Reload(0, False), lambda summary: None
-                )  # which the log has
+            case c.ReloadNow():  # its outcome goes only to the log
+                self._reloader.request(m.Reload(0, False), lambda summary: None)
             case c.Spawned():
                 self._context.children[message.child].on_spawned(message.pid)
             case c.Exited():
