@@ -58,7 +58,7 @@ class Cases:
 
     def memory(self) -> Samples:
         files = [each for each in sorted(self._models.glob("ten*")) if each.suffix != ".npz"]
-        for name in ("process", *SERVERS):
+        for name in ("process", *SERVERS, "mosec fork"):
             with self._running([name], files) as (contender,):
                 time.sleep(1)
                 yield "memory", name, contender.memory() / 1e6

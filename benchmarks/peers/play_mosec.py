@@ -1,8 +1,10 @@
 """mosec, with a route and a worker for each model, and tensors in MessagePack.
 
 The client is `http.client` on a kept-alive connection, which is quicker than the manual's httpx.
+The variant "fork" shares the runtimes among workers, by a setting that the manual warns against.
 """
 
+import importlib
 import os
 import sys
 from collections.abc import Iterator
@@ -41,8 +43,13 @@ class Model(Worker):
 def serve(place: Place) -> None:
     sys.argv[1:] = ["--address=127.0.0.1", f"--port={place.port}", "--log-level=error"]
     sys.argv += [f"--path={place.folder / 'mosec'}"]
+    settings = {"max_batch_size": place.batch}
+    if place.variant == "fork":
+        settings["start_method"] = "fork"
+        for runtime in ("ai_edge_litert.interpreter", "onnxruntime"):
+            importlib.import_module(runtime)
     routes = {
-        f"/{file.stem}": [Runtime(Model, max_batch_size=place.batch, env=[{"MODEL": str(file)}])]
+        f"/{file.stem}": [Runtime(Model, env=[{"MODEL": str(file)}], **settings)]
         for file in place.files
     }
     server = Server()

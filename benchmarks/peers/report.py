@@ -12,10 +12,15 @@ COLUMNS = {
     "inferd zmq": "inferd, ZeroMQ",
     "inferd lane": "inferd, lane",
     "triton": "Triton",
-    "mosec": "mosec",
+    "mosec http": "mosec",
 }
-FLOORS = {"iceoryx2 blocking": "iceoryx2, blocking", "iceoryx2 polling": "iceoryx2, polling"}
-CHANNELS, PEERS = ("inferd zmq", "inferd lane"), ("triton", "mosec")
+# These are shown in their one row, and no target is set against them.
+ASIDES = {
+    "iceoryx2 blocking": "iceoryx2, blocking",
+    "iceoryx2 polling": "iceoryx2, polling",
+    "mosec fork": "mosec, forked",
+}
+CHANNELS, PEERS = ("inferd zmq", "inferd lane"), ("triton", "mosec http")
 
 
 class Row(NamedTuple):
@@ -49,7 +54,7 @@ def figures(row: Row, samples: dict[str, list[float | None]]) -> dict[str, float
     best = max if row.more_is_better else min
     variants = {
         column: [value for name, value in medians.items() if name.startswith(column)]
-        for column in COLUMNS | FLOORS
+        for column in COLUMNS | ASIDES
     }
     return {column: best(values) for column, values in variants.items() if values}
 
@@ -58,12 +63,12 @@ def table(samples: Samples) -> str:
     lines = [["Case", *COLUMNS.values(), "ZeroMQ, times better", "Lane, times better"]]
     for row, values in _rows(samples):
         title = f"{row.title} ({row.unit})"
-        floors = [
-            f"{FLOORS[name]}: {_cell(row, name, values)}" for name in FLOORS if name in values
+        asides = [
+            f"{ASIDES[name]}: {_cell(row, name, values)}" for name in ASIDES if name in values
         ]
         cells = [_cell(row, column, values) for column in COLUMNS]
         verdicts = [_verdict(row, values, channel) for channel in CHANNELS]
-        lines.append([". ".join([title, *floors]), *cells, *verdicts])
+        lines.append([". ".join([title, *asides]), *cells, *verdicts])
     head, *body = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
 
@@ -81,7 +86,7 @@ def plot(samples: Samples, path: Path) -> None:
         axes = figure.add_subplot(height, 2, number)
         shown = [name for name in values if not (row.added and name == "process")]
         bars = axes.barh(
-            [(COLUMNS | FLOORS)[name] for name in shown],
+            [(COLUMNS | ASIDES)[name] for name in shown],
             [values[name] if 0 < values[name] < inf else 0 for name in shown],
             color=[_colour(name) for name in shown],
         )
