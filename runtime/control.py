@@ -1,11 +1,16 @@
 """What the service's own processes say to each other. None of it is a public interface."""
 
+import select
+import socket
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import field
 from msgspec.msgpack import Decoder
 
-from inferd.ipc.messages import EngineInfo, Message, Open
+from inferd.ipc import packets
+from inferd.ipc.messages import EngineInfo, Message, Open, unpack
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.config.tables import convert_size
@@ -16,6 +21,17 @@ CONTROL_FD = "INFERD_CONTROL_FD"
 
 def decoder(kinds: Any) -> "Decoder[Any]":
     return Decoder(kinds, dec_hook=convert_size)
+
+
+def await_message(sock: socket.socket, expected: "Decoder[Any]") -> tuple[Any, Sequence[int]]:
+    """For a process that has no loop yet. It exits if the other side has gone."""
+    waiter = select.poll()  # the descriptor's number may be too high for select(2)
+    waiter.register(sock, select.POLLIN)
+    waiter.poll()
+    data, fds = packets.read_spilled(*packets.receive(sock))
+    if not data:
+        sys.exit()
+    return unpack(expected, data), fds
 
 
 class Ping(Message, tag=True):

@@ -17,12 +17,10 @@ import os
 import select
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from inferd.ipc import packets
-from inferd.ipc.messages import Message, pack, unpack
+from inferd.ipc.messages import Message, pack
 from inferd.runtime import control as c
 from inferd.runtime import forking, preload
 from inferd.runtime.log import start_logging
@@ -81,16 +79,6 @@ class _Installation:
                 yield from (each.path for each in entries if each.name.endswith(("-info", ".pth")))
 
 
-def _receive(sock: socket.socket) -> tuple[Any, Sequence[int]]:
-    waiter = select.poll()  # the descriptor's number may be too high for select(2)
-    waiter.register(sock, select.POLLIN)
-    waiter.poll()
-    data, fds = packets.receive(sock)
-    if not data:
-        sys.exit()
-    return unpack(_decoder, data), fds
-
-
 def _fork_twice(birth: socket.socket) -> None:
     def in_between() -> None:
         itself = os.pidfd_open(os.getpid())
@@ -110,7 +98,7 @@ def _become(birth: socket.socket) -> None:
     with birth:
         with suppress(ConnectionError):
             birth.send(pack(Born(os.getpid())))
-        order, (control_fd, tether) = _receive(birth)
+        order, (control_fd, tether) = c.await_message(birth, _decoder)
     os.set_inheritable(tether, True)
     forking.take_role(order.module, order.label, control_fd)
     if random := sys.modules.get("numpy.random"):  # Python's own seeds itself after a fork
@@ -126,7 +114,7 @@ def main() -> None:
     preload.set_environment(threads=1)
     installation, loaded = _Installation(), set[str]()
     while True:
-        order, fds = _receive(control)
+        order, fds = c.await_message(control, _decoder)
         with socket.socket(fileno=fds[0]) as birth:
             if installation.has_changed():
                 return

@@ -18,6 +18,8 @@ from inferd.runtime.snapshot import CODE, Snapshot
 
 # Gives the service's one copy of some content. A descriptor offers it, and is no longer ours.
 Share = Callable[[str, int | None], int]
+# Gives what to keep in the place of a file's copy, such as a model joined with its weights.
+Complete = Callable[[SealedFile], SealedFile]
 
 
 class Files:
@@ -31,7 +33,7 @@ class Files:
             self._code = msgspec.msgpack.decode(sealed.path_of(self._fds[CODE]).read_bytes())
             os.close(self._fds.pop(CODE))
 
-    def accept(self, path: str, take: Callable[[str], SealedFile] = sealed.take) -> Path:
+    def accept(self, path: str, complete: Complete = lambda copy: copy) -> Path:
         """Where to read a file's accepted bytes. Raises `OSError`."""
         if path not in self._fds:
             if self._share is None:
@@ -39,9 +41,11 @@ class Files:
             if not self.is_new and self.snapshot.digests.get(path, "") is None:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
             self.snapshot.digests[path] = None
-            fd, sha256 = take(path)
+            copy = sealed.take(path)
+            self.snapshot.digests[path] = copy.sha256
+            fd, sha256 = complete(copy)
             self._fds[path] = self._share(sha256, fd)
-            self.snapshot.digests[path] = self.snapshot.copies[path] = sha256
+            self.snapshot.copies[path] = sha256
         return sealed.path_of(self._fds[path])
 
     def has_code(self, path: str) -> bool:
@@ -58,29 +62,36 @@ class Files:
             self.snapshot.digests[path] = sealed.digest_if_any(path)
 
     @contextmanager
-    def watching(self, except_in: Sequence[str]) -> Iterator[None]:
+    def watching(self, except_in: Sequence[str] = ()) -> Iterator[None]:
         """Watch the files that Python code opens meanwhile, unless it also writes to them.
 
         They are not replaced with copies, since one may hold state that the plugin saves later.
         An audit hook would see more, but it stays for good and every request would pay for it.
         """
-        real, read, written = io.open, set[str](), set[str]()
+        real, read, written = io.open, dict[str, str | None](), set[str]()
+        others = tuple(f"{folder}/" for folder in ("/dev/fd", "/proc", "/sys", *except_in))
 
         def noting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
             opened = real(file, mode, *arguments, **keywords)
-            if io.open is noting and isinstance(file, str | Path):  # a module may keep this
-                (written if set(mode) & set("wax+") else read).add(str(Path(file).absolute()))
+            if io.open is ours and isinstance(file, str | Path):  # a module may keep this
+                path = str(Path(file).absolute())
+                if set(mode) & set("wax+"):
+                    written.add(path)
+                elif not (path in read or path.startswith(others) or path.endswith(".py")):
+                    read[path] = None  # since taking its digest opens it again
+                    read[path] = sealed.digest_if_any(path)  # now, as it may change during the load
             return opened
 
-        builtins.open = io.open = noting if self.is_new else real
+        # Like the real `open`, it must not become a method when a class keeps it.
+        ours: Any = staticmethod(noting) if self.is_new else real
+        builtins.open = io.open = ours
         try:
             yield
         finally:
             builtins.open = io.open = real
-        others = tuple(f"{folder}/" for folder in ("/dev", "/proc", "/sys", *except_in))
-        for path in read - written:
-            if not path.startswith(others) and not path.endswith(".py") and Path(path).is_file():
-                self.watch(path)
+        for path, sha256 in read.items():
+            if sha256 and path not in written and Path(path).is_file():
+                self.snapshot.digests.setdefault(path, sha256)
 
     def finish(self) -> Snapshot | None:
         """End the loading. Returns the snapshot, if it is a new one."""

@@ -100,7 +100,8 @@ class Reload:
                 changed = [name for name in new.engines if name in self._only]
             else:
                 sockets.check_group(new.group)
-                outdated: set[str] = set()
+                # An engine that is loading for the first time may have read the earlier files.
+                outdated = {n for n, each in old.items() if each.workers and not each.snapshot}
                 yield self._compare_files(new, outdated)
                 changed = [n for n in new.engines if n in outdated or self._differs(n, new)]
             yield from self._try(changed, new)

@@ -3,32 +3,20 @@
 import faulthandler
 import io
 import os
-import select
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from inferd.ipc import packets
 from inferd.ipc.errors import InferdError
-from inferd.ipc.messages import MAX_TEXT, pack, unpack
+from inferd.ipc.messages import MAX_TEXT, pack
 from inferd.runtime import control as c
 from inferd.runtime import preload
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.log import log, name_process, start_logging
 
 _decoder = c.decoder(c.ToWorker)  # made in the template, since that touches many pages
-
-
-def _await_order(control: socket.socket) -> tuple[c.Load, Sequence[int]]:
-    select.select([control], [], [])
-    data, fds = packets.read_spilled(*packets.receive(control))
-    if not data:
-        sys.exit()
-    order: c.Load = unpack(_decoder, data)
-    return order, fds
 
 
 def _set_up_process(engine: EngineConfig) -> None:
@@ -50,12 +38,12 @@ def _set_up_process(engine: EngineConfig) -> None:
 
 
 def _serve(control: socket.socket) -> int:
-    order, fds = _await_order(control)
+    order, _ = c.await_message(control, _decoder)
     try:
         _set_up_process(order.engine)
         from inferd.runtime.worker.loading import load_worker  # which imports numpy
 
-        worker = load_worker(control, order, fds)
+        worker = load_worker(control, order)
     except Exception as error:
         expected = isinstance(error, InferdError)
         if not expected:

@@ -1,7 +1,6 @@
 """From an engine's configuration to its loaded plugin."""
 
 import os
-import select
 import socket
 import sys
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo, TensorSpec, pack
 from inferd.runtime import sealed
 from inferd.runtime.config.tables import check_table, suggest
-from inferd.runtime.control import Load, Loaded, Share
+from inferd.runtime.control import Load, Loaded, Share, await_message, decoder
 from inferd.runtime.loader.accepted import AcceptedRegistry
 from inferd.runtime.loader.files import Files
 from inferd.runtime.loader.registry import Registry
@@ -25,29 +24,10 @@ from inferd.runtime.worker.hooks import LoadedPlugin
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin
 
-
-def take_model(
-    source: str, plugin_path: Sequence[str], registry: Registry | None = None
-) -> sealed.SealedFile:
-    """A sealed copy of a model, with whatever it keeps in other files."""
-    from inferd.sdk.kinds import Framework  # a plugin with no model does without
-
-    alone, registry = sealed.take(source), registry or Registry(plugin_path)
-    suffix = Path(source).suffix.lower().removeprefix(".")
-    if not registry.offers(Framework.kind, suffix):
-        return alone
-    try:
-        framework = registry.find(Framework, suffix)
-        if (chunks := framework.gather(sealed.path_of(alone.fd), Path(source))) is None:
-            return alone
-        whole = sealed.hold(chunks)
-    except (LoadFailed, OSError) as error:
-        raise LoadFailed(f"cannot load {source}: {error}") from None
-    os.close(alone.fd)
-    return whole
+_decoder = decoder(Share)
 
 
-def load_worker(control: socket.socket, order: Load, fds: Sequence[int] = ()) -> Worker:
+def load_worker(control: socket.socket, order: Load) -> Worker:
     sys.dont_write_bytecode = True  # the service does not write to plugin_path
     service = order.service
     elsewhere = [*(set(sys.path) - {"", *service.plugin_path}), *filter(None, [service.cache_dir])]
@@ -69,12 +49,7 @@ def _share(control: socket.socket, sha256: str, offered: int | None) -> int:
     fds = [] if offered is None else [offered]
     packets.send(control, pack(Share(sha256)), fds)
     packets.close_all(fds)
-    answer = select.poll()
-    answer.register(control, select.POLLIN)
-    answer.poll()
-    if not (shared := packets.receive(control)[1]):
-        raise LoadFailed("the server has gone")
-    return shared[0]
+    return await_message(control, _decoder)[1][0]
 
 
 class _Models:
@@ -86,9 +61,8 @@ class _Models:
         self.named = {name: Path(order.base, path) for name, path in order.engine.models.items()}
 
     def accept(self, source: Path) -> Path:
-        take = partial(take_model, plugin_path=(), registry=self._registry)
         try:
-            return self._files.accept(str(source), take)
+            return self._files.accept(str(source), partial(self._with_parts, source))
         except OSError as error:
             if not source.is_file():
                 raise LoadFailed(f"the model {source} is not a file") from None
@@ -109,6 +83,24 @@ class _Models:
         model = open_model(order, self.accept(source), self._registry, prefix)
         self.opened.append(model)
         return model
+
+    def _with_parts(self, source: Path, alone: sealed.SealedFile) -> sealed.SealedFile:
+        """One copy of a model and of what it keeps in other files, which a reload compares too."""
+        from inferd.sdk.kinds import Framework  # a plugin with no model does without
+
+        suffix = source.suffix.lower().removeprefix(".")
+        if not self._registry.offers(Framework.kind, suffix):
+            return alone
+        try:
+            framework = self._registry.find(Framework, suffix)
+            with self._files.watching():
+                if (chunks := framework.gather(sealed.path_of(alone.fd), source)) is None:
+                    return alone
+                whole = sealed.hold(chunks)
+        except (LoadFailed, OSError) as error:
+            raise LoadFailed(f"cannot load {source}: {error}") from None
+        os.close(alone.fd)
+        return whole
 
     def _source(self, which: str | Path | None) -> Path:
         engine = self._order.engine

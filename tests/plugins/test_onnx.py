@@ -7,8 +7,6 @@ import psutil
 import pytest
 
 from inferd.plugins.onnx import Onnx
-from inferd.runtime.sealed import path_of
-from inferd.runtime.worker.loading import take_model
 from inferd.sdk import Client, InvalidInput, LimitExceeded, LoadFailed, Service, TensorSpec
 from tests.support import wait_until, worker_pid
 from tests.support.onnx import build
@@ -46,11 +44,8 @@ def save_split(path, weights):
 
 
 def taken(path):
-    fd, _ = take_model(str(path), [])
-    try:
-        return path_of(fd).read_bytes()
-    finally:
-        os.close(fd)
+    chunks = Onnx().gather(path, path)
+    return path.read_bytes() if chunks is None else b"".join(chunks)
 
 
 @pytest.fixture(scope="module")

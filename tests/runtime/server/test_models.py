@@ -6,11 +6,13 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 from inferd.sdk import Client, LoadFailed, Service
 from tests.support import inferd, wait_until, worker_pid
+from tests.support.onnx import build
 from tests.support.rig import Listening, engine_status
 from tests.support.tflite import add_constant
 
@@ -104,3 +106,17 @@ def test_engines_with_the_same_model_hold_one_copy_and_old_copies_go(tmp_path):
         assert client.reload()["replaced"] == ["a", "b"]
         assert [client.prepare(name).infer(ZEROS)[0, 0] for name in "ab"] == [2, 2]
         wait_until(lambda: sealed_copies(service) == 1)
+
+
+def test_a_model_with_weights_in_another_file_is_replaced_only_when_they_change(tmp_path):
+    path, weights = tmp_path / "split.onnx", tmp_path / "weights"
+    model = build("g (float[1, 4] x) => (float[1, 4] y) { y = Add(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(ZEROS + 1, "w"))
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    with Service([path], {"cache_dir": tmp_path}) as service, Client(service.dir) as client:
+        session = client.prepare("split")
+        assert client.reload()["replaced"] == []
+        weights.write_bytes((ZEROS + 2).tobytes())
+        assert session.infer(ZEROS)[0, 0] == 1
+        assert client.reload()["replaced"] == ["split"]
+        assert session.infer(ZEROS)[0, 0] == 2

@@ -2,12 +2,13 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from inferd.sdk import Client, ConfigError, EngineNotFound, LoadFailed, Service, StateLost
-from tests.support import inferd, worker_pid
+from tests.support import inferd, wait_until, worker_pid
 from tests.support.rig import Listening, config
 from tests.support.served import write_config
 from tests.support.tflite import add_constant
@@ -152,3 +153,32 @@ def test_reloading_one_engine_restarts_it_and_leaves_the_rest(tmp_path):
         with pytest.raises(EngineNotFound, match="no engine 'c'"):
             client.reload(engines=["c"])
         assert client.reload()["replaced"] == ["b"]
+
+
+def test_a_reload_sees_a_file_that_changed_while_the_plugin_loaded(tmp_path):
+    service = serve(tmp_path)
+    read = '(context.folder / "plain.txt").read_text()'
+    edit = """__import__("os").system(f"echo two > {context.folder}/plain.txt")"""
+    write(tmp_path / "words.py", PLUGIN.replace(read, f"{read}; {edit}"))
+    with service, Client(service.dir) as client:
+        client.prepare("words")
+        assert client.reload()["replaced"] == ["words"]
+        assert client.reload()["replaced"] == []
+
+
+def test_a_plugins_class_may_keep_open(tmp_path):
+    with serve(tmp_path) as service, Client(service.dir) as client:
+        kept = "opener = open\n    def load(self, context):\n        self.opener(__file__).close()"
+        write(tmp_path / "words.py", PLUGIN.replace("def load(self, context):", kept))
+        assert client.prepare("words").infer(0) == "one one one one"
+
+
+def test_a_reload_replaces_an_engine_that_is_still_loading_the_earlier_files(tmp_path):
+    stalled = "(context.folder / 'loading').touch(); __import__('signal').pause()"
+    with serve(tmp_path) as service, Client(service.dir) as client, ThreadPoolExecutor() as pool:
+        write(tmp_path / "words.py", PLUGIN.replace("try:", f"try:\n            {stalled}"))
+        opening = pool.submit(client.prepare, "words")
+        wait_until((tmp_path / "loading").exists)
+        write(tmp_path / "words.py", PLUGIN)
+        assert client.reload()["replaced"] == ["words"]
+        assert opening.result().infer(0) == "one one one one"
