@@ -1,5 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its settings are the real ones."""
 
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -51,6 +53,19 @@ def test_links_into_the_manual_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("module", ["inferd.sdk", "inferd.sdk.plugin", "inferd.sdk.vision"])
+def test_the_reference_has_every_class_and_function(module):
+    """The pages of these modules pick their names one by one, to put them in a useful order."""
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    listed = set(re.findall(r"^::: (\S+)", pages, re.MULTILINE))
+    names = {each.rpartition(".")[2] for each in listed}
+    module = importlib.import_module(module)
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.isclass(value) or inspect.isfunction(value):
+            assert name in names or value.__module__ in listed, name
 
 
 def test_the_settings_reference_is_current():
