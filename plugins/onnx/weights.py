@@ -35,6 +35,7 @@ _BITS = [0, 32, 8, 8, 16, 16, 32, 64, 0, 8, 16, 64, 32, 64, 64, 128, 16]
 _BITS += [8, 8, 8, 8, 4, 4, 4, 8, 2, 2]
 
 _FLOAT = 1
+_INDICES = (6, 7)  # int32 and int64, whose values ONNX may need in the model to work out shapes
 
 MAX_SIZE = 2**31 - 1  # of a protobuf message
 _CHUNK = 2**20
@@ -61,7 +62,8 @@ def without_weights(model: memoryview, location: str) -> bytes | None:
     start, moved = _address(model), []
 
     def outside(tensor: memoryview) -> list[bytes | memoryview]:
-        if len(raw := parts_of(tensor).get(_RAW_DATA, b"")) < _LARGE:
+        parts = parts_of(tensor)
+        if len(raw := parts.get(_RAW_DATA, b"")) < _LARGE or parts[_DATA_TYPE][0] in _INDICES:
             return [tensor]
         moved.append(offset := _address(raw) - start)
         entries = {"location": location, "offset": offset, "length": len(raw)}

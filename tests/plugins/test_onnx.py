@@ -161,6 +161,15 @@ def test_weights_that_are_cut_short_missing_or_elsewhere_are_named(tmp_path):
         opened(model)
 
 
+def test_shapes_may_depend_on_a_large_tensor(tmp_path):
+    model = build("g (float[2048] x) => (seq(float[1]) y) { y = SplitToSequence(x, sizes) }")
+    sizes = onnx.numpy_helper.from_array(np.ones(2048, "int64"), "sizes")
+    model.graph.initializer.append(sizes)
+    onnx.save(model, tmp_path / "m.onnx")
+    (pieces,) = opened(tmp_path / "m.onnx").run([np.arange(2048, dtype="float32")])
+    np.testing.assert_array_equal(np.concatenate(pieces), range(2048))
+
+
 def test_an_input_may_be_a_sequence(tmp_path):
     text = "g (seq(float[N, 2]) x) => (float[M, 2] y) { y = ConcatFromSequence<axis = 0>(x) }"
     onnx.save(build(text), tmp_path / "m.onnx")
