@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from inferd.ipc.errors import LoadFailed
 
-__all__ = ["MAX_LABELS_FILE", "embedded_labels", "literal", "parse_labels", "read_labels"]
+__all__ = ["MAX_LABELS_FILE", "embedded_labels", "literal", "parse_labels", "read_labels", "scored"]
 
 MAX_LABELS_FILE = 2**22
 _MAX_LITERAL = 2**18  # Python's parser takes some hundred bytes for each that it reads
@@ -55,7 +55,7 @@ def read_labels(path: Path, classes: int | None, name: object = None) -> list[st
     if "\0" in text:
         raise LoadFailed(f"{name} is not UTF-8 text (it holds a zero byte)")
     try:
-        return parse_labels(text, classes)
+        return parse_labels(text, classes, str(name).lower().endswith((".csv", ".tsv")))
     except LoadFailed as error:
         raise LoadFailed(f"{name}: {error}") from None
 
@@ -68,9 +68,9 @@ def embedded_labels(text: str) -> list[str]:
     return lines
 
 
-def parse_labels(text: str, classes: int | None) -> list[str]:
+def parse_labels(text: str, classes: int | None, spreadsheet: bool = False) -> list[str]:
     """`classes` is None if the model does not show it. A class with no label gets its number."""
-    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    text = _from_yaml(text.replace("\ufeff", "").replace("\xa0", " "))
     lines = [line.strip().rstrip(",;\t ") for line in text.split("\n")]
     if not any(lines):
         raise LoadFailed("it holds no labels")
@@ -82,7 +82,10 @@ def parse_labels(text: str, classes: int | None) -> list[str]:
     if isinstance(stored, dict):
         inner = stored.get("id2label")
         return _by_number(_pairs(inner if isinstance(inner, dict) else stored), classes)
-    entries = _table(lines) or _numbered(lines, classes)
+    if not (entries := _table(lines)):
+        entries = _numbered(lines, classes)
+        if spreadsheet:
+            _check_columns(lines, entries)
     return _by_number(entries, classes) if entries else _by_place([*map(_name, lines)], classes)
 
 
@@ -98,6 +101,22 @@ def literal(text: str) -> object:
     return text
 
 
+def scored(labels: Sequence[str], classes: int | None) -> list[str]:
+    """Without a leading background for which the model has no score."""
+    spare = len(labels) - 1 == classes and _word(labels[0]) in _NO_CLASS
+    return list(labels[1:] if spare else labels)
+
+
+def _from_yaml(text: str) -> str:
+    """Of a data set's file, only what stands under `names`. Numbered lines keep their places."""
+    if not (key := re.search(r"^names:[ \t]*+(?=[\[#]|$)", text, re.MULTILINE)):
+        return text
+    block = re.split(r"\n[A-Za-z_]++:", text[key.end() :], maxsplit=1)[0]
+    block = re.sub(r"(?<!\S)# .*|^ *+- ", "", block, flags=re.MULTILINE)
+    numbered = re.match(r"\s*+\d++:", block)
+    return "\n" * text.count("\n", 0, key.start()) + block if numbered else block.strip()
+
+
 def _by_place(names: list[str], classes: int | None) -> list[str]:
     filled = [name for name in names if name]
     last = max((at for at, name in enumerate(names, 1) if name), default=0)
@@ -107,8 +126,8 @@ def _by_place(names: list[str], classes: int | None) -> list[str]:
         return filled
     if last == classes:
         return [name or str(at) for at, name in enumerate(names[:last])]
-    if len(filled) - 1 == classes and _word(filled[0]) in _NO_CLASS:
-        return filled[1:]
+    if len(rest := scored(filled, classes)) == classes:
+        return rest
     raise LoadFailed(f"the model scores {classes} classes, and there are {len(filled)} labels")
 
 
@@ -159,7 +178,7 @@ def _numbered(lines: Sequence[str], classes: int | None) -> list[_Entry]:
                 continue
         complete = classes is not None and len(entries) >= classes
         for at, line in filled.items():
-            if at in matches or line.isdecimal() or line == "names:":
+            if at in matches or line.isdecimal():
                 continue
             if not (complete and at < entries[0].line):  # which makes it a title
                 raise LoadFailed(f"line {at}, {line[:40]!r}, has no number, and other lines have")
@@ -189,6 +208,19 @@ def _table(lines: Sequence[str]) -> list[_Entry]:
                 ) from None
         return entries
     return []
+
+
+def _check_columns(lines: Sequence[str], entries: Sequence[_Entry]) -> None:
+    """With no header, a further column would become a part of the label."""
+    rows = {each.line: lines[each.line - 1] for each in entries} or dict(enumerate(lines, 1))
+    bare = {at: re.sub('"[^"]*+"', "", line) for at, line in rows.items()}
+    delimiter = re.search("[,;\t]", "".join(bare.values()))
+    for at, line in bare.items():
+        if delimiter and line.count(delimiter[0]) > bool(entries):
+            raise LoadFailed(
+                f"line {at}, {rows[at][:40]!r}, has more columns than a label and its number; "
+                "add a header with `id` and `name`, or put the label in quotes"
+            )
 
 
 def _pairs(table: dict[object, object]) -> list[_Entry]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from inferd.sdk import ops
 from inferd.sdk.kinds import Framework, LoadFailed
-from inferd.sdk.labels import read_labels
+from inferd.sdk.labels import read_labels, scored
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import Context, Model, PluginError, Request, TensorSpec
 
@@ -72,9 +72,10 @@ def open_described(context: Context, name: str | None = None) -> tuple[Model, Me
     """`context.open_model`, and what the file says about itself."""
     model = context.open_model() if name is None else context.open_model(name)
     path = context.model if name is None else context.accept(context.models[name])
-    assert path is not None
+    source = context.model_source if name is None else context.models[name]
+    assert path is not None and source is not None
     try:
-        return model, context.find(Framework, model.plan.framework).metadata(path)
+        return model, context.find(Framework, source.suffix.lower()[1:]).metadata(path)
     except (ValueError, LookupError) as error:
         log.warning("the model's metadata is damaged, and is not used: %s", error)
         return model, Metadata()
@@ -98,8 +99,8 @@ def choose_labels(
                 "see the option `labels`"
             )
         return option
-    if classes in (None, len(embedded)):
-        return list(embedded)
+    if classes in (None, len(own := scored(embedded, classes))):
+        return own
     if embedded:
         log.warning("the model has %d classes, so its %d labels go unused", classes, len(embedded))
     return [str(index) for index in range(classes or 0)]

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from inferd.sdk import ops
 from inferd.sdk.kinds import LoadFailed
+from inferd.sdk.labels import scored
 from inferd.sdk.plugin import Context, DataInfo, InvalidInput, Request, decode
 from inferd.sdk.scorer import Labels, Scorer, choose_labels, open_described
 from inferd.sdk.vision._frames import Frame, Positive
@@ -127,7 +128,7 @@ class Detector:
         self._threshold = usual if options.threshold is None else options.threshold
         dense = self.family in ("yolov5", "yolov8")  # the others have suppressed already
         self._iou = YOLO_IOU if dense and options.iou is None else options.iou
-        embedded = metadata.labels[: self._head.classes]
+        embedded = scored(metadata.labels, self._head.classes)[: self._head.classes]
         self.labels = choose_labels(context, options.labels, embedded, self._head.classes)
         self._numbers: dict[str, list[int]] = {}
         for number, label in enumerate(self.labels):

@@ -57,6 +57,11 @@ def test_numbered_lines_in_any_form_and_order(form, order, start, title):
         ('index,mid,display_name\n2,/m/2,"b, c"\n0,/m/0,a', "a|1|b, c|3"),
         ("Label;ID\nb;2\na;0", "a|1|b|3"),
         ("names:\n  0: a\n  3: d", "a|1|2|d"),
+        ("nc: 4\nnames:  # all\n  0: a  # checked\n  # 1: b\n  3: C# #1", "a|1|2|C# #1"),
+        ("names:\n  0: a\n  3: d\n\n# Where from\ndownload: |\n  1 + 1", "a|1|2|d"),
+        ("names:\n- a\n- 'b'\n- c\n- d\nnc: 4", "a|b|c|d"),
+        ("train: x\nval: y\nnc: 4\nnames: ['a', 'b', 'c', 'd']", "a|b|c|d"),
+        ("names: ['a', 'b',  # two\n        'c', 'd']\n\nsource:\n  version: 1", "a|b|c|d"),
         ("{0: 'a',\n 1: \"b's\",\n 3: 'd'}", "a|b's|2|d"),
         ("{0: 'a', 1: 'b', 2: 'c', 3: 'd'}", "a|b|c|d"),
         ("['a',\n 'b',\n 'c',\n 'd']", "a|b|c|d"),
@@ -107,6 +112,8 @@ def test_a_background_that_the_model_does_not_score_is_left_out(first):
         ("2 b\n1 a\n3 c", "line 2 has the lowest number, 1, which may mean"),
         ("id,name\n0,a\nb", "line 3, 'b', does not fit the columns of line 1"),
         ("name\na\nb\nc\nd", "scores 4 classes, and there are 5 labels"),
+        ("path: x\nnames:\n  0: a\n  0: b", "line 4 has the number 0, as line 3 has"),
+        ("path: x\nnames:\n  - a\n  - b", "scores 4 classes, and there are 2 labels"),
         ("\n \n", "no labels"),
         ('{"a": "b"}', "'a', which is no class with a label"),
     ],
@@ -114,6 +121,21 @@ def test_a_background_that_the_model_does_not_score_is_left_out(first):
 def test_what_is_ambiguous_is_refused(text, message):
     with pytest.raises(LoadFailed, match=message):
         parse_labels(text, 4)
+
+
+@pytest.mark.parametrize("text", ["a,sure\nb,", "0,a\n1,b,sure", "b;1;sure\na;0;", "0\ta\tx\n1\tb"])
+def test_a_spreadsheet_with_a_further_column_needs_a_header(tmp_path, text):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(LoadFailed, match=r"line \d, .* has more columns"):
+        read_labels(tmp_path / "labels.csv", 2)
+
+
+@pytest.mark.parametrize(
+    "text", ['"a, b"\nc', '0,"a, b"\n1,c,', "0;a, b\n1;c", "id;name;note\n0;a, b;x\n1;c;y"]
+)
+def test_a_comma_inside_a_cell_is_no_column(tmp_path, text):
+    (tmp_path / "labels.csv").write_text(text)
+    assert read_labels(tmp_path / "labels.csv", 2) == ["a, b", "c"]
 
 
 @pytest.mark.parametrize("piece", [" ", "1", "1 ", ",", "'", "["])

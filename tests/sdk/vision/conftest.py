@@ -12,11 +12,12 @@ from tests.support.opening import opened
 def step(kind, options_type):
     """Makes the step in this process, with a real model."""
 
-    def make(model, **options):
+    def make(model, plugin_path=(), **options):
         context = SimpleNamespace(
             model=model,
-            open_model=lambda: opened(model),
-            find=Registry().find,
+            model_source=model,
+            open_model=lambda: opened(model, plugin_path),
+            find=Registry([*map(str, plugin_path)]).find,
             folder=model.parent,
             accept=Path,
         )

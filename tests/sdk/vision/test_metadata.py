@@ -6,7 +6,7 @@ from PIL import Image
 
 from inferd.sdk import LoadFailed
 from inferd.sdk.vision import to_frame
-from tests.support.detectors import constant_onnx, with_metadata
+from tests.support.detectors import constant_onnx, ssd, with_metadata
 from tests.support.media import COLOURS, colour_model, mirror_model
 
 BLUE = to_frame(np.full((4, 4, 3), COLOURS["blue"], "uint8"))
@@ -47,6 +47,33 @@ def test_an_onnx_file_carries_names_and_its_pixels_form(classifier, tmp_path, na
     assert best(step) == "b"
     wanted = np.array(COLOURS["blue"][::-1]) / 127.5 - 1
     np.testing.assert_allclose(step.input.tensor(BLUE)[0, :, 0, 0], wanted, atol=1e-5)
+
+
+def test_a_background_in_the_metadata_shifts_no_label(classifier, detector, tmp_path):
+    model = with_metadata(ssd(tmp_path / "a.tflite", range(4)), "???\ncat\ndog")
+    assert detector(model).labels == ["cat", "dog"]
+    model = with_metadata(colour_model(tmp_path / "b.tflite"), "\n".join(["background", *COLOURS]))
+    assert best(classifier(model, range=[0, 1])) == "blue"
+
+
+WRAPPER = """
+from inferd.plugins import tflite
+from inferd.sdk.kinds import Framework, register_framework
+
+@register_framework(name="wrapped", api="1.0")
+class Wrapped(Framework):
+    def read(self, path):
+        inner = path.with_name("inner")
+        inner.write_bytes(path.read_bytes()[4:])
+        return tflite.TfLite().read(inner)
+"""
+
+
+def test_metadata_is_read_by_the_framework_that_reads_the_file(classifier, tmp_path):
+    (tmp_path / "wrapper.py").write_text(WRAPPER)
+    model = tmp_path / "a.wrapped"
+    model.write_bytes(b"WRAP" + colour_model(tmp_path / "a.tflite").read_bytes())
+    assert best(classifier(model, [tmp_path], range=[0, 1])) == "2"
 
 
 def test_numbered_labels_go_by_their_numbers(classifier, tmp_path):
