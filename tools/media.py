@@ -5,6 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from numpy.typing import NDArray
+
+from inferd.runtime.config.reading import MANIFEST_SUFFIX
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.log import printable
 from inferd.sdk import Client, InferdError, InvalidInput, kws, vision
@@ -20,6 +23,8 @@ Result = dict[str, Any]
 
 def plugin_of(model: Path, inputs: Sequence[str], options: Mapping[str, Any]) -> str | None:
     """The plugin that a model file needs for these inputs, if they are audio or images."""
+    if model.suffix.lower() == MANIFEST_SUFFIX:
+        return kws.PLUGIN
     plugin = next(filter(None, map(plugin_for, map(Path, inputs))), None)
     if plugin == vision.PLUGIN and ("head" in options or _gives_boxes(model)):
         return vision.DETECTION_PLUGIN
@@ -74,16 +79,21 @@ def as_text(result: Result) -> str:
     return "\n".join(map(printable, lines))
 
 
+def bare_samples(path: Path) -> NDArray[Any] | bytes | None:
+    """Those of a file that states no rate, and so has the engine's. None for a sound file."""
+    if is_npy(path):
+        return read_npy(path)
+    return read_raw(path) if path.suffix.lower() in (".pcm", ".raw") else None
+
+
 def _listen(client: Client, engine: str, paths: list[Path], channel: Channel) -> Iterator[Result]:
     heard: list[kws.Detection] = []
     with kws.KeywordSpotter(engine, heard.append, client=client, channel=channel) as spotter:
         for path in paths:
-            if is_npy(path):
-                spotter.feed(read_npy(path))
-            elif path.suffix.lower() in (".pcm", ".raw"):
-                spotter.feed(read_raw(path))
-            else:
+            if (samples := bare_samples(path)) is None:
                 spotter.feed_file(path)
+            else:
+                spotter.feed(samples)
             spotter.finish()
             yield {"input": _name(path), "detections": [each._asdict() for each in heard]}
             heard.clear()

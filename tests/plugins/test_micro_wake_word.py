@@ -195,6 +195,13 @@ def test_the_command_line_takes_a_manifest(data):
     assert [[word["label"] for word in each] for each in heard] == [["Okay Nabu"] * 2, []]
 
 
+def test_a_picture_is_not_for_a_manifest(tmp_path):
+    beep_model(tmp_path / "beep.tflite")
+    (tmp_path / "beep.json").write_text(manifest())
+    done = inferd("run", tmp_path / "beep.json", tmp_path / "cat.png")
+    assert "cat.png is for image-classification, and engine 'beep' runs keyword" in done.stderr
+
+
 def test_the_emulator_hears_what_the_cpu_hears(listener, clips):
     audio = clips["alexa_1"][:24_000]
     (wanted,), (heard,) = spot(listener, "alexa", audio), spot(listener, "emulated", audio)

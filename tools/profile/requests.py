@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferd.sdk import DataInfo, InvalidInput, Session, decode, kws, vision
+from inferd.sdk.kws._audio import Converter
 from inferd.sdk.kws._sound_files import read_audio
 from inferd.tools import media
 from inferd.tools.inputs import is_npy, made_up, read_npy, read_request
@@ -65,7 +66,11 @@ def _audio(session: Session, inputs: Sequence[str], random: np.random.Generator)
     """A stream that goes round and round, a hop at a time."""
     rate, hop, *_ = decode(session.prepared)
     if inputs:
-        pcm = b"".join(itertools.islice(read_audio(Path(inputs[0]), rate), _MOST_PIECES))
+        if (samples := media.bare_samples(Path(inputs[0]))) is None:
+            pieces = read_audio(Path(inputs[0]), rate)
+        else:
+            pieces = Converter(rate, 1, rate).convert(samples)
+        pcm = b"".join(itertools.islice(pieces, _MOST_PIECES))
     else:
         pcm = random.integers(-3000, 3000, max(rate, hop), np.int16).tobytes()
     size = 2 * hop

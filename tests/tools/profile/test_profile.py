@@ -261,11 +261,15 @@ def test_a_session_is_not_both_dumped_and_profiled(client):
 def test_pictures_sounds_and_arrays_serve_as_inputs(profile):
     Image.new("RGB", (40, 30)).save("black.png")
     soundfile.write("song.wav", tones("low"), 16_000)
+    soundfile.write("song.raw", tones("low"), 16_000, "PCM_16")
+    np.save("song.npy", tones("low"))
     np.save("rows.npy", np.ones((3, 4), "float32"))
     for engine, file, said in [
         ("colours", "black.png", "40 x 30"),
         ("colours", None, "640 x 480"),
         ("tones", "song.wav", "hops of"),
+        ("tones", "song.raw", "hops of"),
+        ("tones", "song.npy", "hops of"),
         ("tones", None, "noise"),
         ("add", "rows.npy", "rows.npy"),
     ]:
