@@ -160,7 +160,7 @@ def compile_command(
 @click.argument("file", type=FILE)
 @click.option("--registers", is_flag=True, help="List each command, and not only operations.")
 def disasm(file: Path, registers: bool) -> None:
-    """Print the operations of a driver payload or a compiled model, for U55 and U65."""
+    """Print the operations of a driver payload or a compiled model."""
     data = read_file(file)
     if data.startswith(MAGICS):
         lines = list(_listing(Payload.parse(data), registers))

@@ -81,7 +81,8 @@ def outcome(client, engine, runs, right):
     errors = np.concatenate([np.abs(a.ravel().astype(float) - b.ravel()) for a, b in pairs])
     if errors.any():
         return "differs", f"in {np.count_nonzero(errors)} of {errors.size}, by {errors.max():g}"
-    return "exact", ""
+    varies = len({b"".join(each.tobytes() for each in run) for run in right}) > 1
+    return "exact", "" if varies else "but these inputs all give the same outputs"
 
 
 @click.command(help=__doc__)
