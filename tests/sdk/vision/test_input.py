@@ -150,7 +150,8 @@ def test_resizing_first_gives_what_converting_first_does(format, antialias):
                 for each in (frame, to_frame(WAVES))
             )
             assert np.abs(first - second).mean() < 1.5
-            assert np.abs(first - second).max() < 8
+            # Sampling takes the nearest colour, which in 4:2:0 can be a pixel away on both axes.
+            assert np.abs(first - second).max() < (8 if antialias else 10)
 
 
 def test_i420_with_planes_of_its_own_strides():

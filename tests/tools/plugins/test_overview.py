@@ -56,7 +56,7 @@ def survey(tmp_path_factory):
 def test_plugins_are_listed_by_kind_in_the_order_of_loading(survey):
     order = ["jit", "device", "layers", "backend", "framework", "deployment", "algorithm"]
     assert list(survey.plugins) == order
-    assert [each.name for each in survey.plugins["framework"]] == ["onnx", "tflite"]
+    assert [each.name for each in survey.plugins["framework"]] == ["onnx", "ort", "tflite"]
     assert [each.version for each in survey.plugins["algorithm"] if each.name == "twin"] == [1, 2]
 
 
