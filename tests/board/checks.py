@@ -1,0 +1,188 @@
+"""inferd on an emulated Arm board, under systemd and with a read-only root: `make test-board`.
+
+The file's name keeps it out of `make test`. The checks share one boot, throughout which a Python
+daemon and a C daemon of another user call all ten models.
+"""
+
+import json
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from tests.board import cases, installing, machine
+from tests.board.cases import ENGINES
+from tests.support import ROOT
+
+pytestmark = pytest.mark.timeout(3 * machine.PATIENCE)
+
+PYTHON = "/opt/inferd/bin/python"
+DAEMONS = {"python": f"{PYTHON} /srv/daemon.py", "c": "/srv/daemon"}
+AS_CAMERA = "setpriv --reuid camera --regid camera --init-groups"
+
+
+@pytest.fixture(scope="module")
+def board(data):
+    folder = ROOT / "build/emulated"
+    folder.mkdir(parents=True, exist_ok=True)
+    installing.prepare(folder, data)
+    with machine.boot(folder, writable=False) as board:
+        try:
+            board.run("systemctl is-system-running --wait")
+            for name, command in DAEMONS.items():
+                log = f"-p StandardOutput=append:/srv/{name}.log"
+                board.run(f"touch {name}.log")
+                board.run(f"systemd-run -u {name} --uid camera {log} {command} {' '.join(ENGINES)}")
+            yield board
+        finally:
+            (folder / "journal.log").write_text(board.run("journalctl -o short-monotonic"))
+
+
+def status(board):
+    return json.loads(board.run("inferd status --json"))
+
+
+def workers(board):
+    engines = status(board)["engines"]
+    return {name: [worker["pid"] for worker in engines[name]["workers"]] for name in ENGINES}
+
+
+def unit(board, name):
+    return board.run(f"systemctl show --value -p {name} inferd")
+
+
+def kilobytes(board, name):
+    return int(board.run(f"grep {name}: /proc/meminfo").split()[1])
+
+
+def kernel_kills(board):
+    return int(board.run("grep oom_kill /proc/vmstat").split()[1])
+
+
+def calls(board, daemon):
+    """The engine and the ending of each call so far."""
+    return [tuple(line.split(" ", 1)) for line in board.run(f"cat {daemon}.log").splitlines()]
+
+
+@contextmanager
+def answers_stay_right(board, tolerated=()):
+    """Throughout the block, and then until every engine has answered both daemons again."""
+    starts = {daemon: len(calls(board, daemon)) for daemon in DAEMONS}
+    yield
+    ends = {daemon: len(calls(board, daemon)) + 1 for daemon in DAEMONS}
+
+    def have_all_answered(daemon):
+        board.run(f"systemctl is-active {daemon}")
+        ended = calls(board, daemon)
+        assert [c for c in ended[starts[daemon] :] if c[1] not in ("right", *tolerated)] == []
+        return {(name, "right") for name in ENGINES} <= set(ended[ends[daemon] :])
+
+    board.wait_for(lambda: all(map(have_all_answered, DAEMONS)))
+
+
+@contextmanager
+def others_are_unharmed(board):
+    before = workers(board)
+    with answers_stay_right(board):
+        yield
+    assert workers(board) == before
+
+
+def test_the_board_is_as_small_as_promised(board):
+    assert board.run("uname -m; nproc; ls /sys/class/net").split() == ["aarch64", "2", "lo"]
+    assert kilobytes(board, "MemTotal") <= 512 * 1024
+    assert kilobytes(board, "SwapTotal") == 0
+    assert "Read-only file system" in board.run("! touch /var/file 2>&1")
+
+
+def test_ten_models_answer_both_daemons_and_leave_memory(board, capsys):
+    with answers_stay_right(board):
+        assert unit(board, "NRestarts") == "0"
+    left, total = (kilobytes(board, name) * 1024 for name in ("MemAvailable", "MemTotal"))
+    used = status(board)["memory"]
+    with capsys.disabled():
+        print(
+            f"\nOf {total / 1e6:.0f} MB, inferd takes {used / 1e6:.0f}; {left / 1e6:.0f} are left."
+        )
+    assert left > 0.4 * total
+
+
+@pytest.mark.parametrize("name", cases.REFERENCED)
+def test_the_expected_answers_are_near_the_reference_kernels(board, data, name):
+    """The daemons compare with the board's own runtime, whose kernels round in their own way."""
+    answer = np.array(board.run(f"od -An -v -td1 cases/{name}/expected").split(), int)
+    np.testing.assert_allclose(answer, cases.reference(data, name)[1].ravel(), atol=8)
+
+
+def test_a_user_outside_the_group_is_refused(board):
+    stranger = "setpriv --reuid nobody --regid nogroup --clear-groups"
+    assert "may not" in board.run(f"! {stranger} inferd status 2>&1")
+
+
+def test_a_reload_swaps_one_model_and_fails_no_call(board):
+    before = workers(board)
+    with answers_stay_right(board):
+        board.run("echo >> cases/person/model.tflite; systemctl reload inferd")
+    after = workers(board)
+    assert [name for name in ENGINES if after[name] != before[name]] == ["person"]
+    board.run(f"{AS_CAMERA} inferd status")  # systemd has reset the folder's owner and mode
+
+
+def test_a_reload_of_a_broken_model_fails_and_changes_nothing(board):
+    with others_are_unharmed(board):
+        board.run("cp cases/person/model.tflite saved; truncate -s 999 cases/person/model.tflite")
+        try:
+            board.run("! systemctl reload inferd")
+        finally:
+            board.run("cp saved cases/person/model.tflite")
+
+
+def test_a_frame_in_a_dma_buf_is_read_in_place(board):
+    with others_are_unharmed(board):
+        board.run(f"{PYTHON} frames.py")
+
+
+def test_a_slow_leak_is_replaced_before_any_call_fails(board):
+    kills = kernel_kills(board)
+    with others_are_unharmed(board):
+        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py drip 150") == "answered"  # 600 MB
+    assert kernel_kills(board) == kills
+
+
+def test_a_leak_within_one_request_fails_only_that(board):
+    with others_are_unharmed(board):
+        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py flood 1").startswith("WorkerDied")
+
+
+def test_the_kernel_kills_only_the_worker_that_took_the_memory(board):
+    kills = kernel_kills(board)
+    with others_are_unharmed(board):
+        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py hidden 1").startswith("WorkerDied")
+    assert kernel_kills(board) == kills + 1
+
+
+def test_daemons_go_on_after_a_restart(board):
+    before = unit(board, "MainPID")
+    with answers_stay_right(board, tolerated=["ServiceDead"]):
+        board.run("systemctl restart inferd")
+    assert unit(board, "MainPID") != before
+
+
+def test_the_watchdog_replaces_a_frozen_supervisor(board):
+    before = unit(board, "MainPID")
+    with answers_stay_right(board, tolerated=["ServiceDead"]):
+        board.run(f"kill -STOP {before}")
+        board.wait_for(lambda: unit(board, "MainPID") not in ("0", before))
+        board.wait_for(lambda: unit(board, "ActiveState") == "active")
+    assert board.run("journalctl -u inferd").count("Watchdog timeout") == 1
+
+
+def test_a_short_stress_run_passes(board):
+    """It has a private service, so the resident one makes room. This check must be the last."""
+    board.run(f"systemctl stop {' '.join(DAEMONS)} inferd")
+    assert unit(board, "Result") == "success"
+    options = "--chaos --clients 2 --duration 120 --interval 6 --timeout 200 --json"
+    verdict = json.loads(board.run(f"{AS_CAMERA} inferd stress {options}"))
+    assert verdict["verdict"] == "pass"
+    assert verdict["kills"] > 0
+    assert verdict["endings"]["right"] > 0
