@@ -1,4 +1,4 @@
-"""The commands of docs/install.md. As a script, it prints those under the heading that it is given."""
+"""The commands of docs/install.md. As a script, it prints those under a heading."""
 
 import re
 import sys

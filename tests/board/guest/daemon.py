@@ -1,4 +1,4 @@
-"""Calls the engines that its arguments name, in turn and for good, and prints how each call ended."""
+"""Calls the engines that its arguments name, in turn, and prints how each call ended."""
 
 import itertools
 import sys
