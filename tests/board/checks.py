@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(3 * machine.PATIENCE)
 
 PYTHON = "/opt/inferd/bin/python"
 DAEMONS = {"python": f"{PYTHON} /srv/daemon.py", "c": "/srv/daemon"}
-AS_CAMERA = "setpriv --reuid camera --regid camera --init-groups"
+AS_CAMERA = "setpriv --reuid camera --regid users --init-groups"
 
 
 @pytest.fixture(scope="module")

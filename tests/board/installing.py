@@ -1,7 +1,7 @@
 """Installs the checkout on the board with the manual's commands.
 
-The system and the first install are slow, so each is kept until what it is made from changes. Every
-run then upgrades a copy of that disk to the present code.
+The system and the first install are slow, so each is kept until its recipe changes. Every run then
+upgrades a copy of that disk to the present code.
 """
 
 import hashlib
@@ -30,14 +30,13 @@ def prepare(folder, data):
         shutil.copy(ROOT / "packaging/inferd.service", files)
         (files / "inferd.toml").write_text('group = "inferd"\n')
         system.make_disk(files, folder / "data.img", "512M")
-        wheels = sorted(path.name for path in files.glob("kit/*.whl"))
 
     root = folder / "root.img"
     bare = _named(folder, "system", Path(system.__file__).read_text())
     if not bare.exists():
         system.build(folder / "kernel", root)
         root.rename(bare)
-    installed = _named(folder, "installed", bare.name, commands("Install them"), *wheels)
+    installed = _named(folder, "installed", bare.name, commands("Install them"))
     if not installed.exists():
         run("cp", bare, root)
         with machine.boot(folder, writable=True) as board:
