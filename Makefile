@@ -9,7 +9,7 @@ mosec = mosec==0.9.8 $(RUNTIMES)
 iceoryx2 = iceoryx2==0.10.0 numpy
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-tutorial lint docs bench bench-peers clean
+.PHONY: demo test test-tutorial test-board lint docs bench bench-peers clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -20,6 +20,9 @@ test: .venv/installed
 
 test-tutorial: .venv/installed
 	.venv/bin/pytest tests/tutorial.py $(ARGS)
+
+test-board: .venv/installed
+	.venv/bin/pytest -v tests/board/checks.py $(ARGS)
 
 lint: .venv/installed build/typed/inferd/__init__.py
 	.venv/bin/ruff check .

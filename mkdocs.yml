@@ -65,6 +65,7 @@ nav:
       - kinds.md
       - ops.md
   - Running a device:
+      - install.md
       - operations.md
       - configuration.md
       - updating.md
