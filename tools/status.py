@@ -20,6 +20,7 @@ from inferd.tools.target import CONNECT_TIME
 Status = dict[str, Any]
 
 _COLOURS = {"ready": "green", "failed": "red", "restarting": "red", "loading": "yellow"}
+_SPARE_COLUMNS = ("runs on", "workers", "p99", "queued", "sessions")  # in the order that they go
 
 
 @click.command()
@@ -44,13 +45,14 @@ def command(watch: bool, folder: str | None, as_json: bool) -> None:
     else:
         console = Console()
         console.width = console.width if console.is_terminal else 160
-        console.print(render(status))
+        console.print(render(status, console.width))
     if not status["healthy"]:
         raise SystemExit(3)
 
 
 def _watch(client: Client, status: Status) -> None:
-    with Live(render(status), auto_refresh=False) as live:
+    console = Console()
+    with Live(render(status, console.width), console=console, auto_refresh=False) as live:
         taken = time.monotonic()
         while True:
             time.sleep(1)
@@ -60,23 +62,19 @@ def _watch(client: Client, status: Status) -> None:
                 live.update(Text(printable(str(error)), "red"), refresh=True)
             else:
                 same_server = before["server"]["pid"] == status["server"]["pid"]
-                live.update(render(status, before if same_server else None, taken - then))
-                live.refresh()
+                earlier = before if same_server else None
+                live.update(render(status, console.width, earlier, taken - then), refresh=True)
 
 
-def render(status: Status, before: Status | None = None, seconds: float = 1.0) -> Group:
+def render(status: Status, width: int, before: Status | None = None, seconds: float = 1.0) -> Group:
     """With an earlier status, rates and latencies are those since; otherwise, since the start."""
     rate = "req/s" if before else "requests"
     columns = ("workers", "sessions", rate, "p50", "p99", "queued", "restarts", "memory", "CPU")
-    engines = _table("engine", "state", "runs on", *columns)
-    errors = []
+    rows, errors = [], []
     for name, engine in status["engines"].items():
         earlier = before["engines"].get(name) if before else None
         requests = engine["requests"] - (earlier["requests"] if earlier else 0)
-        engines.add_row(
-            Text(name),
-            Text(engine["state"], _COLOURS.get(engine["state"], "")),
-            Text(printable(f"{engine['backend'] or engine['plugin']}, {engine['device']}")),
+        cells = (
             " ".join(str(worker["pid"]) for worker in engine["workers"]) or "-",
             str(engine["sessions"]),
             f"{max(requests, 0) / (seconds if before else 1):.0f}",
@@ -86,6 +84,9 @@ def render(status: Status, before: Status | None = None, seconds: float = 1.0) -
             decimal(engine["memory"]) if engine["memory"] else "-",
             _cpu(engine, earlier, seconds if before else None),
         )
+        state = Text(engine["state"], _COLOURS.get(engine["state"], ""))
+        runs_on = printable(f"{engine['backend'] or engine['plugin']}, {engine['device']}")
+        rows.append([Text(name), state, Text(runs_on), *map(Text, cells)])
         for label, key in (("last error", "error"), ("last failed request", "request_error")):
             if engine[key]:
                 errors.append(Text(printable(f"{name}, {label}: {engine[key]}"), "yellow"))
@@ -97,7 +98,20 @@ def render(status: Status, before: Status | None = None, seconds: float = 1.0) -
         f"memory {decimal(status['memory'])}, "
         f"CPU {_cpu(status, before, seconds if before else None)}"
     )
+    engines = _fitted(("engine", "state", "runs on", *columns), rows, width)
     return Group(heading, engines, *errors, *_holders(status))
+
+
+def _fitted(columns: tuple[str, ...], rows: list[list[Text]], width: int) -> Table:
+    """A narrow screen, such as a serial console, shows fewer columns and keeps those whole."""
+    cells = {name: [row[index] for row in rows] for index, name in enumerate(columns)}
+    for spare in _SPARE_COLUMNS:
+        if sum(max(map(len, [name, *cells[name]])) + 2 for name in cells) - 2 > width:
+            del cells[spare]
+    table = _table(*cells)
+    for row in zip(*cells.values(), strict=True):
+        table.add_row(*row)
+    return table
 
 
 def _holders(status: Status) -> list[Table]:

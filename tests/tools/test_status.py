@@ -7,10 +7,11 @@ import subprocess
 import sys
 
 import pytest
+from rich.console import Console
 
 from inferd.sdk import Client, LoadFailed, PluginError, Service
 from inferd.tools.cli import COMMANDS
-from inferd.tools.status import duration
+from inferd.tools.status import duration, render
 from tests.support import inferd, worker_pid
 from tests.support.rig import config
 
@@ -67,6 +68,17 @@ def test_watch_shows_rates_until_interrupted(service):
             seen += screen.read(4096)
         watch.send_signal(signal.SIGINT)
         assert watch.wait() == 0
+
+
+def test_a_narrow_screen_drops_columns_and_cuts_no_name(service):
+    with Client(service.dir) as client:
+        status = client.status()
+    status["engines"]["front_door_person_detector"] = status["engines"].popitem()[1]
+    console = Console(width=80, record=True)
+    console.print(render(status, 80))
+    shown = console.export_text()
+    assert "front_door_person_detector" in shown
+    assert ("restarts" in shown, "workers" in shown, "…" in shown) == (True, False, False)
 
 
 def test_help_lists_every_command():
