@@ -106,7 +106,8 @@ def _fitted(columns: tuple[str, ...], rows: list[list[Text]], width: int) -> Tab
     """A narrow screen, such as a serial console, shows fewer columns and keeps those whole."""
     cells = {name: [row[index] for row in rows] for index, name in enumerate(columns)}
     for spare in _SPARE_COLUMNS:
-        if sum(max(map(len, [name, *cells[name]])) + 2 for name in cells) - 2 > width:
+        widths = [max([len(name), *map(len, column)]) for name, column in cells.items()]
+        if sum(widths) + 2 * (len(widths) - 1) > width:
             del cells[spare]
     table = _table(*cells)
     for row in zip(*cells.values(), strict=True):
