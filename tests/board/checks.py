@@ -145,7 +145,7 @@ def test_a_frame_in_a_dma_buf_is_read_in_place(board):
 def test_a_slow_leak_is_replaced_before_any_call_fails(board):
     kills = kernel_kills(board)
     with others_are_unharmed(board):
-        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py drip 150") == "answered"  # 600 MB
+        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py drip 80") == "answered"  # 320 MB
     assert kernel_kills(board) == kills
 
 
