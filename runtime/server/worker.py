@@ -5,9 +5,7 @@ import signal
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from time import monotonic
 from typing import Protocol
 
@@ -19,6 +17,7 @@ from inferd.ipc.loop import Timer
 from inferd.ipc.messages import EngineInfo, Lost, Opened
 from inferd.runtime import control as c
 from inferd.runtime import preload, sockets
+from inferd.runtime.children import cpu_waits
 from inferd.runtime.log import log
 from inferd.runtime.page import Page, Running
 from inferd.runtime.server import descriptors
@@ -130,7 +129,7 @@ class WorkerRecord:
             self._timer = wake_at, later(wake_at - monotonic(), self._on_time) if wake_at else None
 
     def _on_time(self) -> None:
-        progress, waits = self.page.progress() if self.page else 0, partial(_cpu_waits, self.pid)
+        progress, waits = self.page.progress() if self.page else 0, partial(cpu_waits, self.pid)
         self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits))
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
@@ -276,13 +275,3 @@ class WorkerRecord:
             client.bereaved[self._order.name] += len(sessions)
             client.peer.send(lost)
         return culprit is not None
-
-
-def _cpu_waits(pid: int | None) -> dict[str, float]:
-    """Seconds on a run queue, by thread. Empty on a kernel without CONFIG_SCHED_INFO."""
-    waits = {}
-    with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
-    return waits

@@ -16,11 +16,11 @@ from inferd.ipc.loop import Loop, Timer
 from inferd.ipc.messages import pack
 from inferd.runtime import control as c
 from inferd.runtime import forking, template
-from inferd.runtime.children import Child, Output, Tethered, describe_exit
+from inferd.runtime.children import Child, Output, Tethered, cpu_waits, describe_exit
 from inferd.runtime.log import log
 
 ATTEMPTS = 3  # with a template, before a child starts by exec
-FORK_TIME = 30.0  # which includes importing a runtime from slow storage
+FORK_TIME = 30.0  # which includes importing a runtime from slow storage, but not waiting for a CPU
 UNUSED_AFTER = 5.0
 
 _decoder = c.decoder(template.Born | template.Threaded)
@@ -147,7 +147,20 @@ class Launch:
             asked = self._template.fork(self._request.preload, theirs)
         on_message = partial(self._on_message, ours)
         peer = packets.Peer(self._loop, ours, _decoder, on_message, lambda _: self._retry())
-        self._pending = peer, self._loop.call_later(FORK_TIME, self._on_timeout), asked
+        self._await_birth(peer, asked, FORK_TIME)
+
+    def _await_birth(self, peer: packets.Peer, asked: Tethered, seconds: float) -> None:
+        def on_timeout() -> None:
+            starved = sum(cpu_waits(asked.pid).values()) - before
+            if starved > FORK_TIME / 100:  # as on a board where everything starts at once
+                self._await_birth(peer, asked, starved)
+                return
+            log.error("the template has not forked a worker in %g s; killing it", FORK_TIME)
+            self._attempts = 0
+            self._retry()
+
+        before = sum(cpu_waits(asked.pid).values())
+        self._pending = peer, self._loop.call_later(seconds, on_timeout), asked
 
     def _on_message(
         self, birth: socket.socket, message: template.Born | template.Threaded, _: Sequence[int]
@@ -176,11 +189,6 @@ class Launch:
     @property
     def _label(self) -> str:
         return self._request.label
-
-    def _on_timeout(self) -> None:
-        log.error("the template has not forked a worker in %g s; killing it", FORK_TIME)
-        self._attempts = 0
-        self._retry()
 
     def _retry(self) -> None:
         self._template.discard(self._end_attempt())

@@ -191,6 +191,30 @@ def test_a_runtime_that_spoils_the_template_means_a_fresh_interpreter(
         assert "-m" in psutil.Process(worker_pid(client, "one")).cmdline()
 
 
+_CROWDED = """
+import os, time
+cpus, until = os.sched_getaffinity(0), time.monotonic() + 2.5
+os.sched_setaffinity(0, [max(cpus)])
+first = all(os.fork() for _ in range(5))
+while time.monotonic() < until:
+    pass
+if not first:
+    os._exit(0)
+os.sched_setaffinity(0, cpus)
+"""
+
+
+def test_a_template_that_waits_for_a_cpu_is_given_that_time(tmp_path, monkeypatch, plugins, capfd):
+    patch = "from inferd.runtime.supervisor import spawner; spawner.FORK_TIME = 2.0"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    with (
+        with_runtime(tmp_path, monkeypatch, plugins, _CROWDED) as service,
+        Client(service.dir) as client,
+    ):
+        client.prepare("one").close()
+    assert "has not forked a worker" not in capfd.readouterr().err
+
+
 def test_the_template_ends_after_the_last_worker():
     with Service(config=config(rig={"idle_unload": 0.2})) as service, Client(service.dir) as client:
         with client.prepare("rig"):
