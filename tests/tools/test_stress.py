@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -60,3 +63,22 @@ def test_several_engines_that_batch_get_made_up_requests_under_chaos(tmp_path):
     path = write_config(tmp_path / "inferd.toml", {"engines": engines})
     report = stress(*engines, "--config", path, "--chaos", "--duration", 4, "--interval", 0.05)
     assert (report["problems"], report["kills"] > 0) == ([], True)
+
+
+_AS_A_USER = """
+import os, psutil
+from inferd.tools.stress.usage import measure
+os.setuid(54321)
+if not (pid := os.fork()):
+    os._exit(0)
+os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+print(measure([("worker", psutil.Process(pid))]))
+measure([("supervisor", psutil.Process(os.getppid()))])
+"""
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+def test_a_user_passes_over_an_ending_process_but_not_over_a_strangers():
+    done = subprocess.run([sys.executable, "-c", _AS_A_USER], capture_output=True, text=True)
+    assert done.stdout == "{}\n", done.stderr
+    assert done.stderr.splitlines()[-1].startswith("PermissionError")

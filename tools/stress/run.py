@@ -146,6 +146,6 @@ class Run:
             time.sleep(0.02)
         try:
             sample = usage.measure(usage.service_processes(self._supervisor))
-        except (psutil.AccessDenied, PermissionError):
+        except PermissionError:
             raise AccessDenied("only root and the service's user can watch its processes") from None
         return usage.Usage.total(list(sample.values()))

@@ -55,8 +55,10 @@ def service_processes(supervisor: psutil.Process) -> list[tuple[str, psutil.Proc
 def measure(processes: list[tuple[str, psutil.Process]]) -> dict[tuple[str, int], Usage]:
     found = {}
     for role, process in processes:
-        with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-            if (usage := Usage.of(process, role)).mappings:  # a process that is ending has none
+        # A process that is ending has no mappings, and its list of descriptors belongs to root.
+        # Another user's fails before that, with PermissionError.
+        with suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
+            if (usage := Usage.of(process, role)).mappings:
                 found[role, process.pid] = usage
     return found
 
