@@ -63,7 +63,7 @@ class _Writer:
     def write(self, data: bytes) -> None:
         with self._changed:
             if self._lost or self._size + len(data) > BACKLOG:
-                self._lost += data.count(b"\n") or 1
+                self._lost = max(self._lost + data.count(b"\n"), 1)  # lines may come in pieces
             else:
                 self._queue.append(data)
                 self._size += len(data)
