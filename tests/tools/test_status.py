@@ -57,6 +57,7 @@ def test_the_exit_code_is_a_health_check(service):
 def test_watch_shows_rates_until_interrupted(service):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "inferd.tools", "status", "--watch", "--dir", service.dir]
+    command = ["env", "--default-signal=INT", *command]  # a background job inherits it as ignored
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "160"}
     with (
         subprocess.Popen(command, stdout=theirs, env=env) as watch,
