@@ -15,6 +15,7 @@ from inferd.runtime.log import printable
 from inferd.runtime.page import percentile
 from inferd.sdk import Client, InferdError
 from inferd.tools import options
+from inferd.tools.screen import table_console
 from inferd.tools.target import CONNECT_TIME
 
 Status = dict[str, Any]
@@ -43,8 +44,7 @@ def command(watch: bool, folder: str | None, as_json: bool) -> None:
     if as_json:
         options.print_json(status)
     else:
-        console = Console()
-        console.width = console.width if console.is_terminal else 160
+        console = table_console()
         console.print(render(status, console.width))
     if not status["healthy"]:
         raise SystemExit(3)

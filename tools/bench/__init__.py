@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from inferd.tools import options
 from inferd.tools.bench.measure import Figure, Settings
+from inferd.tools.screen import table_console
 
 # Each is a module here with `measure(settings) -> Iterator[Figure]`.
 SECTIONS = (
@@ -63,9 +63,7 @@ def command(
         rows = [{**asdict(each), "ratio": each.ratio, "met": each.met} for each in figures]
         options.print_json({"machine": machine, "figures": rows})
     else:
-        console = Console()
-        console.width = console.width if console.is_terminal else 160
-        console.print(_table(figures))
+        table_console().print(_table(figures))
 
 
 def _table(figures: list[Figure]) -> Table:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
 
 from inferd.ipc.messages import sendable
 from inferd.tools import media, options
@@ -15,6 +14,7 @@ from inferd.tools.profile.recording import MOST_REQUESTS, SECONDS, add_operators
 from inferd.tools.profile.requests import sender
 from inferd.tools.profile.summary import summarise
 from inferd.tools.run import model_options, model_settings
+from inferd.tools.screen import table_console
 from inferd.tools.target import connect
 
 
@@ -90,8 +90,7 @@ def command(
     if as_json:
         options.print_json(summary)
     else:
-        console = Console()
-        console.width = console.width if console.is_terminal else 120
+        console = table_console(120)
         for piece in table.render(summary, top):
             console.print(piece)
     if trace_file:
