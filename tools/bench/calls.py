@@ -12,6 +12,7 @@ from time import sleep
 import numpy as np
 
 from inferd.ipc.messages import ChannelName
+from inferd.runtime.server.usage import cpu_seconds
 from inferd.sdk import Client, Service, decode
 from inferd.tools.bench import bytecodes, floor
 from inferd.tools.bench.measure import Figure, Settings, Times, skip, take_turns
@@ -118,7 +119,4 @@ def _counted(model: Path, count: int) -> Iterator[Figure]:
 
 def _cpu_time(worker: int) -> float:
     """Of all threads of this process and the worker, in microseconds."""
-    files = (
-        f for pid in (os.getpid(), worker) for f in Path(f"/proc/{pid}/task").glob("*/schedstat")
-    )
-    return sum(int(file.read_text().split()[0]) for file in files) / 1e3
+    return (cpu_seconds(os.getpid()) + cpu_seconds(worker)) * 1e6
