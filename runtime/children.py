@@ -13,7 +13,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from inferd.ipc.loop import Loop
 from inferd.runtime.control import CONTROL_FD
@@ -120,13 +119,3 @@ def describe_exit(code: int) -> str:
         return f"exited with status {code}"
     names = {each.value: each.name for each in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
-
-
-def cpu_waits(pid: int | None) -> dict[str, float]:
-    """Seconds on a run queue, by thread. Empty on a kernel without CONFIG_SCHED_INFO."""
-    waits = {}
-    with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
-    return waits

@@ -66,7 +66,7 @@ class Up(Message, tag=True):
 
 
 class ReloadNow(Message, tag=True):
-    pass
+    """The server sends it back, or else the next server gets it."""
 
 
 class Adopted(Message, tag=True):
@@ -105,7 +105,7 @@ class TemplateIs(Message, tag=True):
     pid: int | None
 
 
-ToSupervisor = Up | Accepted | Adopted | Spawn | Signal | Ping
+ToSupervisor = Up | Accepted | ReloadNow | Adopted | Spawn | Signal | Ping
 FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | TemplateIs | Ping | Drain
 
 

@@ -64,6 +64,7 @@ class Server:
     def on_supervisor(self, message: c.FromSupervisor) -> None:
         match message:
             case c.ReloadNow():  # its outcome goes only to the log
+                self._context.supervisor.send(message)
                 self._reloader.request(m.Reload(0, False), lambda summary: None)
             case c.Spawned():
                 self._context.children[message.child].on_spawned(message.pid)

@@ -17,7 +17,6 @@ from inferd.ipc.loop import Timer
 from inferd.ipc.messages import EngineInfo, Lost, Opened
 from inferd.runtime import control as c
 from inferd.runtime import preload, sockets
-from inferd.runtime.children import cpu_waits
 from inferd.runtime.log import log
 from inferd.runtime.page import Page, Running
 from inferd.runtime.server import descriptors
@@ -25,6 +24,7 @@ from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
 from inferd.runtime.snapshot import Snapshot
+from inferd.runtime.watchdog import cpu_waits
 
 _decoder = c.decoder(c.FromWorker)
 _budget_decoder = c.decoder(c.Reserve)

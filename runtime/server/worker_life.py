@@ -1,7 +1,9 @@
 """The rules of the server's record of a worker: events and the time go in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import StrEnum, auto
+
+from inferd.runtime.watchdog import Waits, Watchdog
 
 STACK_DUMP_TIME = 0.1
 STUCK_AFTER = 5.0
@@ -25,8 +27,6 @@ class Do(StrEnum):
 
 
 ALIVE = (State.LOADING, State.READY, State.LEAVING)
-
-Waits = Mapping[str, float]  # each thread's total wait for a CPU
 
 
 class RecordLife:
@@ -106,36 +106,3 @@ class RecordLife:
     def _kill(self, now: float) -> Do:
         self.state, self.wake_at = State.KILLED, now + STUCK_AFTER
         return Do.KILL
-
-
-class Watchdog:
-    """Adds up the time for which a worker shows no progress, from samples.
-
-    Time that the worker spent waiting for a CPU does not count, so load cannot get it killed.
-    """
-
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
-        self.interval = min(max(limit / 10, 0.01), 1.0)
-        self.stalled = 0.0
-        self._progress: int | None = None
-        self._time = 0.0
-        self._waits: Waits | None = None
-
-    def moved(self, progress: int) -> bool:
-        """Note the worker's progress mark, and say whether it has changed."""
-        if progress == self._progress:
-            return False
-        self._progress, self._waits, self.stalled = progress, None, 0.0
-        return True
-
-    def hung(self, now: float, waits: Waits) -> bool:
-        """Note a sample with no progress."""
-        if self._waits is not None:
-            before = self._waits
-            waited = max((wait - before.get(tid, 0) for tid, wait in waits.items()), default=0)
-            # The kernel books a wait when it ends, so one sample may be negative. And a long gap
-            # between samples means that we were stopped ourselves, perhaps along with the worker.
-            self.stalled += min(now - self._time, 3 * self.interval) - waited
-        self._time, self._waits = now, waits
-        return self.stalled >= self.limit

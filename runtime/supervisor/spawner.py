@@ -10,17 +10,19 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import monotonic
 
 from inferd.ipc import packets
 from inferd.ipc.loop import Loop, Timer
 from inferd.ipc.messages import pack
 from inferd.runtime import control as c
 from inferd.runtime import forking, template
-from inferd.runtime.children import Child, Output, Tethered, cpu_waits, describe_exit
+from inferd.runtime.children import Child, Output, Tethered, describe_exit
 from inferd.runtime.log import log
+from inferd.runtime.watchdog import Watchdog, cpu_waits
 
 ATTEMPTS = 3  # with a template, before a child starts by exec
-FORK_TIME = 30.0  # which includes importing a runtime from slow storage, but not waiting for a CPU
+FORK_TIME = 30.0  # which includes importing a runtime from slow storage
 UNUSED_AFTER = 5.0
 
 _decoder = c.decoder(template.Born | template.Threaded)
@@ -147,20 +149,18 @@ class Launch:
             asked = self._template.fork(self._request.preload, theirs)
         on_message = partial(self._on_message, ours)
         peer = packets.Peer(self._loop, ours, _decoder, on_message, lambda _: self._retry())
-        self._await_birth(peer, asked, FORK_TIME)
+        self._await_birth(peer, asked, Watchdog(FORK_TIME))
 
-    def _await_birth(self, peer: packets.Peer, asked: Tethered, seconds: float) -> None:
-        def on_timeout() -> None:
-            starved = sum(cpu_waits(asked.pid).values()) - before
-            if starved > FORK_TIME / 100:  # as on a board where everything starts at once
-                self._await_birth(peer, asked, starved)
-                return
-            log.error("the template has not forked a worker in %g s; killing it", FORK_TIME)
-            self._attempts = 0
-            self._retry()
+    def _await_birth(self, peer: packets.Peer, asked: Tethered, watchdog: Watchdog) -> None:
+        def on_time() -> None:
+            if watchdog.hung(monotonic(), cpu_waits(asked.pid)):
+                log.error("the template has not forked a worker in %g s; killing it", FORK_TIME)
+                self._attempts = 0
+                self._retry()
+            else:
+                self._await_birth(peer, asked, watchdog)
 
-        before = sum(cpu_waits(asked.pid).values())
-        self._pending = peer, self._loop.call_later(seconds, on_timeout), asked
+        self._pending = peer, self._loop.call_later(watchdog.interval, on_time), asked
 
     def _on_message(
         self, birth: socket.socket, message: template.Born | template.Threaded, _: Sequence[int]

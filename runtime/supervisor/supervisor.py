@@ -21,9 +21,10 @@ from inferd.runtime.log import log
 from inferd.runtime.server.__main__ import main as run_server
 from inferd.runtime.supervisor.spawner import Launch, Template
 from inferd.runtime.supervisor.systemd import Notifier
+from inferd.runtime.watchdog import Watchdog, cpu_waits
 
 PING_INTERVAL = 5.0
-MISSED_PINGS = 3  # counted, not timed, so that a suspended machine wakes up unharmed
+HANG_TIMEOUT = 10.0  # from when a ping is found unanswered
 STUCK_AFTER = 5.0  # a killed process that is still there after this long is stuck in the kernel
 STABLE_AFTER = 1.0
 
@@ -46,7 +47,9 @@ class Supervisor:
         self._ever_up = False
         self._delay = 0.0
         self._not_before = 0.0
-        self._unanswered = 0
+        self._pongs = 0
+        self._watchdog = Watchdog(HANG_TIMEOUT, PING_INTERVAL)
+        self._reloads = 0  # that no server has taken yet
         self._status: int | None = None  # set once we are stopping
         self._overdue = False
 
@@ -59,6 +62,7 @@ class Supervisor:
         return self._status
 
     def reload(self) -> None:
+        self._reloads += 1
         if self._peer is not None and self._status is None:
             self._peer.send(c.ReloadNow())
 
@@ -86,7 +90,7 @@ class Supervisor:
             self._server = forking.fork(
                 self.loop, run_server, "server", fd, self._on_server_exit, output
             )
-        self._unanswered, self._up_since = 0, None
+        self._watchdog, self._up_since = Watchdog(HANG_TIMEOUT, PING_INTERVAL), None
         self._peer = packets.Peer(
             self.loop, ours, c.decoder(c.ToSupervisor), self._on_message, lambda _: None
         )
@@ -94,6 +98,9 @@ class Supervisor:
             self._peer.send(c.Accepted(sha256), os.dup(fd))
         self._peer.send(self._boot)
         self._announce_template()
+        if self._reloads:
+            self._reloads = 1
+            self._peer.send(c.ReloadNow())
 
     def _announce_template(self) -> None:
         if self._peer is not None:
@@ -111,12 +118,12 @@ class Supervisor:
 
     def _ping(self) -> None:
         self.loop.call_later(PING_INTERVAL, self._ping)
-        if self._peer is None:
+        if self._server is None or self._peer is None:
             return
-        if self._unanswered >= MISSED_PINGS:
-            log.error("the server has missed %d pings; killing it", self._unanswered)
-            self._signal_server(signal.SIGKILL)
-        self._unanswered += 1
+        watchdog, server = self._watchdog, self._server
+        if not watchdog.moved(self._pongs) and watchdog.hung(monotonic(), cpu_waits(server.pid)):
+            log.error("the server has stopped answering; killing it")
+            server.signal(signal.SIGKILL)
         self._peer.send(c.Ping())
 
     def _on_message(self, message: c.ToSupervisor, fds: Sequence[int]) -> None:
@@ -126,7 +133,9 @@ class Supervisor:
             case c.Signal() if message.child in self._workers:
                 self._workers[message.child].signal(message.number)
             case c.Ping():
-                self._unanswered = 0
+                self._pongs += 1
+            case c.ReloadNow():
+                self._reloads -= 1
             case c.Accepted():
                 self._drop_files([message.sha256])
                 self._files[message.sha256] = fds[0]

@@ -3,6 +3,7 @@ import select
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -104,6 +105,25 @@ def test_a_kill_at_any_step_of_starting_leaves_nothing_in_the_way(tmp_path, fold
             assert_all_end(below)
     with serve(folder, settings), Client(folder) as client:
         assert answers(client)
+
+
+def test_a_frozen_server_is_replaced_by_one_that_gets_its_sighup(folder, config_file):
+    impatient = """if True:
+        from inferd.runtime.supervisor import __main__, supervisor
+        supervisor.PING_INTERVAL, supervisor.HANG_TIMEOUT = 0.05, 0.5
+        __main__.main()
+    """
+    command = [sys.executable, "-P", "-c", impatient, "--dir", folder, "--config", config_file]
+    with psutil.Popen(command) as supervisor, Listening(folder) as client:
+        try:
+            client.prepare("rig").close()
+            os.kill(client.status()["server"]["pid"], signal.SIGSTOP)
+            write_config(config_file, config(added={}))
+            supervisor.send_signal(signal.SIGHUP)
+            assert client.next_event().scope == "server"
+            wait_until(lambda: "added" in client.status()["engines"])
+        finally:
+            supervisor.terminate()
 
 
 def answers(client):

@@ -1,0 +1,47 @@
+"""Telling a process that hangs from one that waits for a CPU, which load must not get killed."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+Waits = Mapping[str, float]  # each thread's total wait for a CPU, in seconds
+
+
+class Watchdog:
+    """Adds up the time for which a process shows no progress, from a sample every `interval`."""
+
+    def __init__(self, limit: float, interval: float | None = None) -> None:
+        self.limit = limit
+        self.interval = interval or min(max(limit / 10, 0.01), 1.0)
+        self._stalled = 0.0
+        self._progress: int | None = None
+        self._time = 0.0
+        self._waits: Waits | None = None
+
+    def moved(self, progress: int) -> bool:
+        """Note the process's progress mark, and say whether it has changed."""
+        if progress == self._progress:
+            return False
+        self._progress, self._waits, self._stalled = progress, None, 0.0
+        return True
+
+    def hung(self, now: float, waits: Waits) -> bool:
+        """Note a sample with no progress."""
+        if self._waits is not None:
+            before = self._waits
+            waited = max((wait - before.get(tid, 0) for tid, wait in waits.items()), default=0)
+            # The kernel books a wait when it ends, so one sample may be negative. And a long gap
+            # between samples means that we were stopped ourselves, perhaps along with the process.
+            self._stalled += min(now - self._time, 3 * self.interval) - waited
+        self._time, self._waits = now, waits
+        return self._stalled >= self.limit
+
+
+def cpu_waits(pid: int | None) -> Waits:
+    """Empty on a kernel without CONFIG_SCHED_INFO."""
+    waits = {}
+    with suppress(OSError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
+    return waits
