@@ -1,4 +1,4 @@
-"""The rules that tell a leak from a large model: samples of one worker's memory go in.
+"""The rules that tell a leak from a large model: samples of one worker go in.
 
 Size alone proves nothing, and neither does one step, such as a runtime's first arena. A leak sets
 new records again and again. It is acted on only when it sets one while memory is short, and has
@@ -15,6 +15,8 @@ RECORDS = 3
 SHORT, CRITICAL = 0.15, 0.04  # of all memory, still free
 # What libzmq's threads may hold: calls wait there while the worker is busy.
 MAX_RECEIVED, MORE_PER_SESSION = 64 * 2**20, 2**19
+# Each costs the kernel memory that no sample shows, and `ulimit -n` may allow half a million.
+MAX_OPENED, OPEN_PER_SESSION = 8192, 2
 
 
 class Verdict(NamedTuple):
@@ -75,6 +77,26 @@ class Growth:
         if private - self._start <= room.free:
             return None
         return Verdict(f"grew from {_mb(self._start)} to {_mb(private)}, and ran out of memory")
+
+
+class OpenFiles:
+    """`start` is how many descriptors the worker has once it has loaded, segments aside."""
+
+    def __init__(self, start: int, limit: int) -> None:
+        self._start, self._limit = start, limit
+
+    def is_large(self, table: int) -> bool:
+        """Whether `on_count` is due, since counting takes time."""
+        return self._is_leak(table, table)
+
+    def on_count(self, total: int, others: int, sessions: int) -> Verdict | None:
+        opened = others - self._start - OPEN_PER_SESSION * sessions
+        if not self._is_leak(opened, total):
+            return None
+        return Verdict(f"opened {opened} files or sockets, and has not closed them")
+
+    def _is_leak(self, opened: int, total: int) -> bool:
+        return opened > min(MAX_OPENED, max(3 * (self._limit - total), self._limit // 4))
 
 
 def _mb(size: int) -> str:

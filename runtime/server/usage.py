@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _NUMBERS = re.compile(rb"^(\w+):?\s+(\d+)", re.MULTILINE)
-_SIZES = re.compile(rb"\n(?:VmSize|RssAnon|VmData|VmSwap):\s+(\d+)")
+_SIZES = re.compile(rb"\n(?:FDSize|VmSize|RssAnon|VmData|VmSwap):\s+(\d+)")
+_SEGMENT = "/memfd:inferd (deleted)"  # in /proc/PID/fd
 _MINOR_FAULTS, _CHILDREN_TIME = 7, slice(13, 15)  # of the fields in `stat` that follow the name
 
 # For each version of cgroups: its folder, the limit, the use, and the prefix in `memory.stat`.
@@ -22,6 +24,7 @@ class Size(NamedTuple):
     private: int  # anonymous memory, resident or swapped out
     mapped: int
     data: int
+    table: int  # of descriptors. It doubles whenever it is full, and never shrinks.
 
 
 class Room(NamedTuple):
@@ -34,9 +37,26 @@ class Room(NamedTuple):
 def size_of(pid: int) -> Size | None:
     """Cheap enough to ask all the time. None if the process is ending."""
     with suppress(OSError, ValueError):
-        mapped, anonymous, data, swapped = map(int, _SIZES.findall(_read(f"/proc/{pid}/status")))
-        return Size((anonymous + swapped) * 1024, mapped * 1024, data * 1024)
+        found = _SIZES.findall(_read(f"/proc/{pid}/status"))
+        table, mapped, anonymous, data, swapped = map(int, found)
+        return Size((anonymous + swapped) * 1024, mapped * 1024, data * 1024, table)
     return None
+
+
+def descriptors_of(pid: int) -> tuple[int, int]:
+    """How many it has open, and how many of those are not segments, which have their own limits."""
+    targets = []
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with suppress(OSError):
+                targets.append(os.readlink(entry))  # noqa: PTH115
+    return len(targets), len(targets) - targets.count(_SEGMENT)
+
+
+def descriptor_limit(pid: int) -> int:
+    with suppress(OSError):
+        return resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize
 
 
 def share_of(pid: int) -> int:

@@ -1,4 +1,4 @@
-"""Watching workers' memory and CPU time from outside. `growth` has the rules."""
+"""Watching workers' memory, descriptors and CPU time from outside. `growth` has the rules."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from inferd.runtime.control import Leaving
 from inferd.runtime.log import log
 from inferd.runtime.server import usage
 from inferd.runtime.server.engine import Engine
-from inferd.runtime.server.growth import Growth, Verdict, Work
+from inferd.runtime.server.growth import Growth, OpenFiles, Verdict, Work
 from inferd.runtime.server.worker import WorkerRecord
 
 # Seconds between samples: the least while a worker grows, and then twice as many each time.
@@ -21,7 +21,7 @@ SHORTEST, LONGEST = 0.02, 0.64
 class _Seen:
     cpu_seconds: float = 0.0
     errors: int = 0
-    growth: Growth | None = None  # once it has loaded
+    rules: tuple[Growth, OpenFiles] | None = None  # once it has loaded
 
 
 class Watch:
@@ -68,18 +68,22 @@ class Watch:
         if pid is None or page is None or (size := usage.size_of(pid)) is None:
             return None
         seen = self._seen[worker]
-        if seen.growth is None:
-            seen.growth = Growth(size.private, usage.page_faults(pid))
+        growth, files = seen.rules = seen.rules or (
+            Growth(size.private, usage.page_faults(pid)),
+            OpenFiles(usage.descriptors_of(pid)[1], usage.descriptor_limit(pid)),
+        )
         counts, verdict = page.counts(), None
-        if seen.growth.has_grown(size.private):
+        if growth.has_grown(size.private):
             self._interval = SHORTEST
             room, faults = usage.room_for(pid, size), usage.page_faults(pid)
             work = Work(counts.requests, bool(page.running().session), len(worker.sessions))
-            verdict = seen.growth.on_growth(size.private, room, faults, work)
+            verdict = growth.on_growth(size.private, room, faults, work)
         # Where an allocation fails instead of calling the kernel's killer, growth just stops.
         errors, seen.errors = counts.errors - seen.errors, counts.errors
         if not verdict and errors and "MemoryError" in page.last_error():
-            verdict = seen.growth.on_memory_error(size.private, usage.room_for(pid, size))
+            verdict = growth.on_memory_error(size.private, usage.room_for(pid, size))
+        if not verdict and files.is_large(size.table):
+            verdict = files.on_count(*usage.descriptors_of(pid), len(worker.sessions))
         return verdict
 
 

@@ -10,8 +10,10 @@ import psutil
 import pytest
 import zmq
 
-from inferd.runtime.server.growth import Growth, Work
-from inferd.runtime.server.usage import Room
+from inferd.ipc.segment import Segment
+from inferd.runtime.server.growth import Growth, OpenFiles, Work
+from inferd.runtime.server.usage import Room, descriptors_of
+from inferd.runtime.server.watch import SHORTEST
 from inferd.sdk import Client, PluginError, Service
 from tests.support import wait_until, worker_pid
 from tests.support.rig import Listening, config, engine_status
@@ -51,6 +53,22 @@ def test_a_worker_that_grows_a_little_on_a_full_board_is_left_alone():
 def test_a_sample_of_page_faults_that_failed_is_not_blamed_on_zeromq():
     growth, room = Growth(20 * MB, (50, 9000)), Room(900 * MB, 1000 * MB, "the machine")
     assert growth.on_growth(120 * MB, room, (0, 0), Work(1, False, 1)) is None
+
+
+def test_only_descriptors_that_sessions_do_not_explain_are_a_leak():
+    small, large = OpenFiles(20, limit=1024), OpenFiles(20, limit=2**19)
+    assert not small.on_count(1020, 1020, sessions=495)
+    assert not small.on_count(1020, 100, sessions=1)  # the rest are segments
+    assert (small.on_count(760, 760, 1), large.on_count(8000, 8000, 1)) == (None, None)
+    assert small.on_count(780, 780, 1)
+    assert large.on_count(8300, 8300, 1)
+
+
+def test_a_segments_descriptor_is_counted_apart():
+    total, others = descriptors_of(os.getpid())
+    segment = Segment.create(1)
+    assert descriptors_of(os.getpid()) == (total + 1, others)
+    segment.close_fd()
 
 
 @contextmanager
@@ -115,6 +133,17 @@ def test_a_worker_that_has_run_out_of_address_space_is_replaced(tmp_path):
 
         wait_until(is_replaced)
         assert engine_status(client, "rig")["restarts"] == 1
+
+
+def test_a_worker_that_leaks_descriptors_is_replaced_before_it_runs_out(tmp_path):
+    with limited(tmp_path, ["prlimit", "--nofile=1024"]) as client:
+        session = client.prepare("rig")
+        time.sleep(SHORTEST)
+        client.status()  # by which the server has taken its first sample
+        first = session.infer("leak_files", 900)
+        wait_until(lambda: session.infer("leak_files", 0) != first)
+        assert "has not closed them" in engine_status(client, "rig")["error"]
+        assert client.no_more_events()
 
 
 def test_a_message_of_endless_frames_does_not_stay_in_a_worker():

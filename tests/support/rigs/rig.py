@@ -178,6 +178,10 @@ class Rig(Plugin):
         self.kept.append(bytearray(b"x" * length))
         return os.getpid()
 
+    def do_leak_files(self, request, count):
+        self.kept += [os.dup(0) for _ in range(count)]
+        return os.getpid()
+
     def do_burn(self, request, seconds):
         until = time.thread_time() + seconds
         while time.thread_time() < until:
