@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from inferd.plugins.onnx import ort, reader, timing, weights
 from inferd.plugins.onnx.session import CPU, library, open_session, options_for
+from inferd.plugins.runtimes import one_line
 from inferd.sdk import InvalidInput, LimitExceeded, PluginError
 from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, LoadFailed, Profile, Target, TensorSpec
 
@@ -84,7 +85,7 @@ class OnnxKernel(Kernel):
             fed = dict(zip(names, inputs)) if self._numbers_in else self._fed(inputs)  # noqa: B905
             outputs: list[NDArray[Any]] = self._session.run(self._output_names, fed)
         except self._refusals as error:  # the model has loaded, and has no state to blame
-            text = " ".join(str(error).split())
+            text = one_line(error)
             if "Failed to allocate memory" in text or "bad_alloc" in text:
                 raise LimitExceeded(f"the worker has no memory for these inputs: {text}") from None
             raise InvalidInput(f"the model cannot run on these inputs: {text}") from None

@@ -1,10 +1,10 @@
 """Opening a session of ONNX Runtime, with the engine's providers and options."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from inferd.plugins.runtimes import one_line, spelled
 from inferd.sdk.kinds import LoadFailed, Target
 
 CPU = "CPUExecutionProvider"
@@ -49,19 +49,15 @@ def open_session(model: bytes | Path, options: Any, target: Target) -> Any:
     providers, available = list(target.providers or [CPU]), library().get_available_providers()
     if missing := [name for name in providers if name not in available]:
         raise LoadFailed(f"this ONNX Runtime has no provider {missing[0]!r}, but {available}")
-    settings = [_spelled(target.provider_options.get(name, {})) for name in providers]
+    settings = [spelled(target.provider_options.get(name, {})) for name in providers]
     try:
         session = library().InferenceSession(model, options, providers, settings, enable_fallback=0)
     except Exception as error:  # its errors have no common base
-        raise LoadFailed(f"ONNX Runtime says: {' '.join(str(error).split())}") from None
+        raise LoadFailed(f"ONNX Runtime says: {one_line(error)}") from None
     session.disable_fallback()
     if missing := [name for name in providers if name not in session.get_providers()]:
         raise LoadFailed(f"the provider {missing[0]!r} did not start; the service's log says why")
     return session
-
-
-def _spelled(settings: Mapping[str, object]) -> dict[str, str]:
-    return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in settings.items()}
 
 
 def _set(options: Any, name: str, value: object) -> None:

@@ -15,7 +15,7 @@ class TfLite(Framework):
     """Reads TFLite models, and cuts them between backends."""
 
     def read(self, path: Path) -> Graph:
-        return reader.parse(reader.contents(path), path)
+        return reader.read(path)
 
     def select(self, path: Path, signature: str | None) -> Iterable[bytes | memoryview] | None:
         """By default `serving_default`, or the only one, or else the main subgraph."""

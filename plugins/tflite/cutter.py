@@ -6,6 +6,11 @@ Weights that the part does not use are left as holes, which take no memory.
 """
 
 import mmap
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import BinaryIO
 
 from inferd.plugins.tflite import reader as r
@@ -50,6 +55,15 @@ def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
     file.truncate(prefix.size + len(data))
 
 
+@contextmanager
+def in_memory(whole: Graph, part: Graph) -> Iterator[Graph]:
+    """The part with a file of its own, for as long as it takes to load it."""
+    with os.fdopen(os.memfd_create("inferd-model"), "wb") as file:
+        write(whole, part, file)
+        file.flush()
+        yield replace(part, path=Path(f"/proc/self/fd/{file.fileno()}"))
+
+
 def front_for(model: Table, signature: Table) -> bytes:
     """What goes before the old file, so that this signature is its main subgraph and only one."""
     subgraphs = [each.position for each in model.tables(r.SUBGRAPHS)]
@@ -61,6 +75,16 @@ def front_for(model: Table, signature: Table) -> bytes:
     return _finish(prefix, model, [subgraphs[index], *subgraphs[1:]], [only])
 
 
+def behind(prefix: Prefix, buffers: Sequence[Table]) -> list[int]:
+    """The buffers' positions. One with an offset from the file's start gets a new table."""
+    positions = []
+    for buffer in buffers:
+        offset, size = buffer.number(r.OFFSET, "Q"), buffer.number(r.SIZE, "Q")
+        moved = {r.OFFSET: prefix.size + offset, r.SIZE: size}
+        positions.append(prefix.table(moved, {}) if offset > 1 else buffer.position)
+    return positions
+
+
 def _prefix(model: Table, items: int) -> Prefix:
     subgraphs, buffers = (len(model.integers(slot)) for slot in (r.SUBGRAPHS, r.BUFFERS))
     room = 384 + 4 * (items + subgraphs) + 48 * buffers
@@ -68,17 +92,10 @@ def _prefix(model: Table, items: int) -> Prefix:
 
 
 def _finish(prefix: Prefix, model: Table, subgraphs: list[int], signatures: list[int]) -> bytes:
-    buffers = []
-    for buffer in model.tables(r.BUFFERS):
-        offset, size = buffer.number(r.OFFSET, "Q"), buffer.number(r.SIZE, "Q")
-        if offset > 1:  # it counts from the start of the file
-            buffers.append(prefix.table({r.OFFSET: prefix.size + offset, r.SIZE: size}, {}))
-        else:
-            buffers.append(buffer.position)
     root = {
         r.OPERATOR_CODES: model.target(r.OPERATOR_CODES),
         r.SUBGRAPHS: prefix.offsets(subgraphs),
-        r.BUFFERS: prefix.offsets(buffers),
+        r.BUFFERS: prefix.offsets(behind(prefix, model.tables(r.BUFFERS))),
         r.SIGNATURES: prefix.offsets(signatures) if signatures else 0,
     }
     version = {r.VERSION: model.number(r.VERSION, "I")}

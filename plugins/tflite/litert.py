@@ -6,18 +6,17 @@ which every tensor is an output.
 """
 
 import importlib
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.runtimes import one_line, spelled
 from inferd.plugins.tflite import cutter, reader, timing, types
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk import InvalidInput
@@ -88,11 +87,10 @@ class LiteRtReference(LiteRt):
 
 
 def load_delegate(file: str, options: Mapping[str, object]) -> Any:
-    spelled = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in options.items()}
     try:
-        return library().load_delegate(file, spelled)
+        return library().load_delegate(file, spelled(options))
     except (OSError, AttributeError, ValueError) as error:
-        raise LoadFailed(f"cannot load the delegate {file}: {_one_line(error)}") from None
+        raise LoadFailed(f"cannot load the delegate {file}: {one_line(error)}") from None
 
 
 class _Interpreter(Kernel):
@@ -121,7 +119,7 @@ class _Interpreter(Kernel):
             interpreter.allocate_tensors()
             inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         except (ValueError, RuntimeError) as error:
-            raise LoadFailed(f"LiteRT says: {_one_line(error)}") from None
+            raise LoadFailed(f"LiteRT says: {one_line(error)}") from None
         except SystemError as error:
             if not isinstance(error.__cause__, ImportError):  # it imports numpy's C API only now
                 raise
@@ -158,9 +156,7 @@ class _Interpreter(Kernel):
         except (ValueError, RuntimeError) as error:
             if self._delegated:  # then the device may be at fault
                 raise
-            raise InvalidInput(
-                f"the model cannot run on these inputs: {_one_line(error)}"
-            ) from None
+            raise InvalidInput(f"the model cannot run on these inputs: {one_line(error)}") from None
         if self._small:
             try:
                 return [*map(interpreter.get_tensor, self._small)]
@@ -193,11 +189,8 @@ class _Interpreter(Kernel):
             return None
         graph = self._graph
         made = _readable(graph, self._kernels == _XNNPACK)
-        with open(os.memfd_create("inferd-model"), "wb") as file:  # noqa: PTH123
-            own = reader.parse(reader.contents(graph.path), graph.path)  # numbered as it is stored
-            cutter.write(own, replace(own, outputs=made), file)
-            file.flush()
-            exposed = replace(graph, path=Path(f"/proc/self/fd/{file.fileno()}"), outputs=made)
+        own = reader.read(graph.path)  # numbered as it is stored
+        with cutter.in_memory(own, replace(own, outputs=made)) as exposed:
             second = _Interpreter(exposed, self._kernels, [], **self._settings)
         results, second._results, second._small = second._results, [], []  # the run copies none
         second.run(inputs, np.empty)
@@ -231,7 +224,7 @@ class _Interpreter(Kernel):
             if self._delegated and shapes != self._stored_shapes:
                 self._check_delegate(shapes)
         except (ValueError, RuntimeError) as error:
-            problem = _one_line(error)
+            problem = one_line(error)
             raise InvalidInput(f"the model cannot take the shapes {shapes}: {problem}") from None
         self._shapes = shapes
 
@@ -288,12 +281,8 @@ def _output_shapes(interpreter: Any) -> list[list[int]]:
 
 def _readable(graph: Graph, xnnpack: bool) -> list[Tensor]:
     """XNNPACK unpacks constants into memory of its own, and never writes their tensors."""
-    unpacked: set[Tensor] = set()
-    for node in graph.nodes:
-        unpacks = xnnpack and node.operator in ("DEQUANTIZE", "DENSIFY")
-        if unpacks and all(t.data is not None or t in unpacked for t in node.inputs if t):
-            unpacked.update(node.outputs)
-    made = [tensor for node in graph.nodes for tensor in node.outputs if tensor not in unpacked]
+    hidden = reader.unpacking(graph) if xnnpack else set()
+    made = [tensor for node in graph.nodes if node not in hidden for tensor in node.outputs]
     return [tensor for tensor in made if tensor.spec.dtype in types.PLAIN]
 
 
@@ -310,7 +299,3 @@ def _constant(tensor: Tensor) -> NDArray[Any] | None:
     with suppress(TypeError, ValueError):
         return tensor.value
     return None
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())

@@ -30,7 +30,7 @@ _NOTES = ("metadata.json", "temp_meta.txt", "meta.txt")  # as Ultralytics has na
 
 
 def read(path: Path) -> Metadata:
-    graph = reader.parse(reader.contents(path), path)
+    graph = reader.read(path)
     metadata = Metadata(output_shapes=[each.spec.shape or () for each in graph.outputs])
     try:
         _post_processing(graph, metadata)

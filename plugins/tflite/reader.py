@@ -14,11 +14,13 @@ from inferd.plugins.tflite.names import OPERATORS, TYPES
 from inferd.sdk.kinds import Graph, LoadFailed, Node, Tensor, TensorSpec
 
 IDENTIFIER = b"TFL3"
+PLAN = "OfflineMemoryAllocation"  # the entry of the metadata that places tensors in the arena
 
 VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, METADATA, SIGNATURES = 0, 1, 2, 4, 6, 7  # of the model
 TENSORS, INPUTS, OUTPUTS, NODES = range(4)  # of a subgraph
 SHAPE, TYPE, BUFFER, NAME, QUANTISATION, IS_VARIABLE, _, SHAPE_SIGNATURE = range(8)  # of a tensor
 HAS_RANK = 8  # of a tensor
+OPTIONS = 4  # of an operator
 SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, _, SIGNATURE_SUBGRAPH = range(5)
 DATA, OFFSET, SIZE = range(3)  # of a buffer
 
@@ -32,6 +34,10 @@ def contents(path: Path) -> memoryview:
     with path.open("rb") as file:
         empty = not path.stat().st_size
         return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+
+
+def read(path: Path) -> Graph:
+    return parse(contents(path), path)
 
 
 def parse(data: bytes | memoryview, path: Path = Path()) -> Graph:
@@ -82,6 +88,18 @@ def has_inner_state(model: Table) -> bool:
     return assigns or any(tensor.number(IS_VARIABLE, "B") for tensor in inner)
 
 
+def unpacking(graph: Graph) -> set[Node]:
+    """The nodes that only unpack constants. XNNPACK runs them once, as it loads."""
+    nodes: set[Node] = set()
+    unpacked: set[Tensor] = set()
+    for node in graph.nodes:
+        constant = all(t.data is not None or t in unpacked for t in node.inputs if t)
+        if constant and node.operator in ("DEQUANTIZE", "DENSIFY"):
+            nodes.add(node)
+            unpacked.update(node.outputs)
+    return nodes
+
+
 def _graph(data: memoryview, path: Path) -> Graph:
     model = Table.root(data)
     buffers = [_stored(data, each, DATA, OFFSET) for each in model.tables(BUFFERS)]
@@ -89,25 +107,22 @@ def _graph(data: memoryview, path: Path) -> Graph:
         each.text(0): _item(buffers, each.number(1, "I"), "buffer")
         for each in model.tables(METADATA)
     }
-    subgraphs = model.tables(SUBGRAPHS)
-    main = _item(subgraphs, 0, "subgraph")
-    tensors = [_tensor(index, each, buffers) for index, each in enumerate(main.tables(TENSORS))]
+    main = _item(model.tables(SUBGRAPHS), 0, "subgraph")
+    stored, operators = main.tables(TENSORS), main.tables(NODES)
+    tensors = [_tensor(index, each, buffers) for index, each in enumerate(stored)]
     _place(tensors, metadata)
     names = operator_names(model)
-    nodes = [
-        _node(index, each, tensors, names, data) for index, each in enumerate(main.tables(NODES))
-    ]
+    nodes = [_node(index, each, tensors, names, data) for index, each in enumerate(operators)]
     inner = has_inner_state(model)
     stateful = inner or any(tensor.variable for tensor in tensors)
     users = [
         (node, table)
-        for node, table in zip(nodes, main.tables(NODES), strict=True)
+        for node, table in zip(nodes, operators, strict=True)
         if any(tensor and tensor.variable for tensor in node.inputs)
     ]
     resets = bool(users) and not inner and all(_takes_sequence(*each) for each in users)
     inputs = [_item(tensors, index, "tensor") for index in main.integers(INPUTS)]
     outputs = [_item(tensors, index, "tensor") for index in main.integers(OUTPUTS)]
-    stored = main.tables(TENSORS)
     for tensor in (*inputs, *outputs):
         if tensor.spec.shape == () and not (
             tensor.data or stored[tensor.index].number(HAS_RANK, "B")
@@ -134,7 +149,7 @@ def _takes_sequence(node: Node, table: Table) -> bool:
         return True
     if node.operator not in _TIME_MAJOR or node.inputs[0] is None:
         return False
-    options, shape = table.table(4), node.inputs[0].spec.shape or ()
+    options, shape = table.table(OPTIONS), node.inputs[0].spec.shape or ()
     time_major = options is not None and options.number(_TIME_MAJOR[node.operator], "B")
     return len(shape) == 3 and shape[0 if time_major else 1] != 1
 
@@ -171,7 +186,7 @@ def _tensor(index: int, table: Table, buffers: Sequence[memoryview]) -> Tensor:
 
 def _place(tensors: Sequence[Tensor], metadata: Mapping[str, memoryview]) -> None:
     """The plan is a version, a subgraph word, a count, and an offset or -1 for each tensor."""
-    if plan := metadata.get("OfflineMemoryAllocation"):
+    if plan := metadata.get(PLAN):
         count = min(struct.unpack_from("<I", plan, 8)[0], len(tensors))
         for tensor, offset in zip(
             tensors, struct.unpack_from(f"<{count}i", plan, 12), strict=False

@@ -3,7 +3,6 @@
 Each operator is cut out as a model of its own, and runs on the values that those before it gave.
 """
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +31,7 @@ _PAIRS = {("PAD", "CONV_2D"), ("PAD", "DEPTHWISE_CONV_2D"), ("LOGISTIC", "MUL")}
 
 
 def profile(path: Path, inputs: Sequence[Any], load: Callable[[Graph], Loaded]) -> Profile:
-    graph = reader.parse(reader.contents(path), path)  # numbered as it is stored
+    graph = reader.read(path)  # numbered as it is stored
     values: dict[Tensor, Any] = dict(zip(graph.inputs, inputs, strict=True))
     pieces = list(_pieces(graph))
     uses = Counter(tensor for part, _ in pieces for tensor in part.inputs)
@@ -58,17 +57,15 @@ def _pieces(graph: Graph) -> Iterator[tuple[Graph, str]]:
         for tensor in node.inputs:
             readers[tensor].append(node.operator)
     put_off: dict[Tensor | None, list[Node]] = {}  # the nodes that make a tensor, for its readers
-    unpacking: set[Node] = set()  # of constants, which XNNPACK does once, as it loads
+    unpacking = reader.unpacking(graph)
     for node in graph.nodes:
         before = {each for tensor in node.inputs for each in put_off.get(tensor, ())}
         nodes = [*sorted(before, key=lambda each: each.index), node]
-        read = dict.fromkeys(t for each in nodes for t in each.inputs if t and t not in put_off)
-        given = [tensor for tensor in read if tensor.data is None and not tensor.variable]
-        if node.operator in ("DEQUANTIZE", "DENSIFY") and not given:
-            unpacking.add(node)
         if node in unpacking or _merges(node, readers):
             put_off[node.outputs[0]] = nodes
         else:
+            read = dict.fromkeys(t for each in nodes for t in each.inputs if t and t not in put_off)
+            given = [tensor for tensor in read if tensor.data is None and not tensor.variable]
             operator = "+".join(each.operator for each in nodes if each not in unpacking)
             yield replace(graph, nodes=nodes, inputs=given, outputs=node.outputs), operator
 
@@ -87,10 +84,8 @@ def _time(
         values[t] if t in values else np.zeros([n or 1 for n in t.spec.shape or ()], t.spec.dtype)
         for t in part.inputs
     ]
-    with open(os.memfd_create("inferd-model"), "wb") as file:  # noqa: PTH123
-        cutter.write(whole, part, file)
-        file.flush()
-        kernel, invoke = load(replace(part, path=Path(f"/proc/self/fd/{file.fileno()}")))
+    with cutter.in_memory(whole, part) as alone:
+        kernel, invoke = load(alone)
     results = kernel.run(inputs, np.empty)
     times: list[float] = []
     while len(times) < (_MOST_RUNS if sum(times) < _SECONDS else _LEAST_RUNS):

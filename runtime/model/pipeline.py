@@ -96,7 +96,7 @@ class Pipeline:
         plan: Plan,
         state: Literal["keep", "reset"] | None,
         empty: Empty | None,
-        prefix: str = "",
+        prefix: str,
     ) -> None:
         self.plan, self.stateful, self._prefix = plan, state == "keep", prefix
         self._graph, self._empty, self._whole = graph, empty, parts[0].whole

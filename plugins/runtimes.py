@@ -1,0 +1,12 @@
+"""Text on its way to and from LiteRT and ONNX Runtime."""
+
+from collections.abc import Mapping
+
+
+def spelled(options: Mapping[str, object]) -> dict[str, str]:
+    """Delegates and providers take strings, with booleans in lower case."""
+    return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in options.items()}
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
