@@ -32,6 +32,7 @@ from inferd.ipc.messages import MAX_INLINE, MAX_PARTS, Count, pack
 from inferd.ipc.named import copy_out
 
 MAX_DEPTH = 64
+MAX_RANK = 32
 MAX_HEADER = 16 * 2**20
 
 _PREFIX = struct.Struct("<4sI")
@@ -50,7 +51,7 @@ form_of = attrgetter("__class__", "dtype", "shape")
 
 _array: Any = np.ndarray
 _header = Decoder(list[Any])
-_form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=32)]])
+_form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]])
 
 
 def encode(*values: object) -> bytes:
@@ -345,6 +346,8 @@ class _Reader:
 def _extension(code: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ext:
     if not _PORTABLE.fullmatch(dtype.str):
         raise InvalidInput(f"cannot encode numpy values of type {dtype}")
+    if len(shape) > MAX_RANK:
+        raise InvalidInput(f"an array has {len(shape)} dimensions, past the limit of {MAX_RANK}")
     return Ext(code, pack((dtype.str, shape)))
 
 

@@ -54,6 +54,8 @@ class DataInfo:
         """The bytes as an array, in place. A shape without -1 may cover just the start."""
         block, start, length = self.spans()[0]
         kind, dims = plain_dtype(dtype), dimensions(shape)
+        if min(dims, default=0) < -1:
+            raise InvalidInput(f"no array has the shape {dims}")
         size = length if -1 in dims else math.prod(dims) * kind.itemsize
         try:
             return block.array()[start : start + min(size, length)].view(kind).reshape(dims)

@@ -5,6 +5,7 @@ Each message is a MessagePack array: its tag, then its fields in order.
 
 import operator
 from enum import IntEnum
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
@@ -44,9 +45,12 @@ class Failure(Message):
 
     @classmethod
     def of(cls, error: InferdError) -> Self:
-        known = (base.__name__ for base in type(error).__mro__ if base in BY_NAME.values())
-        text = sendable(error)
-        return cls(next(known, "InferdError"), int(error.code), text[:MAX_TEXT], error.origin)
+        known = (base for base in type(error).__mro__ if base in BY_NAME.values())
+        kind: Any = next(known, InferdError)
+        text, code = sendable(error)[:MAX_TEXT], error.code
+        if not (isinstance(code, int | Integral) and -(2**63) <= int(code) < 2**63):  # a plugin's
+            text, code = f"{text} (its code {code!a:.80} is no integer of 64 bits)", kind.code
+        return cls(kind.__name__, int(code), text, error.origin)
 
     def exception(self) -> InferdError:
         error = BY_NAME.get(self.error, InferdError)(self.message, self.code)

@@ -43,9 +43,11 @@ def create(name: str, length: int, mode: int) -> DataInfo:
     try:
         os.fchmod(memory.fd, mode)
         os.posix_fallocate(memory.fd, 0, length)
-    except OSError as error:
+    except BaseException as error:
         memory.close_fd()
         memory.unlink()
+        if not isinstance(error, OSError):
+            raise
         raise LimitExceeded(
             f"/dev/shm has no room for {name!r}, {length} bytes: {error.strerror}"
         ) from None

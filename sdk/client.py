@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import msgspec
+import numpy as np
 
 from inferd.ipc import descriptors, named
 from inferd.ipc.allocator import Allocator
@@ -25,6 +26,8 @@ from inferd.sdk._client.driver import Driver
 from inferd.sdk._client.dump_routes import routes
 from inferd.sdk._client.memory import BufferInfo, private_copy
 from inferd.sdk.session import Session, seconds
+
+Question = TypeVar("Question", Open, Reload)
 
 
 class Client(Allocator):
@@ -108,7 +111,7 @@ class Client(Allocator):
         self._connection.check_open()
         timeout = self.timeout if timeout is None else seconds(timeout)
         wanted = Algorithm(*engine) if isinstance(engine, tuple) else engine
-        request = _checked(Open(0, wanted, channel, priority, latest_only, poll))
+        request = _checked(Open(0, wanted, channel, priority, latest_only, poll), "prepare")
         kept = tuple(map(private_copy, spans_of(data)))  # for each new worker
         driver = Driver(self._connection, request, kept, on_service_dead)
         try:
@@ -171,7 +174,7 @@ class Client(Allocator):
         """
         names = (engines,) if isinstance(engines, str) else tuple(engines)
         question = Reload(next(self._connection.ids), check_only, force, names)
-        return self._connection.query(question, timeout)
+        return self._connection.query(_checked(question, "reload"), timeout)
 
     def close(self) -> None:
         """Close every session and disconnect. Buffers and arrays stay readable."""
@@ -203,18 +206,22 @@ class Client(Allocator):
         return buffer
 
 
-def _checked(request: Open) -> Open:
+def _checked(request: Question, method: str) -> Question:
     """Refuse here what the server would take for a malformed message."""
     try:
-        checked = msgspec.convert(msgspec.to_builtins(request, enc_hook=repr), Open)
+        checked = msgspec.convert(msgspec.to_builtins(request, enc_hook=_plain), type(request))
         pack(checked)
     except (OverflowError, UnicodeEncodeError) as error:
-        raise InvalidInput(f"bad engine for prepare: {error}") from None
+        raise InvalidInput(f"bad engine for {method}: {error}") from None
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$[")
-        name = Open.__struct_fields__[int(where.partition("]")[0]) - 1]
-        raise InvalidInput(f"bad {name} for prepare: {problem}") from None
+        name = request.__struct_fields__[int(where.partition("]")[0]) - 1]
+        raise InvalidInput(f"bad {name} for {method}: {problem}") from None
     return checked
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.integer | np.bool_ | np.str_) else repr(value)
 
 
 def _on_forgotten(connection: Connection) -> None:

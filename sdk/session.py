@@ -79,7 +79,7 @@ class Session:
 
         `operation` is a number that the plugin interprets.
         """
-        result = self._call(_PROCESS, operation and _int(operation), spans_of(data), timeout)
+        result = self._call(_PROCESS, _int(operation), spans_of(data), timeout)
         return self._memory.result(result, self._memory.origin())
 
     def submit(
@@ -204,8 +204,8 @@ class Session:
 
     def _stage(self, spans: Spans) -> Spans:
         self._driver.connection.check_open()
-        opened = self._rules.opened
-        return self._memory.stage(spans, opened is not None and opened.trust_named_segments)
+        assert self._rules.opened is not None
+        return self._memory.stage(spans, self._rules.opened.trust_named_segments)
 
     def _call(self, op: Op, option: int | str, spans: Spans, timeout: float | None) -> Result:
         return self._driver.call(op, option, self._stage(spans), spans, self._seconds(timeout))
@@ -284,7 +284,7 @@ def _option(option: int | str) -> int | str:
         return _int(option)
     if len(option) > 256 or not option.isprintable():
         raise InvalidInput("an option's name has at most 256 characters, all printable")
-    return option
+    return option.encode().decode()  # a plain str: numpy's kind cannot be sent
 
 
 def _on_forgotten(driver: Driver) -> None:

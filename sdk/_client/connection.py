@@ -171,8 +171,6 @@ class Connection:
 
     def close(self, wait: bool) -> None:
         """Sessions that are closing may finish. Without `wait`, this is safe in a finalizer."""
-        if self.forked:
-            return
         self._closed = "this client is closed"
         for session in tuple(self._sessions):
             session.abort()

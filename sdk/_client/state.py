@@ -44,7 +44,7 @@ class Do(Enum):
 class SessionRules:
     """The driver carries out and removes `actions`, in order."""
 
-    def __init__(self, engine: str, data: Spans, latest_only: bool = False) -> None:
+    def __init__(self, engine: str, data: Spans, latest_only: bool) -> None:
         self.state = State.DETACHED
         self.engine = engine
         self.opened: Opened | None = None  # the latest introduction

@@ -88,6 +88,12 @@ def test_other_types_are_refused_by_name(value, name):
         encode([value])
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="numpy 1 has no such array")
+def test_a_rank_that_no_decoder_takes_is_refused():
+    with pytest.raises(InvalidInput, match="33 dimensions"):
+        encode(np.zeros([1] * 33))
+
+
 def with_header(header):
     return b"IFD1" + struct.pack("<I", len(header)) + header
 
@@ -128,12 +134,11 @@ def test_no_declared_shape_reaches_outside_the_buffer(code, dtype, shape):
     form = msgspec.msgpack.Ext(code, msgspec.msgpack.encode([dtype, shape]))
     data = with_header(msgspec.msgpack.encode([form])).ljust(64, b"\0") + bytes(64)
     try:
-        (value,) = decode(data)
+        assert len(decode(data)) == 1
     except InvalidInput as error:
         assert "encoded" in str(error)
     else:
         assert np.prod(shape) * np.dtype(dtype).itemsize == 64
-        assert value is not None
 
 
 def test_every_truncation_is_refused():

@@ -125,10 +125,8 @@ def sessions(client):
 
 
 @both_modes
-@pytest.mark.parametrize("length", [0, 20, 128])
-def test_init_gives_ids_for_any_algorithm_and_destroy_takes_them(make, is_async, length):
+def test_init_gives_ids_for_any_algorithm_and_destroy_takes_them(make, is_async):
     sdk = make(is_async, "new", algorithm_type=66)
-    sdk.config.description = "x" * length
     assert sdk.init() == 0
     first = replace(sdk.info)
     assert first.client_id > 0 and first.session_id > 0

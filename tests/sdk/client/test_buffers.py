@@ -190,7 +190,9 @@ def test_a_view_stays_inside_its_buffer(client, offset, length):
         buffer.view(50, 100).view(offset, length)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [("f4", 26), ("f8", -1), ("O", 1), ("u1", (2**62, 4))])
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("f4", 26), ("f8", -1), ("O", 1), ("u1", (2**62, 4)), ("u1", -2)]
+)
 def test_an_array_stays_inside_its_buffer(client, dtype, shape):
     with client.alloc(100) as buffer, pytest.raises(InvalidInput):
         buffer.array(dtype, shape)
@@ -257,6 +259,12 @@ def test_a_named_segment_can_be_read_by_other_programs_until_it_is_freed(client,
         client.attach(name)
 
 
+def test_a_named_segment_that_cannot_be_made_leaves_no_name(client, name):
+    with pytest.raises(TypeError):
+        client.alloc(640 * 480 * 1.5, name=name)
+    client.alloc(640 * 480 * 3 // 2, name=name).free()
+
+
 @pytest.mark.parametrize(("engine", "in_place"), [("rig", False), ("trusting", True)])
 def test_a_named_segment_is_copied_unless_the_engine_trusts_it(
     client, channel, name, engine, in_place
@@ -284,8 +292,10 @@ def test_a_named_segment_is_copied_unless_the_engine_trusts_it(
 def test_a_frame_by_descriptor_is_read_in_place_unless_it_could_shrink(
     client, channel, tmp_path, engine, kind
 ):
-    memfd = kind != "file"
-    fd = os.memfd_create("camera", os.MFD_ALLOW_SEALING) if memfd else os.open(tmp_path / "f", 66)
+    if kind == "file":
+        fd = os.open(tmp_path / "frame", os.O_RDWR | os.O_CREAT)
+    else:
+        fd = os.memfd_create("camera", os.MFD_ALLOW_SEALING)
     with (
         os.fdopen(fd, "wb", buffering=0) as file,
         client.prepare(engine, channel=channel) as session,

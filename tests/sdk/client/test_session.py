@@ -292,6 +292,32 @@ def test_an_engine_that_no_message_can_name_is_refused(client, engine):
         client.prepare(engine, timeout=5)
 
 
+def test_a_wrong_argument_costs_no_session_its_state(client):
+    with client.prepare("rig", channel="lane") as session:
+        assert session.infer("count") == 1
+        with pytest.raises(TypeError):
+            session.process(b"", operation=None)
+        for name, value in [("check_only", 1), ("force", None), ("engines", ["\udc80"])]:
+            with pytest.raises(InvalidInput, match=f"bad {name[:6]}.* for reload"):
+                client.reload(timeout=5, **{name: value})
+        assert session.infer("count") == 2
+
+
+def test_names_and_numbers_may_come_from_an_array(client):
+    name = np.array(["rig"])[0]
+    with client.prepare(name, channel="lane", priority=np.int8(3)) as session:
+        session.set_option(name, b"set", timeout=5)
+        with session.get_option("rig") as option:
+            assert bytes(option) == b"set"
+
+
+def test_a_plugins_error_with_a_bad_code_leaves_its_worker_alive(client):
+    with client.prepare("rig", channel="lane") as session:
+        with pytest.raises(PluginError, match=r"no such label.*'cat'") as caught:
+            session.infer("fail", "no such label", "cat")
+        assert caught.value.code == RetCode.ALGORITHM_PROCESS_ERROR
+
+
 def test_a_result_that_is_not_bytes_is_the_plugins_error(client):
     with client.prepare("rig") as session, pytest.raises(PluginError, match=r"request\.encode"):
         session.infer("unencoded", "text")

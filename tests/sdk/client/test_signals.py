@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -86,7 +87,7 @@ with Client(dir) as client, Client(sys.argv[3]) as elsewhere:
         script(code, service.dir, gate.path, second.dir) as caller,
     ):
         gate.wait_reached()
-        caller.send_signal(10)
+        caller.send_signal(signal.SIGUSR1)
         assert caller.stdout.readline() == "1 1\n"
         assert "cannot wait for the session" in caller.stdout.readline()
         gate.open()
