@@ -7,13 +7,10 @@ replaced, the bridge therefore holds the frame and does not answer it as empty: 
 one and waits, instead of losing every frame until the worker is back.
 """
 
-import errno
 import math
-import signal
-import socket
 import time
 from collections import deque
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -23,7 +20,7 @@ import numpy as np
 import zmq
 from msgspec import Meta, Struct
 
-from inferd.runtime.log import printable
+from inferd.runtime.log import log, printable
 from inferd.sdk import (
     Client,
     DeadlineExceeded,
@@ -35,6 +32,7 @@ from inferd.sdk import (
 )
 from inferd.sdk.vision import Frame, ObjectDetector
 from inferd.tools import options
+from inferd.tools.bridge.running import free_path, until_stopped
 
 PATIENCE = 20.0  # for a frame, and so the longest that a handshake waits
 ROWS = 20  # each is a class, a score, and top, left, bottom and right as fractions of the frame
@@ -130,9 +128,9 @@ class Bridge:
 
     def _complain(self, problem: object) -> None:
         """Once, and not for every frame."""
-        if (text := printable(str(problem)[:500])) != self._complaint:
+        if (text := str(problem)[:500]) != self._complaint:
             self._complaint = text
-            click.echo(text, err=True)
+            log.warning("%s", text)
 
 
 def _frame(header: Header, parts: list[bytes], colours: Colours) -> Frame:
@@ -161,11 +159,8 @@ def _bind(router: "zmq.Socket[bytes]", endpoint: str, stack: ExitStack) -> None:
     path = Path(endpoint.removeprefix("ipc://"))
     named = endpoint.startswith("ipc://") and not endpoint.startswith(("ipc://@", "ipc://*"))
     try:
-        if named and path.exists():
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.setblocking(False)
-                if not path.is_socket() or probe.connect_ex(str(path)) != errno.ECONNREFUSED:
-                    raise InvalidInput(f"cannot listen on {endpoint}: {path} is in use")
+        if named:
+            free_path(path)
         router.bind(endpoint)
     except (zmq.ZMQError, OSError) as error:
         raise InvalidInput(f"cannot listen on {endpoint}: {error.strerror}") from None
@@ -196,9 +191,7 @@ def command(
 
     With --config, the engine gets a private service.
     """
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    with until_stopped("frigate"), ExitStack() as stack:
         router = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.ROUTER))
         router.linger, router.maxmsgsize, router.rcvhwm = 0, MAX_MESSAGE, 2
         _bind(router, endpoint, stack)

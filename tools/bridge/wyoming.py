@@ -6,9 +6,7 @@ sender that is too fast, or that does not read, holds up only itself, and nothin
 
 import importlib.metadata
 import io
-import signal
 import socket
-import stat
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +20,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from inferd.runtime.log import log, start_logging
+from inferd.runtime.log import log
 from inferd.sdk import (
     Client,
     DeadlineExceeded,
@@ -37,6 +35,7 @@ from inferd.sdk import (
 )
 from inferd.sdk._extras import require
 from inferd.tools import options
+from inferd.tools.bridge.running import free_path, until_stopped
 
 MAX_HEADER = 2**16  # bytes
 MAX_PART = 2**22  # of an event's data, and of its payload
@@ -84,19 +83,18 @@ def command(
 ) -> None:
     """Serve keyword engines to Home Assistant, as its wake-word service."""
     _wyoming("event")
-    start_logging("wyoming")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    engines = tuple(dict.fromkeys(engines))
     places = threading.Semaphore(max_connections)
 
     def serve(peer: socket.socket) -> None:
         with peer:
             try:
                 peer.settimeout(idle_timeout)
-                Connection(client, list(dict.fromkeys(engines)), peer).run()
+                Connection(client, engines, peer).run()
             finally:
                 places.release()
 
-    with suppress(KeyboardInterrupt), Client(folder) as client:
+    with until_stopped("wyoming"), Client(folder) as client:
         words = _words(client, engines)
         with _listening(uri) as (listener, address):
             click.echo(f"listening on {address} for {', '.join(word.name for word in words)}")
@@ -121,7 +119,7 @@ def _listening(uri: str) -> Iterator[tuple[socket.socket, str]]:
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 uri = f"{uri.rpartition(':')[0]}:{listener.getsockname()[1]}"
             elif parts.scheme == "unix" and parts.path and not parts.netloc:
-                _remove_if_stale(path := Path(parts.path))
+                free_path(path := Path(parts.path))
                 listener = socket.create_server(parts.path, family=socket.AF_UNIX)
                 stack.enter_context(listener)
                 stack.callback(path.unlink, missing_ok=True)
@@ -130,16 +128,6 @@ def _listening(uri: str) -> Iterator[tuple[socket.socket, str]]:
         except (OSError, ValueError) as error:
             raise InvalidInput(f"cannot listen on {uri}: {error}") from None
         yield listener, uri
-
-
-def _remove_if_stale(path: Path) -> None:
-    """A bridge that was killed leaves its socket behind."""
-    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
-        if stat.S_ISSOCK(path.stat().st_mode):
-            try:
-                probe.connect(str(path))
-            except ConnectionRefusedError:
-                path.unlink()
 
 
 def _words(client: Client, engines: Sequence[str]) -> list[Word]:

@@ -18,7 +18,8 @@ from wyoming.info import Describe, Info
 from wyoming.ping import Ping
 from wyoming.wake import Detect
 
-from inferd.sdk import Client, Service
+from inferd.sdk import Client, InvalidInput, Service
+from inferd.tools.bridge import wyoming
 from tests.support import inferd, wait_until, worker_pid
 from tests.support.media import TONE_OPTIONS, tone_model, tones
 
@@ -186,6 +187,18 @@ def test_connections_are_bounded_in_number_and_in_idle_time(service, tmp_path):
         assert read_event(file) is None
         assert names(*talk(uri, [Describe()])) == ["info"]
     assert not path.exists()
+
+
+def test_it_does_not_wait_for_a_path_whose_owner_is_busy(tmp_path):
+    path = tmp_path / "wake"
+    with (
+        socket.create_server(str(path), family=socket.AF_UNIX, backlog=0),
+        socket.socket(socket.AF_UNIX) as waiting,
+    ):
+        waiting.connect(str(path))
+        with pytest.raises(InvalidInput, match="is in use"), wyoming._listening(f"unix://{path}"):
+            pass
+    assert path.is_socket()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,30 @@
+"""How a bridge takes its socket's path, and how it ends."""
+
+import errno
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from inferd.runtime.log import start_logging
+
+
+@contextmanager
+def until_stopped(protocol: str) -> Iterator[None]:
+    """SIGINT and SIGTERM leave the block, and are no error."""
+    start_logging(protocol)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield
+
+
+def free_path(path: Path) -> None:
+    """Remove the socket that a killed bridge has left. Anything else there is an `OSError`."""
+    if path.exists():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)  # a listener with a full backlog would keep it waiting
+            if not path.is_socket() or probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+                raise OSError(errno.EADDRINUSE, f"{path} is in use")
+        path.unlink()
