@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from inferd.sdk.labels import read_labels, scored
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import Context, Model, PluginError, Request, TensorSpec
 
-__all__ = ["Labels", "Scorer", "choose_labels", "describe", "open_described", "real"]
+__all__ = ["Labels", "Scorer", "choose_labels", "describe", "open_described", "quantised", "real"]
 
 #: The option `labels`: a list, or the name of a file.
 Labels = str | list[str] | None
@@ -23,7 +24,7 @@ log = logging.getLogger("inferd")
 
 
 class Scorer:
-    """A model that gives a score for each label, with quantisation on both sides taken care of.
+    """A model that gives a score for each label.
 
     `name` is one of the engine's `models`, or None for its `model`.
     """
@@ -43,22 +44,14 @@ class Scorer:
         for spec in (self.input, self._output):
             if spec.shape is None or np.dtype(spec.dtype).kind not in "iuf":
                 raise LoadFailed(f"a classifier cannot use {spec.name!r}, {describe(spec)}")
-        self._dtype = given = np.dtype(self.input.dtype)
+        given = np.dtype(self.input.dtype)
         if given.kind != "f" and given.itemsize > 2:
             raise LoadFailed(f"a classifier takes floats, or integers of 8 or 16 bits, not {given}")
-        self._limits = () if given.kind == "f" else (np.iinfo(given).min, np.iinfo(given).max)
         self.labels = choose_labels(context, labels, self.metadata.labels, _classes(self._output))
         self._softmax = softmax
 
-    def scores(self, values: NDArray[np.float32], request: Request) -> NDArray[np.float32]:
-        """`values` are real numbers, in the shape of the model's input."""
-        if self._limits:  # as `ops.quantize` does, without its checks on every call
-            values = np.rint(values / (self.input.scale or 1)) + self.input.zero_point
-            values = np.minimum(np.maximum(values, self._limits[0]), self._limits[1])
-        return self.run(values.astype(self._dtype, "C", copy=False), request)
-
     def run(self, tensor: NDArray[Any], request: Request | None) -> NDArray[np.float32]:
-        """`tensor` is as the model takes it."""
+        """`tensor` is as the model takes it, and the scores are real numbers."""
         (output,) = self._model.run([tensor], request)
         scores = real(output, self._output).reshape(len(self.labels))
         if not self._output.scale and not np.isfinite(scores).all():
@@ -115,7 +108,21 @@ def real(values: NDArray[Any], spec: TensorSpec) -> NDArray[np.float32]:
     return numbers
 
 
+def quantised(values: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
+    """Real numbers, as this tensor holds them."""
+    if limits := _limits(spec.dtype):  # as `ops.quantize` does, without its checks on every call
+        values = np.rint(values / (spec.scale or 1)) + spec.zero_point
+        values = np.minimum(np.maximum(values, limits[0]), limits[1])
+    return values.astype(spec.dtype, "C", copy=False)
+
+
+@cache
+def _limits(dtype: str) -> tuple[int, int] | None:
+    return None if np.dtype(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def describe(spec: TensorSpec) -> str:
+    """A tensor's type and shape, for a message."""
     return f"{spec.dtype} of shape {spec.shape}".replace("None", "any")
 
 

@@ -19,6 +19,7 @@ from inferd.plugins.kws.mfcc import DcOffset, Features, Mfcc, SlidingWindow
 from inferd.plugins.kws.micro_wake_word import WakeWord
 from inferd.sdk import LimitExceeded, LoadFailed
 from inferd.sdk.kws import BEGIN, END, LIVE_CHUNK, PLUGIN, Detection
+from inferd.sdk.labels import scored
 from inferd.sdk.plugin import (
     Callback,
     Context,
@@ -33,7 +34,7 @@ from inferd.sdk.plugin import (
     encode,
     plugin_interface_impl,
 )
-from inferd.sdk.scorer import Labels, Scorer, choose_labels, describe
+from inferd.sdk.scorer import Labels, Scorer, choose_labels, describe, quantised
 
 MAX_CHUNK = 10  # seconds, so that one request holds up other sessions only briefly
 MLPERF_TINY = "down go left no off on right stop up yes silence unknown"
@@ -87,7 +88,8 @@ class Words:
         self.rate, self.hop = features.sample_rate, settings.hop_samples
         self.smoothing = settings.smoothing or 2
         self.labels = self._scorer.labels
-        if settings.labels is None and self.labels != list(self._scorer.metadata.labels):
+        own = scored(self._scorer.metadata.labels, len(self.labels))
+        if settings.labels is None and self.labels != own:
             self.labels = choose_labels(context, MLPERF_TINY.split(), (), len(self.labels))
         background = set(map(_letters, settings.background))
         self.background = {label for label in self.labels if _letters(label) in background}
@@ -99,8 +101,8 @@ class Words:
 
     def score(self, coefficients: NDArray[np.float32], request: Request) -> list[float]:
         """A list, because on so few numbers Python is quicker than numpy."""
-        values = coefficients.reshape(self._shape)
-        scores: list[float] = self._scorer.scores(values, request).tolist()
+        tensor = quantised(coefficients.reshape(self._shape), self._scorer.input)
+        scores: list[float] = self._scorer.run(tensor, request).tolist()
         if min(scores) < -0.01 or max(scores) > 1.01:
             raise PluginError(
                 f"the model gave scores from {min(scores):.3g} to {max(scores):.3g}, which are "

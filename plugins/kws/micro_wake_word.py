@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from inferd.sdk import LoadFailed
 from inferd.sdk.kws import Detection
 from inferd.sdk.plugin import Context, Model, Request
-from inferd.sdk.scorer import describe
+from inferd.sdk.scorer import describe, quantised
 
 RATE = 16_000
 STEP = 160  # samples, which the front end takes at a time
@@ -146,12 +146,8 @@ class Stream:
                     positions.append(self._position)
         values = np.array(features[: len(positions) * size])
         del features[: len(values)]
-        spec = word.model.inputs[0]
-        if spec.scale:
-            lowest = -128 if spec.dtype == "int8" else 0
-            values = np.rint(values / spec.scale + spec.zero_point)
-            values = np.minimum(np.maximum(values, lowest), lowest + 255)
-        return positions, values.astype(spec.dtype).reshape(-1, 1, word.frames, FEATURES)
+        tensors = quantised(values, word.model.inputs[0])
+        return positions, tensors.reshape(-1, 1, word.frames, FEATURES)
 
     def _decide(self, position: int) -> Detection | None:
         """A score stays high for some time, and only its first step there is a detection."""

@@ -34,6 +34,7 @@ def service(tmp_path_factory):
     (folder / "labels.txt").write_bytes(b"\xef\xbb\xbflow\r\nhigh \r\nsilence\r\n\r\n")
 
     with_metadata(described := tone_model(folder / "described.tflite"), "do\nla\nsilence")
+    with_metadata(spare := tone_model(folder / "spare.tflite"), "???\ndo\nla\nsilence")
 
     def engine(model, **options):
         return {"plugin": "keyword-spotting", "model": model, "options": options}
@@ -44,6 +45,7 @@ def service(tmp_path_factory):
         "softmax": engine(logits, **TONE_OPTIONS, softmax=True, hop=0.07),
         "typed": engine(model, labels=["low", "_Background_Noise_", "Silence"]),
         "described": engine(described),
+        "spare-label": engine(spare),
         "unlabelled": engine(model),
         "wrong-features": engine(model, **TONE_OPTIONS, features={"coefficients": 13}),
         "probe": {"plugin": "probe"},
@@ -150,8 +152,9 @@ def test_silence_is_no_word_and_no_error(client):
     assert spot(client, bytes(64_000), np.full(20_000, -3, "int16")) == spot(client) == []
 
 
-def test_a_model_brings_its_own_labels(client):
-    assert labels(spot(client, tones("low", "high"), engine="described")) == ["do", "la"]
+@pytest.mark.parametrize("engine", ["described", "spare-label"])
+def test_a_model_brings_its_own_labels(client, engine):
+    assert labels(spot(client, tones("low", "high"), engine=engine)) == ["do", "la"]
 
 
 def test_background_is_background_however_it_is_typed(client):
