@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from inferd.ipc.datainfo import Data, DataInfo
-from inferd.ipc.errors import InvalidInput, LimitExceeded
-from inferd.sdk.vision._images import MAX_PIXELS, Pixels
+from inferd.ipc.errors import InvalidInput
+from inferd.sdk.vision._images import Pixels, check_size
 
 Format = Literal["rgb", "bgr", "grey", "nv12", "nv21", "i420", "yuyv", "uyvy"]
 Matrix = Literal["bt601", "bt709"]
@@ -109,8 +109,7 @@ def planes_of(frame: Frame) -> tuple[list[Plane], Box]:
     except msgspec.ValidationError as error:
         raise InvalidInput(f"bad frame: {error}") from None
     name = f"the {form.format} frame of {form.width} x {form.height}"
-    if form.width * form.height > MAX_PIXELS:
-        raise LimitExceeded(f"{name} is past the limit of {MAX_PIXELS} pixels")
+    check_size("the frame", form.width, form.height)
     left, top, right, bottom = box = form.roi or (0, 0, form.width, form.height)
     if not (0 <= left < right <= form.width and 0 <= top < bottom <= form.height):
         raise InvalidInput(f"the roi {box} is no (left, top, right, bottom) inside {name}")
@@ -188,4 +187,4 @@ def _cut(data: Pixels, form: Form, name: str) -> list[Plane]:
 def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    return [*map(_plain, value)] if isinstance(value, tuple | list | set) else value
+    return [*map(_plain, value)] if isinstance(value, tuple | list | set | range) else value

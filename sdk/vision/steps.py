@@ -232,5 +232,5 @@ def read_question(request: Request, question: type[Q]) -> tuple[Frame, Q]:
             try:
                 return Frame(data, **form), msgspec.convert(rest, question)
             except msgspec.ValidationError as error:
-                raise InvalidInput(f"bad frame: {error}") from None
+                raise InvalidInput(f"bad request: {error}") from None
     raise InvalidInput("this plugin takes a frame's bytes, and a map that gives its form")

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from inferd.sdk import LoadFailed
@@ -39,9 +39,8 @@ FORMS += ["{}. {}", "{}) {}", "{} - {}", "[{}] {}", "{:03} {}", '"{1}",{0}', "{1
     st.sampled_from(["", "# my labels\n", "Labels of my model\n\n"]),
 )
 def test_numbered_lines_in_any_form_and_order(form, order, start, title):
+    assume(form != "{1} {0}" or not start)  # "Gate 1" and "Platform 2" are labels
     text = title + "\n".join(form.format(at + start, NAMES[at]) for at in order)
-    if form == "{1} {0}" and start:  # "Gate 1" and "Platform 2" are labels
-        return
     assert parse_labels(text, 4) == NAMES
 
 

@@ -154,7 +154,7 @@ def test_pixels_of_an_unclear_form_are_refused(mirror, image, message):
 
 
 def test_a_frame_past_the_limit_is_refused(mirror):
-    with pytest.raises(LimitExceeded, match="limit of 67108864 pixels"):
+    with pytest.raises(LimitExceeded, match="10000 x 10000 pixels, past the limit of 67108864"):
         mirror.classify(Frame(b"", "grey", 10_000, 10_000))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from inferd.sdk import Service
+from inferd.sdk import InvalidInput, Service
 from inferd.sdk.vision import Frame, ImageClassifier, ObjectDetector, to_frame
 from tests.support import inferd
 from tests.support.media import nv12
@@ -48,6 +48,14 @@ def test_the_ssd_gives_the_published_boxes(client, vision):
     for each, (label, score, box) in zip(found, PUBLISHED, strict=True):
         assert (each.label, each.score) == (label, pytest.approx(score, abs=0.03))
         assert each.box == pytest.approx(box, abs=10)
+
+
+def test_the_keywords_of_one_call(client, vision):
+    picture = to_frame(vision / "cats_and_dogs.jpg")
+    with ObjectDetector("ssd", client=client) as detector:
+        assert {each.label for each in detector.detect(picture, classes=range(17, 20))} == {"dog"}
+        with pytest.raises(InvalidInput, match=r"bad request: .*<= 1.0 - at `\$.threshold"):
+            detector.detect(picture, threshold=80)
 
 
 def test_yolo_agrees_with_a_decoding_by_opencv(client, vision):
