@@ -3,6 +3,7 @@
 Reading what is damaged raises `ValueError` or `struct.error`.
 """
 
+from inferd.plugins.onnx.reader import qualified
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk.kinds import Node
 
@@ -20,9 +21,7 @@ _SHAPE = 1  # of a tensor's type
 def nodes(data: memoryview) -> list[Node]:
     found = []
     for index, node in enumerate(_graph(data).tables(_NODES)):
-        domain, operator = node.text(_DOMAIN), node.text(_OPERATOR)
-        if domain not in ("", "ai.onnx"):
-            operator = f"{domain}.{operator}"
+        operator = qualified(node.text(_DOMAIN), node.text(_OPERATOR))
         found.append(Node(index, node.text(_NAME) or f"{operator}_{index}", operator))
     return found
 

@@ -3,7 +3,10 @@
 Reading what is no message raises `ValueError` or `LookupError`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import TypeVar
+
+P = TypeVar("P", bound=Sized)
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
@@ -23,8 +26,12 @@ def fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
         yield key >> 3, message[start:end], message[first:end]
 
 
-def parts_of(message: memoryview | None) -> dict[int, memoryview]:
-    return {number: value for number, value, _ in fields(message)} if message else {}
+def values(message: memoryview, *way: int) -> list[memoryview]:
+    """Those at the end of a way of field numbers."""
+    found = [message]
+    for wanted in way:
+        found = [value for each in found for number, value, _ in fields(each) if number == wanted]
+    return found
 
 
 def texts(message: memoryview, numbers: Sequence[int]) -> list[str]:
@@ -43,12 +50,13 @@ def varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 def amended(
-    message: memoryview, wanted: int, change: Callable[[memoryview], list[bytes | memoryview]]
-) -> list[bytes | memoryview]:
-    pieces: list[bytes | memoryview] = []
+    message: memoryview, changes: Mapping[int, Callable[[memoryview], Sequence[P]]]
+) -> list[bytes | memoryview | P]:
+    """The message in pieces, with the values of some fields changed."""
+    pieces: list[bytes | memoryview | P] = []
     for number, value, whole in fields(message):
-        if number == wanted:
-            inside = change(value)
+        if number in changes:
+            inside = changes[number](value)
             pieces += [head(number, sum(map(len, inside))), *inside]
         else:
             pieces.append(whole)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from inferd.plugins.onnx.protobuf import field, fields, parts_of, texts
+from inferd.plugins.onnx.protobuf import field, texts, values, varint
 from inferd.sdk.kinds import LoadFailed, Node
 
 GRAPH = 7  # of a model
@@ -15,6 +15,7 @@ INPUT, OUTPUT, _NAME, _OPERATOR, _DOMAIN = 1, 2, 3, 4, 7  # of a node
 _VALUE_NAME, _VALUE_TYPE = 1, 2  # of a graph's input or output
 _TENSOR_TYPE, _OPTIONAL_TYPE = 1, 9  # of a type
 _ELEMENT, _SHAPE = 1, 2  # of those two
+_AXIS, _SIZE = 1, 1  # of a shape, and of an axis
 
 
 @contextmanager
@@ -31,32 +32,39 @@ def mapped(path: Path) -> mmap.mmap:
 
 
 def nodes(model: memoryview) -> list[memoryview]:
-    return [value for number, value, _ in fields(parts_of(model)[GRAPH]) if number == NODE]
+    if not values(model, GRAPH):
+        raise ValueError("no graph")
+    return values(model, GRAPH, NODE)
 
 
 def scalars(model: memoryview) -> set[str]:
     """The inputs and outputs that have a shape with no dimensions, as opposed to no shape."""
-    found = set()
-    for number, value, _ in fields(parts_of(model)[GRAPH]):
-        if number in (_GRAPH_INPUT, GRAPH_OUTPUT):
-            kind = parts_of(parts_of(value).get(_VALUE_TYPE))
-            if _OPTIONAL_TYPE in kind:
-                kind = parts_of(parts_of(kind[_OPTIONAL_TYPE]).get(_ELEMENT))
-            if not parts_of(kind.get(_TENSOR_TYPE)).get(_SHAPE, b"none"):
-                found.update(texts(value, [_VALUE_NAME]))
-    return found
+    ends = values(model, GRAPH, _GRAPH_INPUT) + values(model, GRAPH, GRAPH_OUTPUT)
+    return {texts(each, [_VALUE_NAME])[0] for each in ends if shape(each) == ()}
+
+
+def shape(end: memoryview) -> tuple[int | None, ...] | None:
+    """That of an input or output. A free dimension has a name, nothing, or a size below 1."""
+    inside = values(end, _VALUE_TYPE, _OPTIONAL_TYPE, _ELEMENT) or values(end, _VALUE_TYPE)
+    if not (stated := inside and values(inside[0], _TENSOR_TYPE, _SHAPE)):
+        return None
+    axes = (values(axis, _SIZE) for axis in values(stated[0], _AXIS))
+    sizes = (varint(axis[0], 0)[0] if axis else 0 for axis in axes)
+    return tuple(size if 0 < size < 2**63 else None for size in sizes)
 
 
 def names(node: memoryview, side: int) -> list[str]:
     """Those of its inputs or outputs. An optional one that is left out has none."""
-    return [str(value, "utf-8") for number, value, _ in fields(node) if number == side and value]
+    return [str(value, "utf-8") for value in values(node, side) if value]
 
 
 def describe(index: int, node: memoryview) -> Node:
     output, name, operator, domain = texts(node, (OUTPUT, _NAME, _OPERATOR, _DOMAIN))
-    if domain not in ("", "ai.onnx"):
-        operator = f"{domain}.{operator}"
-    return Node(index, name or output, operator)
+    return Node(index, name or output, qualified(domain, operator))
+
+
+def qualified(domain: str, operator: str) -> str:
+    return operator if domain in ("", "ai.onnx") else f"{domain}.{operator}"
 
 
 def with_outputs(model: bytes, tensors: Iterable[str]) -> bytes:

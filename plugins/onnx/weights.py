@@ -6,12 +6,13 @@ The field numbers are those of onnx.proto.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.onnx.protobuf import amended, field, fields, head, parts_of, texts, varint
+from inferd.plugins.onnx.protobuf import amended, field, fields, head, texts, values, varint
 from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, mapped, names, nodes
 from inferd.sdk.kinds import LoadFailed
 
@@ -23,7 +24,7 @@ _KEY, _VALUE = 1, 2  # of an entry of external data
 # The fields of each message that lead to tensors.
 _WAYS = {
     "model": {GRAPH: "graph", 25: "function"},
-    "graph": {NODE: "node", 5: "tensor", 15: "sparse"},
+    "graph": {NODE: "node", _INITIALISER: "tensor", 15: "sparse"},
     "function": {7: "node", 11: "attribute"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
@@ -62,8 +63,7 @@ def without_weights(model: memoryview, location: str) -> bytes | None:
     start, moved = _address(model), []
 
     def outside(tensor: memoryview) -> list[bytes | memoryview]:
-        parts = parts_of(tensor)
-        if len(raw := parts.get(_RAW_DATA, b"")) < _LARGE or parts[_DATA_TYPE][0] in _INDICES:
+        if not (raw := _large_data(tensor)) or _type(tensor) in _INDICES:
             return [tensor]
         moved.append(offset := _address(raw) - start)
         entries = {"location": location, "offset": offset, "length": len(raw)}
@@ -76,7 +76,7 @@ def without_weights(model: memoryview, location: str) -> bytes | None:
             bytes([_DATA_LOCATION << 3, 1]),
         ]
 
-    pieces = amended(model, GRAPH, lambda graph: amended(graph, _INITIALISER, outside))
+    pieces = amended(model, {GRAPH: lambda graph: amended(graph, {_INITIALISER: outside})})
     return b"".join(pieces) if moved else None
 
 
@@ -87,9 +87,8 @@ def unaligned_tables(model: memoryview) -> dict[str, NDArray[np.float32]]:
         is_lookup = describe(0, node).operator == "Gather"
         computed_on.update(names(node, INPUT)[is_lookup:])
     tables = {}
-    for number, tensor, _ in fields(parts_of(model)[GRAPH]):
-        parts = parts_of(tensor) if number == _INITIALISER else {}
-        if len(raw := parts.get(_RAW_DATA, b"")) >= _LARGE and parts[_DATA_TYPE][0] == _FLOAT:
+    for tensor in values(model, GRAPH, _INITIALISER):
+        if (raw := _large_data(tensor)) and _type(tensor) == _FLOAT:
             (name,) = texts(tensor, [_TENSOR_NAME])
             if _address(raw) % 4 and name not in computed_on:
                 tables[name] = np.frombuffer(raw, np.float32).reshape([*_dims(tensor)])
@@ -121,23 +120,17 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
 def _inlined(message: memoryview, kind: str, source: Path) -> list[Piece]:
     if kind == "tensor":
         return _tensor(message, source)
-    pieces: list[Piece] = []
-    for number, value, whole in fields(message):
-        if inner := _WAYS[kind].get(number):
-            inside = _inlined(value, inner, source)
-            pieces += [head(number, sum(map(len, inside))), *inside]
-        else:
-            pieces.append(whole)
-    return pieces
+    ways = _WAYS[kind].items()
+    return amended(message, {at: partial(_inlined, kind=to, source=source) for at, to in ways})
 
 
 def _tensor(message: memoryview, source: Path) -> list[Piece]:
-    stored = list(fields(message))
-    if not any(at == _DATA_LOCATION and bytes(value) == b"\1" for at, value, _ in stored):
+    if not any(bytes(value) == b"\1" for value in values(message, _DATA_LOCATION)):
         return [message]
-    entries = (texts(value, (_KEY, _VALUE)) for at, value, _ in stored if at == _EXTERNAL_DATA)
-    outside = _outside(dict(entries), source, -(-math.prod(_dims(message)) * _bits(message) // 8))
-    kept = [whole for at, _, whole in stored if at not in (_EXTERNAL_DATA, _DATA_LOCATION)]
+    entries = dict(texts(each, (_KEY, _VALUE)) for each in values(message, _EXTERNAL_DATA))
+    bits = _BITS[kind] if (kind := _type(message)) < len(_BITS) else 0
+    outside = _outside(entries, source, -(-math.prod(_dims(message)) * bits // 8))
+    kept = [whole for at, _, whole in fields(message) if at not in (_EXTERNAL_DATA, _DATA_LOCATION)]
     return [*kept, head(_RAW_DATA, len(outside)), outside]
 
 
@@ -158,16 +151,19 @@ def _outside(entries: dict[str, str], source: Path, needed: int) -> Outside:
 
 def _dims(tensor: memoryview) -> Iterator[int]:
     """Each in a field of its own, or packed into one."""
-    for number, value, _ in fields(tensor):
+    for value in values(tensor, _DIMS):
         at = 0
-        while number == _DIMS and at < len(value):
+        while at < len(value):
             size, at = varint(value, at)
             yield size
 
 
-def _bits(tensor: memoryview) -> int:
-    kind, _ = varint(parts_of(tensor)[_DATA_TYPE], 0)
-    return _BITS[kind] if kind < len(_BITS) else 0
+def _type(tensor: memoryview) -> int:
+    return varint(values(tensor, _DATA_TYPE)[0], 0)[0]
+
+
+def _large_data(tensor: memoryview) -> memoryview | None:
+    return next((raw for raw in values(tensor, _RAW_DATA) if len(raw) >= _LARGE), None)
 
 
 def _address(data: bytes | memoryview) -> int:

@@ -28,6 +28,9 @@ _NORMALISATION, _IMAGE = 1, 2  # members of the unions ProcessUnitOptions and Co
 
 _NOTES = ("metadata.json", "temp_meta.txt", "meta.txt")  # as Ultralytics has named them
 
+# `zipfile` raises OSError for an offset before the file's start, and RuntimeError for odd flags.
+_DAMAGE = struct.error, IndexError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError
+
 
 def read(path: Path) -> Metadata:
     graph = reader.read(path)
@@ -45,7 +48,7 @@ def read(path: Path) -> Metadata:
                 files = [file for each in main.tables(_OUTPUTS) for file in each.tables(_FILES)]
                 names = [f.text(_NAME) for f in files if f.number(_TYPE, "b") in _LABEL_FILES]
                 metadata.labels = embedded_labels(_packed(path, names[:1]))
-    except (struct.error, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise ValueError(str(error)) from None
     return metadata
 
