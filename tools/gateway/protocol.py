@@ -194,11 +194,13 @@ def _arrays(
 
 
 def _check_names(kind: str, given: Sequence[str], known: Sequence[str]) -> None:
-    for index, name in enumerate(given):
-        if name not in known:
+    allowed, seen = set(known), set()
+    for name in given:
+        if name not in allowed:
             raise InvalidInput(f"there is no {kind} {name!r}; the {kind}s are {known}")
-        if name in given[:index]:
+        if name in seen:
             raise InvalidInput(f"{kind} {name!r} is named twice")
+        seen.add(name)
 
 
 @contextmanager
