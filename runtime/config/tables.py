@@ -14,7 +14,7 @@ from inferd.runtime.config.settings import Size
 
 T = TypeVar("T")
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kMGT])(i?))?B?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kMGT])(i?))?B?", re.IGNORECASE)
 
 
 def check_table(table: Any, kind: type[T], where: str, folder: Path) -> T:

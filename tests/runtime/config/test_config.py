@@ -33,6 +33,10 @@ def test_paths_start_at_the_file_and_values_are_resolved(tmp_path):
     assert engine.heuristics == {"heuristic::a::add": 1, "heuristic::b::add": 2}
 
 
+def test_a_size_that_is_pasted_with_a_non_breaking_space_reads_the_same(tmp_path):
+    assert read(tmp_path, TEXT.replace("1.5 MiB", "1.5\xa0MiB")) == read(tmp_path, TEXT)
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert read(tmp_path, "\ufeff" + TEXT.replace("\n", "\r\n")) == read(tmp_path, TEXT)
 
