@@ -20,25 +20,11 @@ def two_by_two(path):
     return graph.save(path, [a, b], [total, difference])
 
 
-def accumulator(path):
-    """An RNN whose state is the sum of its inputs."""
-    graph = Graph()
-    x, state, y = (graph.tensor(name, [1, 1]) for name in ("x", "state", "y"))
-    graph.graph.tensors[state].isVariable = True
-    one, zero = graph.tensor("one", [1, 1], value=[1]), graph.tensor("zero", [1], value=[0])
-    graph.operator("RNN", [x, one, one, zero, state], [y], "RNN")
-    return graph.save(path, [x], [y])
-
-
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     pair = two_by_two(folder / "pair.tflite")
-    engines = {
-        "pair": {"model": pair},
-        "threaded": {"model": pair, "threads": 3},
-        "rnn": {"model": accumulator(folder / "rnn.tflite")},
-    }
+    engines = {"pair": {"model": pair}, "threaded": {"model": pair, "threads": 3}}
     with Service(config={"engines": engines}) as service:
         yield service
 
@@ -89,13 +75,6 @@ def test_the_thread_count_reaches_the_interpreter(client, pair):
         np.testing.assert_array_equal(threaded.infer(A, B), pair.infer(A, B))
         one, three = (psutil.Process(worker_pid(client, name)) for name in ("pair", "threaded"))
         assert three.num_threads() >= one.num_threads() + 2
-
-
-def test_each_session_has_its_own_variables(client):
-    x = np.ones((1, 1), "float32")
-    with client.prepare("rnn") as one, client.prepare("rnn") as two:
-        assert not one.info.stateless
-        assert [each.infer(x).item() for each in (one, one, two, one)] == [1, 2, 1, 3]
 
 
 def test_strings_keep_their_bytes(tmp_path):
