@@ -73,7 +73,7 @@ class InvalidInput(InferdError, ValueError):
 
 
 class ConfigError(InferdError):
-    """`Service` or `reload` got a bad configuration, or the service cannot run in this folder."""
+    """A configuration of the service or of dumps is bad, or the service cannot use its folder."""
 
     code = RetCode.INVALID_PARAM
 
@@ -130,7 +130,7 @@ class EngineNotFound(InferdError):
 
 
 class LoadFailed(InferdError):
-    """The engine's plugin or model does not load."""
+    """A plugin, a model, its labels or an optional library does not load."""
 
     code = RetCode.PLUGIN_LOAD_FAILED
 

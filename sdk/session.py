@@ -273,7 +273,10 @@ def seconds(timeout: float) -> float:
 
 
 def _int(number: int) -> int:
-    number = operator.index(number)
+    try:
+        number = operator.index(number)
+    except TypeError:
+        raise InvalidInput(f"expected an integer, not {type(number).__name__}") from None
     if not -(2**63) <= number < 2**63:
         raise InvalidInput(f"{number} does not fit in 64 bits")
     return number

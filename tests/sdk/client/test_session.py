@@ -295,7 +295,7 @@ def test_an_engine_that_no_message_can_name_is_refused(client, engine):
 def test_a_wrong_argument_costs_no_session_its_state(client):
     with client.prepare("rig", channel="lane") as session:
         assert session.infer("count") == 1
-        with pytest.raises(TypeError):
+        with pytest.raises(InvalidInput, match="integer, not NoneType"):
             session.process(b"", operation=None)
         for name, value in [("check_only", 1), ("force", None), ("engines", ["\udc80"])]:
             with pytest.raises(InvalidInput, match=f"bad {name[:6]}.* for reload"):
