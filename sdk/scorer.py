@@ -69,7 +69,7 @@ def open_described(context: Context, name: str | None = None) -> tuple[Model, Me
     assert path is not None and source is not None
     try:
         return model, context.find(Framework, source.suffix.lower()[1:]).metadata(path)
-    except (ValueError, LookupError) as error:
+    except ValueError as error:
         log.warning("the model's metadata is damaged, and is not used: %s", error)
         return model, Metadata()
 

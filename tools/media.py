@@ -33,7 +33,7 @@ def plugin_of(model: Path, inputs: Sequence[str], options: Mapping[str, Any]) ->
 
 def _gives_boxes(model: Path) -> bool:
     """A classifier has a row of scores, and a detector a table."""
-    with suppress(InferdError, OSError, ValueError, LookupError):  # which the engine will report
+    with suppress(InferdError, OSError, ValueError):  # which the engine will report
         metadata = Registry().find(Framework, model.suffix.lower()[1:]).metadata(model)
         shapes = metadata.output_shapes
         tables = [shape for shape in shapes if len(shape) == 3 and 1 not in shape[1:]]
