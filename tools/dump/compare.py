@@ -215,7 +215,8 @@ def _difference(a: StoredTensor, b: StoredTensor, tolerances: Tolerances) -> Dif
         note = f"NaN or Inf differ in {misplaced} places" if misplaced else ""
         return Difference(count, misplaced > 0, None, metrics, note)
     if step := max(x.scale or 0, y.scale or 0):
-        far = metrics.relative_euclidean_distance > tolerances.quantised or not peak
+        # The distance is 0 by definition if the reference is next to nothing.
+        far = not 0 < metrics.relative_euclidean_distance <= tolerances.quantised
         beyond = far and metrics.max_absolute_error > step
     else:
         beyond = metrics.max_absolute_error > tolerances.floats * peak

@@ -78,6 +78,8 @@ def test_metrics_match_their_definitions(compare):
         (([np.nan], "float32"), ([1], "float32"), "diverges"),
         (([12, 30], "int8", 0.5, 10), ([1.2, 10.1], "float32"), "close"),
         (([12, 30], "int8", 0.5, 0), ([1.2, 10.1], "float32"), "diverges"),
+        (([127], "int8", 1 / 256, -128), ([1e-20], "float32"), "diverges"),
+        (([-128], "int8", 1 / 256, -128), ([1e-20], "float32"), "close"),
         (([130, 138], "uint8", 0.5, 128), ([2, 10], "int8", 0.5, 0), "same"),
         (([1j], "complex64"), ([2j], "complex64"), "diverges"),
         ((["a", "b"],), (["a", "bc"],), "diverges"),
