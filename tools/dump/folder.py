@@ -22,6 +22,9 @@ class Run:
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (each.record.kernels for each in self.layers))))
 
+    def __str__(self) -> str:
+        return f"{self.folder} ({', '.join(self.kernels) or 'unknown kernels'})"
+
 
 def open_run(given: Path, operations: bool) -> Run:
     """The one request at or below `given`. `operations` are the steps inside layers."""

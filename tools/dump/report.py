@@ -60,7 +60,7 @@ def findings(comparison: Comparison) -> Iterator[str]:
 
 def sources(comparison: Comparison) -> Iterator[str]:
     for side, run in (("A", comparison.a), ("B", comparison.b)):
-        yield printable(f"{side}: {run.folder} ({', '.join(run.kernels) or 'unknown kernels'})")
+        yield printable(f"{side}: {run}")
 
 
 def cells(row: Row) -> list[str]:

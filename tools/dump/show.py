@@ -54,7 +54,7 @@ def command(
     if as_json:
         options.print_json({"folder": printable(str(run.folder)), "tensors": described})
     else:
-        click.echo(printable(f"{run.folder} ({', '.join(run.kernels) or 'unknown kernels'})\n"))
+        click.echo(printable(str(run)) + "\n")
         report.show(report.table(_HEADINGS, [(_cells(each), "") for each in described]))
 
 

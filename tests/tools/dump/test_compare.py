@@ -219,9 +219,10 @@ def test_show_lists_statistics_and_exports_arrays(tmp_path):
     x, y = tensor("x", [np.nan, 1, 4]), tensor("../y", [[-3, 4]], "int8", 0.5, -1)
     folder = write_dump(tmp_path / "d", layer(x), layer(y, x))
     (folder / ".DS_Store").touch()
-    first, second = (line.split() for line in run("show", folder).stdout.splitlines()[-2:])
-    assert " ".join(first) == "0 x ADD output 0 float64 3 1 4 2.5 1 0"
-    assert " ".join(second) == "1 ../y ADD output 0 int8 1x2 -3 4 0.5 0 0 0.5 -1"
+    title, gap, _, first, second = run("show", folder).stdout.splitlines()
+    assert (title, gap) == (f"{folder} (litert-reference)", "")
+    assert " ".join(first.split()) == "0 x ADD output 0 float64 3 1 4 2.5 1 0"
+    assert " ".join(second.split()) == "1 ../y ADD output 0 int8 1x2 -3 4 0.5 0 0 0.5 -1"
     done = run("show", folder, "--layer", "1", "--inputs", "--json", "--export", tmp_path / "npy")
     assert [each["name"] for each in json.loads(done.stdout)["tensors"]] == ["x", "../y"]
     taken, made = sorted((tmp_path / "npy").iterdir())
