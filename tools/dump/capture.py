@@ -26,7 +26,13 @@ _REFERENCE = {"heuristic::litert-reference::*": 10_000}
 @click.option("--accelerator", help="For an Ethos-U device, such as ethos-u65-256.")
 @click.option("--xnnpack", is_flag=True, help="Use XNNPACK, as the service does by default.")
 @click.option("--layer", "layers", multiple=True, metavar="NAME", help="Only these layers.")
-@click.option("--timeout", default=120.0, show_default=True, help="Seconds to load, and to run.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=120.0,
+    show_default=True,
+    help="Seconds to load, and to run.",
+)
 @options.config
 @options.folder
 def command(
@@ -55,6 +61,7 @@ def command(
         "device": device,
         "accelerator": accelerator,
         "heuristics": None if xnnpack else _REFERENCE,
+        "load_timeout": timeout,
         "hang_timeout": timeout,
     }
     given = {key: value for key, value in settings.items() if value is not None}

@@ -1,9 +1,13 @@
 """Finding an altered layer of a real model, on the CPU and on the emulator."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from inferd.sdk import Client, Service, dump
+from inferd.tools.dump import capture
 from inferd.tools.dump.compare import Tolerances, Verdict, compare
 from inferd.tools.dump.folder import open_run
 from tests.support import inferd
@@ -63,6 +67,13 @@ def test_run_takes_an_image(data, tmp_path):
     done = inferd("dump", "run", *files, "-o", tmp_path)
     assert done.returncode == 0, done.stderr
     assert open_run(tmp_path, False).layers[-1].outputs[0].array().argmax() == 3  # a cat
+
+
+def test_the_timeout_of_run_holds_for_the_engine_too():
+    with mock.patch.object(capture, "connect", side_effect=SystemExit) as connect:
+        CliRunner().invoke(capture.command, ["m.tflite", "-o", "out", "--timeout", "900"])
+    *_, settings = connect.call_args.args
+    assert settings["load_timeout"] == settings["hang_timeout"] == 900
 
 
 def test_run_captures_with_the_reference_kernels(tmp_path):
