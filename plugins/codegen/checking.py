@@ -10,7 +10,6 @@ Layers are pieced together from Vela's database, which can mislead. A single lay
 therefore believed only if it is an output, or if the next layer differs too.
 """
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.codegen.forked import memory_file
 from inferd.plugins.ethosu import variables
 from inferd.plugins.ethosu.adapting import adapted, has_inner_parts
 from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
@@ -84,7 +84,7 @@ class _Model:
 
     def __init__(self, data: bytes, files: ExitStack) -> None:
         data = adapted(parse(data), data) or data
-        file = files.enter_context(_memory_file())
+        file = files.enter_context(memory_file())
         file.write(data)
         file.flush()
         self.graph = graph = parse(data, _path(file))
@@ -111,7 +111,7 @@ class _Model:
         """One operator on the CPU."""
         if node.operator == variables.OPERATOR:
             return _Move(node, made[0])
-        with _memory_file() as file:
+        with memory_file() as file:
             part = replace(self.graph, path=_path(file), nodes=[node], inputs=taken, outputs=made)
             cutter.write(self.graph, part, file)
             file.flush()
@@ -128,10 +128,6 @@ class _Move(Kernel):
     def run(self, inputs: Sequence[Any], empty: object) -> list[Array]:
         value = inputs[0] if inputs else cast(Tensor, self.node.inputs[1]).value
         return [np.asarray(value).reshape(shape_of(self.to))]
-
-
-def _memory_file() -> BinaryIO:
-    return os.fdopen(os.memfd_create("inferd-model"), "wb")
 
 
 def _path(file: BinaryIO) -> Path:

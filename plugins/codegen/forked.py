@@ -13,23 +13,24 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import wait
-from typing import IO, Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 
 from inferd.sdk import Cancelled, DeadlineExceeded, InvalidInput, LimitExceeded
 
 
-def memory_file() -> IO[bytes]:
+def memory_file() -> BinaryIO:
     return os.fdopen(os.memfd_create("inferd-codegen"), "w+b")
 
 
 def run_forked(
-    work: Callable[[], Any], deadline: float, caller: int = 0, who: str = "Vela"
+    work: Callable[[], Any], deadline: float, caller: int, who: str = "Vela"
 ) -> tuple[Any, str]:
     """What `work` returns, by way of MessagePack, and what it prints.
 
-    It is stopped at `deadline`, on the monotonic clock, or when the process `caller` ends.
+    It is stopped at `deadline`, on the monotonic clock, or when the process `caller` ends, unless
+    that is 0.
     """
     sys.stdout.flush()
     with memory_file() as answer, memory_file() as printed:
@@ -74,7 +75,7 @@ def _ends_first(caller: int, child: int) -> bool:
 
 
 def _child(
-    work: Callable[[], Any], deadline: float, answer: IO[bytes], printed: IO[bytes]
+    work: Callable[[], Any], deadline: float, answer: BinaryIO, printed: BinaryIO
 ) -> NoReturn:
     try:
         faulthandler.disable()

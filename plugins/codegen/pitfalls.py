@@ -14,6 +14,7 @@ from enum import Enum
 import numpy as np
 
 from inferd.plugins.ethosu.adapting import BY_ELEMENT
+from inferd.plugins.ethosu.compiled import shape_of
 from inferd.plugins.ethosu.editor import OPTIONS
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.reader import NODES, SUBGRAPHS
@@ -210,8 +211,7 @@ def _reduced(node: Node) -> list[int]:
 
 
 def _shape(tensor: Tensor | None) -> list[int]:
-    """Vela compiles a free dimension as 1."""
-    return [size or 1 for size in tensor.spec.shape or ()] if tensor else []
+    return list(shape_of(tensor)) if tensor else []
 
 
 def _nhwc(shape: list[int]) -> list[int]:

@@ -15,6 +15,7 @@ import msgspec
 from inferd.plugins.codegen import checking, hiding, ini
 from inferd.plugins.codegen.forked import memory_file, run_forked
 from inferd.plugins.codegen.pitfalls import miscompiled, misfed
+from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
 from inferd.plugins.tflite.litert import library
 from inferd.plugins.tflite.reader import parse
 from inferd.sdk import DeadlineExceeded, InvalidInput, LimitExceeded, LoadFailed
@@ -68,7 +69,7 @@ class Vela(Jit):
         deadline, caller = table.pop("deadline", math.inf), table.pop("caller", 0)
         checked = VelaSettings.of(table)
         source = read_model(model)
-        if any(node.operator == "ethos-u" for node in source.nodes):
+        if any(node.operator == OPERATOR for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
         avoided = miscompiled(source, model, accelerator)
         given = hiding.hide(model, source, avoided)
@@ -158,12 +159,9 @@ def _check_shapes(source: Graph, compiled: Graph) -> None:
 
 
 def _signature(graph: Graph) -> list[list[tuple[object, ...]]]:
-    """What callers rely on. Vela fixes a free dimension at 1."""
+    """What callers rely on."""
     return [
-        [
-            (spec.dtype, [size or 1 for size in spec.shape or ()], spec.scale, spec.zero_point)
-            for spec in (tensor.spec for tensor in tensors)
-        ]
+        [(t.spec.dtype, shape_of(t), t.spec.scale, t.spec.zero_point) for t in tensors]
         for tensors in (graph.inputs, graph.outputs)
     ]
 

@@ -1,8 +1,12 @@
+import math
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from inferd.plugins.codegen.cache import Cache, key_of
+from inferd.plugins.codegen import NpuCodegen, Vela
+from inferd.plugins.codegen.cache import Cache
 from inferd.sdk import Service
 from inferd.sdk.npu import VelaSettings
 from tests.plugins.codegen.models import chain
@@ -43,8 +47,16 @@ def test_only_the_same_request_is_served_from_the_cache(codegen, entries, tmp_pa
     assert len(entries()) == 4
 
 
-def test_the_key_holds_velas_version():
-    assert key_of(b"", {"ethos-u-vela": "5.2.0"}) != key_of(b"", {"ethos-u-vela": "5.2.1"})
+def test_another_version_of_vela_compiles_again(tmp_path):
+    model, options = chain(tmp_path / "m.tflite").read_bytes(), NpuCodegen.Options()
+    context = SimpleNamespace(find=lambda *_: Vela(), cache_dir=tmp_path, options=options)
+    Vela.init()
+    for version, cached in (("5.2.0", False), ("5.2.0", True), ("5.2.1", False)):
+        with mock.patch.object(Vela, "init", return_value={"ethos-u-vela": version}):
+            (engine := NpuCodegen()).load(context)
+            assert (
+                engine._compile(U55, {"check": False}, math.inf, bulk=model, caller=0)[1] is cached
+            )
 
 
 def test_a_damaged_entry_is_rebuilt(codegen, entries, tmp_path):
