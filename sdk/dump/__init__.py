@@ -3,8 +3,10 @@
     aclmdl_init_dump -> aclmdl_set_dump, acldump_reg_callback -> requests
                      -> acldump_unreg_callback -> aclmdl_finalize_dump
 
-These are the calls of Ascend's ACL, with its codes, and `last_error` has the text of the calling
-thread's latest failure. `Client(dump=...)` takes the place of the first two.
+These are the calls of Ascend's ACL. They hold for every session of the process, open now or later.
+Each returns an `AclError`, and `last_error` has the text of a failure. All fail with `FAILURE` from
+inside the callback. `Client(dump=...)` takes the place of `aclmdl_init_dump` and `aclmdl_set_dump`
+for one client, and raises `ConfigError` instead.
 """
 
 import functools
@@ -55,6 +57,8 @@ routes.make_tap = Tap
 
 
 class AclError(IntEnum):
+    """What the ACL calls return."""
+
     SUCCESS = 0
     REPEAT_INITIALIZE = 100002
     INVALID_DUMP_CONFIG = 100009
@@ -62,44 +66,57 @@ class AclError(IntEnum):
     FAILURE = 500001
 
 
-def _acl_call(call: Callable[P, None]) -> Callable[P, AclError]:
+def _acl_call(call: Callable[P, AclError]) -> Callable[P, AclError]:
     @functools.wraps(call)
     def wrapper(*arguments: P.args, **named: P.kwargs) -> AclError:
         try:
             if is_delivering():
                 raise InferdError(f"{call.__name__} cannot be called from the dump callback")
-            call(*arguments, **named)
+            return call(*arguments, **named)
         except InferdError as error:
             _this_thread.error = str(error)
             if isinstance(error, ConfigError):
                 return AclError.INVALID_DUMP_CONFIG
             return error.code if isinstance(error.code, AclError) else AclError.FAILURE
-        return AclError.SUCCESS
 
     return wrapper
 
 
 @_acl_call
-def aclmdl_init_dump() -> None:
-    """Start dumping. Until there is a configuration, a callback gets every layer's outputs."""
+def aclmdl_init_dump() -> AclError:
+    """Start dumping. Until there is a configuration, a callback gets every layer's outputs.
+
+    Fails with `REPEAT_INITIALIZE` if dumping has started already.
+    """
     with routes.lock:
         if outlet.initialised:
             raise InferdError("dumping is initialised already", AclError.REPEAT_INITIALIZE)
         _switch(True, outlet.callback)
+    return AclError.SUCCESS
 
 
 @_acl_call
-def aclmdl_set_dump(config: Source) -> None:
-    """Take the path of a JSON file, or the same as a dict, in place of any earlier one."""
+def aclmdl_set_dump(config: Source) -> AclError:
+    """Take the path of a JSON file, or the same as a dict, in place of any earlier one.
+
+    Fails with `DUMP_NOT_RUN` before `aclmdl_init_dump`, and with `INVALID_DUMP_CONFIG`.
+    """
     with routes.lock:
         _check_initialised()
         routes.configured = Files.of(config)
         routes.update()
+    return AclError.SUCCESS
 
 
 @_acl_call
-def acldump_reg_callback(callback: DumpCallback, flag: int = 0) -> None:
-    """Have `callback(chunk, length)` get the files, in place of the disk. It returns 0 or None."""
+def acldump_reg_callback(callback: DumpCallback, flag: int = 0) -> AclError:
+    """Have `callback(chunk, length)` get the files, in place of the disk.
+
+    The callback runs on a thread named `inferd-dump`, never twice at once, and returns 0 or None.
+    `length` is the chunk's `buf_len` plus the 4,120 bytes of ACL's C struct.
+
+    Fails with `FAILURE` for a flag other than 0, or if there is a callback already.
+    """
     if not callable(callback):
         raise InferdError(f"the callback must be callable, and is {callback!r}")
     if flag != 0:
@@ -109,20 +126,28 @@ def acldump_reg_callback(callback: DumpCallback, flag: int = 0) -> None:
         if outlet.callback is not None:
             raise InferdError("a callback is registered already, and stays so")
         _switch(outlet.initialised, callback)
+    return AclError.SUCCESS
 
 
 @_acl_call
-def acldump_unreg_callback() -> None:
-    """Wait for the chunks of all finished requests. Fails if any was lost, or refused."""
+def acldump_unreg_callback() -> AclError:
+    """Wait for the chunks of all finished requests, then remove the callback.
+
+    Fails with `FAILURE` if anything was lost, or if the callback has failed.
+    """
     routes.wait()
     with outlet.calling, routes.lock:
         _switch(outlet.initialised, None)
     outlet.raise_losses()
+    return AclError.SUCCESS
 
 
 @_acl_call
-def aclmdl_finalize_dump() -> None:
-    """Stop, and wait for the dumps of all finished requests. Fails if any was lost."""
+def aclmdl_finalize_dump() -> AclError:
+    """Stop, and wait for the dumps of all finished requests. Closing a session waits likewise.
+
+    Fails with `DUMP_NOT_RUN` before `aclmdl_init_dump`, and with `FAILURE` if anything was lost.
+    """
     with routes.lock:
         _check_initialised()
         ended, routes.configured = routes.configured, None
@@ -131,6 +156,7 @@ def aclmdl_finalize_dump() -> None:
     if isinstance(ended, Files):
         ended.warn_of_unseen()
     outlet.raise_losses()
+    return AclError.SUCCESS
 
 
 def last_error() -> str:
@@ -158,12 +184,16 @@ class DumpedLayer:
 
     name: str
     operator: str
-    kernels: str  # what computed these values
-    part_of: str  # the model's own layer, if this is only an operation inside it
+    #: What computed these values.
+    kernels: str
+    #: The model's own layer, if this is only an operation inside it.
+    part_of: str
     inputs: dict[str, NDArray[Any]]
     outputs: dict[str, NDArray[Any]]
-    specs: dict[str, TensorSpec]  # with scale and zero point
-    step: int = 0  # which of a capture's requests it belongs to
+    #: The type, shape, scale and zero point of each tensor.
+    specs: dict[str, TensorSpec]
+    #: Which of a capture's requests it belongs to.
+    step: int = 0
 
 
 def _layer(record: LayerRecord, arrays: Sequence[NDArray[Any]], step: int = 0) -> DumpedLayer:
@@ -212,7 +242,11 @@ def _gather(body: Body, tensor: TensorRecord) -> NDArray[Any]:
 
 
 class Capture:
-    """The layers of the requests that have finished, in order. Reading it waits for them."""
+    """The layers of the requests that have finished, in order. Reading it waits for them.
+
+    It can be iterated over and has a length. `layers[0]` is the first layer, and `layers["name"]`
+    the latest of that name.
+    """
 
     def __init__(self, layers: list[DumpedLayer], wait: Callable[[], None]) -> None:
         self._layers, self._wait = layers, wait
@@ -226,7 +260,6 @@ class Capture:
         return len(self._layers)
 
     def __getitem__(self, key: int | str) -> DumpedLayer:
-        """A layer by its position, or the latest one with a name."""
         return {each.name: each for each in self}[key] if isinstance(key, str) else list(self)[key]
 
 
@@ -238,7 +271,8 @@ def capture(
 ) -> Iterator[Capture]:
     """Keep the layers of the requests that `session` starts and finishes inside the block.
 
-    They go nowhere else. Leaving the block raises `DumpError` if any is missing.
+    They go nowhere else. Leaving the block raises `DumpError` if any is missing. `mode` says which
+    of a layer's tensors are kept, and `layers` has the whole names of the layers, or None for all.
     """
     collector, driver = _Collector(selection(mode, layers)), session._driver
     driver.connection.check_open()

@@ -23,11 +23,18 @@ CHUNK_HEADER = 4120
 class DumpChunk:
     """The next bytes of a file. The callback may keep it."""
 
-    file_name: str  # an absolute path of less than 4,096 bytes
+    #: The absolute path that the file would have had, under 4,096 bytes. With no configuration, it
+    #: starts at the working folder.
+    file_name: str
+    #: The length of `data_buf`.
     buf_len: int
+    #: True when the file is whole. A file that is lost midway gets no last chunk.
     is_last_chunk: bool
-    offset: int  # always -1, for "append"
-    flag: int  # always 0
+    #: Always -1, for "append".
+    offset: int
+    #: Always 0.
+    flag: int
+    #: A header, a table of statistics, or at most 1 MiB of a tensor.
     data_buf: bytes
 
 

@@ -25,18 +25,21 @@ _Operator = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,64}\Z")]
 
 
 class VelaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """All but `strict` and `check` are options of the `vela` command, with the same defaults."""
+    """The [settings](../npu.md#settings) of a compilation.
+
+    All but `strict` and `check` are options of the `vela` command, with the same defaults.
+    """
 
     optimise: Literal["Performance", "Size"] = "Performance"
     arena_cache_size: Annotated[int, Meta(ge=0, le=2**40)] | None = None
     system_config: _Section | None = None
     memory_mode: _Section | None = None
-    config: Annotated[str, Meta(max_length=2**20)] | None = None  # the text of an .ini file
+    config: Annotated[str, Meta(max_length=2**20)] | None = None
     tensor_allocator: Literal["HillClimb", "LinearAlloc"] = "HillClimb"
     cpu_tensor_alignment: Annotated[int, Meta(ge=16, le=2**16)] = 16
-    ignore_ops: Annotated[tuple[_Operator, ...], Meta(max_length=256)] = ()  # left on the CPU
-    strict: bool = False  # refuse a model that leaves any operator on the CPU
-    check: bool = True  # compare the result, on the emulator, with the CPU's reference kernels
+    ignore_ops: Annotated[tuple[_Operator, ...], Meta(max_length=256)] = ()
+    strict: bool = False
+    check: bool = True
 
     @classmethod
     def of(cls, given: "Mapping[str, Any] | VelaSettings") -> Self:
@@ -78,9 +81,11 @@ def _choose(what: str, given: object, choices: tuple[Any, ...]) -> None:
 class CpuOperator(Struct, frozen=True):
     """An operator that Vela left on the CPU."""
 
-    index: int  # among the operators of the source model
+    #: Its place among the operators of the source model.
+    index: int
     operator: str
-    name: str  # of its output
+    #: The name of its output.
+    name: str
     reason: str
 
     def __str__(self) -> str:
@@ -94,14 +99,16 @@ class Report(Struct, frozen=True):
     accelerator: str
     system_config: str
     memory_mode: str
-    memory: dict[str, int]  # peak bytes, by kind of memory: "Sram", "Dram", "OffChipFlash"
+    #: Peak bytes, by kind of memory: "Sram", "Dram", "OffChipFlash".
+    memory: dict[str, int]
     npu_operations: int
     cpu_operators: list[CpuOperator]
     macs: int
     cycles: int
     seconds: float
     warnings: list[str]
-    check: str = UNCHECKED  # what came of comparing it with the CPU, or why that was not done
+    #: What came of comparing it with the CPU, or why that was not done.
+    check: str = UNCHECKED
 
 
 class Table(Struct, frozen=True):
@@ -118,8 +125,11 @@ class Compilation:
     """A compiled model, made from the files that the jit plugin `vela` returns."""
 
     def __init__(self, files: Mapping[str, bytes], cached: bool = False) -> None:
+        #: The bytes of the compiled TFLite file.
         self.model = files["model.tflite"]
+        #: Its memory, its time, what stays on the CPU, and what came of the check.
         self.report = msgspec.json.decode(files["report.json"], type=Report)
+        #: True if it came from the service's cache.
         self.cached = cached
         self._debug = files["debug.json"]
 

@@ -131,7 +131,8 @@ class NpuTileBox(NamedTuple):
     height_0: int
     height_1: int
     width_0: int
-    addresses: list[int]  # four, with 0 for a tile that is not used
+    #: Four addresses, with 0 for a tile that is not used.
+    addresses: list[int]
 
 
 class NpuShape3D(NamedTuple):
@@ -141,7 +142,8 @@ class NpuShape3D(NamedTuple):
 
 
 class NpuQuantization(NamedTuple):
-    scale_f32: SupportsFloat | None  # a numpy float keeps its precision, as it would in Vela
+    #: A numpy float keeps its precision, as it would in Vela.
+    scale_f32: SupportsFloat | None
     zero_point: int
 
 
@@ -191,12 +193,14 @@ class NpuFeatureMap(Struct, kw_only=True):
     tiles: NpuTileBox = field(default_factory=lambda: NpuTileBox(0, 0, 0, [0, 0, 0, 0]))
     quantization: NpuQuantization | None = None
     layout: NpuLayout = NpuLayout.NHWC
-    strides: NpuShape3D | None = None  # in bytes; None packs the values densely
+    #: In bytes. None packs the values densely.
+    strides: NpuShape3D | None = None
     name: str | None = None
 
 
 class NpuOperation(Struct, kw_only=True, tag=True):
-    name: str | None = None  # for error messages
+    #: A name for error messages.
+    name: str | None = None
 
 
 class NpuDmaOperation(NpuOperation):
@@ -209,14 +213,17 @@ class NpuDmaOperation(NpuOperation):
 class NpuBlockOperation(NpuOperation, kw_only=True):
     ifm: NpuFeatureMap | None = None
     ifm2: NpuFeatureMap | None = None
-    ifm2_scalar: SupportsFloat | None = None  # in place of `ifm2`'s memory
+    #: A real value in place of `ifm2`'s memory.
+    ifm2_scalar: SupportsFloat | None = None
     ofm: NpuFeatureMap | None = None
     kernel: NpuKernel | None = None
-    weights: list[NpuAddressRange] = []  # one for each core
+    #: One for each core.
+    weights: list[NpuAddressRange] = []
     biases: list[NpuAddressRange] = []
     padding: NpuPadding | None = None
     activation: NpuActivation | None = None
-    block_config: NpuShape3D | None = None  # None lets the worker choose
+    #: None lets the worker choose.
+    block_config: NpuShape3D | None = None
     rounding_mode: NpuRoundingMode = NpuRoundingMode.TFL
     fused_quantize: bool = False
     ifm_upscale: NpuResamplingMode = NpuResamplingMode.NONE
@@ -239,4 +246,5 @@ class NpuPoolingOperation(NpuBlockOperation):
 class NpuElementWiseOperation(NpuBlockOperation):
     sub_op_type: NpuElementWiseOp
     reversed_operands: bool = False
-    rescale: tuple[int, int] | None = None  # a multiplier and a shift
+    #: A multiplier and a shift.
+    rescale: tuple[int, int] | None = None
