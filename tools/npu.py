@@ -13,6 +13,7 @@ from inferd.plugins.codegen.vela import read_model
 from inferd.plugins.ethosu.compiled import OPERATOR, Program, programs
 from inferd.plugins.ethosu.payload import MAGICS, Payload
 from inferd.plugins.ethosu.stream import decode, named_commands
+from inferd.plugins.tflite.reader import IDENTIFIER
 from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput, Service
 from inferd.sdk.npu import ACCELERATORS, Codegen, Compilation, Report, VelaSettings
@@ -164,7 +165,7 @@ def disasm(file: Path, registers: bool) -> None:
     data = read_file(file)
     if data.startswith(MAGICS):
         lines = list(_listing(Payload.parse(data), registers))
-    elif data[4:8] == b"TFL3":
+    elif data[4:8] == IDENTIFIER:
         lines = list(_model_listing(data, registers))
     else:
         raise InvalidInput(f"{file} is neither a driver payload nor a TFLite model")

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,7 +87,7 @@ class _Model:
         file = files.enter_context(memory_file())
         file.write(data)
         file.flush()
-        self.graph = graph = parse(data, _path(file))
+        self.graph = graph = parse(data, Path(f"/proc/self/fd/{file.fileno()}"))
         state = {
             node.options: node.outputs[0]
             for node in graph.nodes
@@ -111,11 +111,9 @@ class _Model:
         """One operator on the CPU."""
         if node.operator == variables.OPERATOR:
             return _Move(node, made[0])
-        with memory_file() as file:
-            part = replace(self.graph, path=_path(file), nodes=[node], inputs=taken, outputs=made)
-            cutter.write(self.graph, part, file)
-            file.flush()
-            return LiteRtReference().load(part, cast(Target, None))  # it has no settings
+        part = replace(self.graph, nodes=[node], inputs=taken, outputs=made)
+        with cutter.in_memory(self.graph, part) as alone:
+            return LiteRtReference().load(alone, cast(Target, None))  # it has no settings
 
 
 @dataclass
@@ -128,10 +126,6 @@ class _Move(Kernel):
     def run(self, inputs: Sequence[Any], empty: object) -> list[Array]:
         value = inputs[0] if inputs else cast(Tensor, self.node.inputs[1]).value
         return [np.asarray(value).reshape(shape_of(self.to))]
-
-
-def _path(file: BinaryIO) -> Path:
-    return Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def _samples(

@@ -7,9 +7,9 @@ one that is named after its kind, and gets its own code back in the result.
 import struct
 from collections.abc import Collection
 
-from inferd.plugins.ethosu.editor import CODES, PLAN, Editor
+from inferd.plugins.ethosu.editor import CODES, Editor
 from inferd.plugins.tflite.flat import Table
-from inferd.plugins.tflite.reader import OPERATOR_CODES
+from inferd.plugins.tflite.reader import OPERATOR_CODES, PLAN
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Graph, Node
 

@@ -15,9 +15,8 @@ import numpy as np
 
 from inferd.plugins.ethosu.adapting import BY_ELEMENT
 from inferd.plugins.ethosu.compiled import shape_of
-from inferd.plugins.ethosu.editor import OPTIONS
 from inferd.plugins.tflite.flat import Table
-from inferd.plugins.tflite.reader import NODES, SUBGRAPHS
+from inferd.plugins.tflite.reader import NODES, OPTIONS, SUBGRAPHS
 from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
 
 
