@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec, vision
+from inferd.sdk import Client, DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec, vision
 
 MAX_FILE = 2**30
 
@@ -25,21 +25,28 @@ def plugin_for(path: Path) -> str | None:
     return vision.PLUGIN if vision.is_picture(path) else None
 
 
-def read_request(session: Session, arguments: Sequence[str]) -> DataInfo | bytes:
+def read_request(session: Session, arguments: Sequence[str]) -> DataInfo:
     """Each argument is a path, or NAME=PATH for one of the engine's inputs."""
+    client: Client = session.client
     if session.inputs:
-        specs, client = {spec.name: spec for spec in session.inputs}, session.client
+        specs = {spec.name: spec for spec in session.inputs}
         arrays = {
             name: read_tensor(path, specs[name]) if name in specs else read_npy(path)
             for name, path in _match([*specs], arguments, session.info.plugin == "model").items()
         }
         values = map(arrays.get, specs) if arrays.keys() == specs.keys() else [arrays]
-        request: DataInfo = client.encode(*values)
+        return client.encode(*values)
+    files = [read_npy(p) if is_npy(p) else read_raw(p) for p in map(Path, arguments)] or [b""]
+    if len(files) == 1 and isinstance(raw := files[0], bytes):
+        request = client.alloc(len(raw))
+        request.data[:] = raw
         return request
-    files = [read_npy(p) if is_npy(p) else read_raw(p) for p in map(Path, arguments)]
-    if len(files) == 1 and isinstance(files[0], bytes):
-        return files[0]
-    return session.client.encode(*files) if files else b""
+    return client.encode(*files)
+
+
+def paths_in(arguments: Sequence[str]) -> list[str]:
+    """All that the arguments of `read_request` may name, whatever the engine's inputs are."""
+    return [*arguments, *(each.partition("=")[2] for each in arguments)]
 
 
 def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:

@@ -3,12 +3,20 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from inferd.sdk import InvalidInput
+
+
+def refuse_overwrite(written: Iterable[Path | None], read: Iterable[Path | str | None]) -> None:
+    """Of the files that a command is given, none may be on both sides."""
+    sources = {os.path.realpath(path) for path in read if path}
+    for path in written:
+        if path and os.path.realpath(path) in sources and path.is_file():
+            raise InvalidInput(f"writing {path} would overwrite a file that the command reads")
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import click
 import numpy as np
 
+from inferd.ipc.messages import ChannelName
 from inferd.runtime.log import printable
 from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode, vision
 from inferd.tools import media, options
-from inferd.tools.inputs import read_request
-from inferd.tools.output import whole
+from inferd.tools.inputs import paths_in, read_request
+from inferd.tools.output import refuse_overwrite, whole
 from inferd.tools.target import connect, is_model
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,10 +22,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def model_options(function: F) -> F:
     """The last three arguments of `model_settings`."""
-    device = click.option("--device", help="Where a model file runs [default: cpu].")
-    accelerator = click.option(
-        "--accelerator", help="The Ethos-U configuration, such as ethos-u65-256."
-    )
     assignments = click.option(
         "--set",
         "assignments",
@@ -32,7 +29,7 @@ def model_options(function: F) -> F:
         metavar="OPTION=VALUE",
         help="An option of the plugin that runs a model file, such as labels=labels.txt.",
     )
-    return device(accelerator(assignments(function)))
+    return options.device(options.accelerator(assignments(function)))
 
 
 def model_settings(
@@ -77,13 +74,7 @@ def model_settings(
     help="Save the image with a detector's boxes to this file, such as boxes.jpg.",
 )
 @model_options
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0),
-    default=120.0,
-    show_default=True,
-    help="Seconds to load, and to run.",
-)
+@options.timeout
 @options.channel
 @options.config
 @options.folder
@@ -98,7 +89,7 @@ def command(
     accelerator: str | None,
     assignments: tuple[str, ...],
     timeout: float,
-    channel: media.Channel,
+    channel: ChannelName,
     config: str | None,
     folder: str | None,
     as_json: bool,
@@ -111,8 +102,9 @@ def command(
     another.
     """
     settings = model_settings(target, config, inputs, device, accelerator, assignments)
-    if draw and (len(inputs) != 1 or draw.resolve() == Path(inputs[0]).resolve()):
-        raise click.UsageError("--draw takes one image, and saves to another file")
+    if draw and len(inputs) != 1:
+        raise click.UsageError("--draw takes one image")
+    refuse_overwrite([output, draw], [target, config, *paths_in(inputs)])
     with connect(target, config, folder, settings) as (client, engine):
         client.timeout = timeout
         with client.prepare(engine, channel=channel) as session:
@@ -165,16 +157,11 @@ def _label(engine: str, results: Iterator[media.Result], as_json: bool) -> None:
 
 
 def _infer(session: Session, inputs: tuple[str, ...]) -> list[tuple[TensorSpec, Any]]:
-    request = read_request(session, inputs)
-    try:
-        with session.process(request) as result:
-            try:
-                values = decode(result)
-            except InvalidInput:  # a plugin may answer with plain bytes
-                values = (bytes(result),)
-    finally:
-        if isinstance(request, DataInfo):
-            request.free()
+    with read_request(session, inputs) as request, session.process(request) as result:
+        try:
+            values = decode(result)
+        except InvalidInput:  # a plugin may answer with plain bytes
+            values = (bytes(result),)
     if len(values) == len(session.outputs):
         return list(zip(session.outputs, values, strict=True))
     return [(TensorSpec(f"output{index}", "", None), each) for index, each in enumerate(values)]

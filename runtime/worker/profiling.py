@@ -4,13 +4,11 @@ A worker that is not profiled must not even ask whether it is. So for as long as
 timed versions stand in for the kernels of the models, and for the methods that run calls.
 """
 
-import mmap
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from time import monotonic
 from typing import Any, ClassVar
 
@@ -20,9 +18,11 @@ from inferd.ipc.errors import InvalidInput, LimitExceeded
 from inferd.ipc.messages import Dump, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.log import log
+from inferd.runtime.memory import private_memory
 from inferd.runtime.model.pipeline import Part
 from inferd.runtime.model.surplus import trim_heap
 from inferd.runtime.page import Page
+from inferd.runtime.preload import inherited_for_others
 from inferd.runtime.timings import PartRun, RequestTimes, Timings
 from inferd.runtime.worker.session import Job, Session
 from inferd.sdk.kinds import Empty, Kernel, OperatorTime, Profile
@@ -84,7 +84,8 @@ class Profiler:
 
     def collect(self, operators: bool) -> bytes:
         """The requests since the last time. With `operators`, each part is profiled once."""
-        timings, full = Timings(self._requests, self._parts, _private_memory()), self._room < 0
+        memory = private_memory() - inherited_for_others(self._config)
+        timings, full = Timings(self._requests, self._parts, memory), self._room < 0
         self._requests, self._room, self._operators = [], MAX_RECORDS, operators
         if full:
             raise LimitExceeded(f"a profile holds {MAX_RECORDS} records; send fewer requests")
@@ -186,8 +187,3 @@ def _profile(part: Part, kernel: Kernel, inputs: Sequence[Any]) -> Profile:
     except Exception as error:
         log.warning("the operators of a part could not be timed", exc_info=error)
         return Profile(f"Timing its operators failed: {type(error).__name__}: {sendable(error)}")
-
-
-def _private_memory() -> int:
-    _, resident, shared = map(int, Path("/proc/self/statm").read_bytes().split()[:3])
-    return (resident - shared) * mmap.PAGESIZE

@@ -37,10 +37,26 @@ def colour_model(path, dtype="float32", scale=None, zero_point=0):
     return _linear(path, [1, 8, 8, 3], weights, bias, True, dtype, scale, zero_point)
 
 
-def mirror_model(path, shape, dtype="float32", scale=None, zero_point=0):
+def media_engines(folder):
+    """The engines "tones" and "colours", with their models in `folder`."""
+    return {
+        "tones": {
+            "plugin": "keyword-spotting",
+            "model": tone_model(folder / "tones.tflite"),
+            "options": TONE_OPTIONS,
+        },
+        "colours": {
+            "plugin": "image-classification",
+            "model": colour_model(folder / "colours.tflite"),
+            "options": {"labels": list(COLOURS), "range": [0, 1]},
+        },
+    }
+
+
+def mirror_model(path, shape):
     """Its scores are its input, so that a test can see what the model was given."""
-    graph, form, size = Graph(), {"scale": scale, "zero_point": zero_point}, int(np.prod(shape))
-    x, y = graph.tensor("x", shape, dtype, **form), graph.tensor("y", [1, size], dtype, **form)
+    graph, size = Graph(), int(np.prod(shape))
+    x, y = graph.tensor("x", shape), graph.tensor("y", [1, size])
     graph.operator("RESHAPE", [x, graph.tensor("shape", [2], "int32", [1, size])], [y])
     return graph.save(path, [x], [y])
 

@@ -10,7 +10,7 @@ from PIL import Image
 from inferd.sdk import Service
 from inferd.tools.cli import main
 from tests.support import inferd
-from tests.support.media import COLOURS, TONE_OPTIONS, colour_model, tone_model, tones
+from tests.support.media import COLOURS, media_engines, tones
 from tests.support.tflite import Graph, add_constant
 
 ROW = np.array([[1, 2, 9, 4]], "float32")
@@ -48,19 +48,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def service(folder):
     models = [add_constant(folder / "add.tflite"), subtraction(folder / "sub.tflite")]
-    engines = {
-        "tones": {
-            "plugin": "keyword-spotting",
-            "model": tone_model(folder / "tones.tflite"),
-            "options": TONE_OPTIONS,
-        },
-        "colours": {
-            "plugin": "image-classification",
-            "model": colour_model(folder / "colours.tflite"),
-            "options": {"labels": list(COLOURS), "range": [0, 1]},
-        },
-    }
-    with Service(models, {"engines": engines}) as service:
+    with Service(models, {"engines": media_engines(folder)}) as service:
         yield service
 
 
@@ -140,6 +128,10 @@ def test_a_model_file_gets_the_plugin_for_its_inputs(run):
         ("add huge.bin", 1, "huge.bin is larger than the limit"),
         ("add song.wav", 1, 'an engine with plugin = "keyword-spotting"'),
         ("add row.npy -o none/out.npz", 1, "cannot write none/out.npz"),
+        ("add.tflite row.npy -o add.tflite", 1, "writing add.tflite would overwrite"),
+        ("add x=row.npy -o ./row.npy", 1, "writing row.npy would overwrite"),
+        ("colours blue.PNG --draw blue.PNG", 1, "writing blue.PNG would overwrite"),
+        ("add row.npy --timeout nan", 2, "nan is not a number"),
         ("sub a=row.npy a=row.npy", 1, "'a' is given twice"),
         ("tones", 1, "needs at least one file"),
         ("tones blue.PNG", 1, "blue.PNG is for image-classification"),

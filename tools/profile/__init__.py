@@ -1,14 +1,14 @@
 """`inferd profile`."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import click
 
-from inferd.ipc.messages import sendable
-from inferd.tools import media, options
-from inferd.tools.output import whole
+from inferd.ipc.messages import ChannelName, sendable
+from inferd.tools import options
+from inferd.tools.inputs import paths_in
+from inferd.tools.output import refuse_overwrite, whole
 from inferd.tools.profile import table, trace
 from inferd.tools.profile.recording import MOST_REQUESTS, SECONDS, add_operators, record
 from inferd.tools.profile.requests import sender
@@ -29,7 +29,7 @@ from inferd.tools.target import connect
     help=f"How many to time [default: {MOST_REQUESTS}, or as many as fit in {SECONDS:g} s].",
 )
 @click.option(
-    "--rate", type=click.FloatRange(0.01), help="Requests a second [default: back to back]."
+    "--rate", type=options.Number(0.01), help="Requests a second [default: back to back]."
 )
 @click.option(
     "--top",
@@ -42,13 +42,7 @@ from inferd.tools.target import connect
     "--trace", "trace_file", type=click.Path(path_type=Path), help="Save a trace for Perfetto."
 )
 @model_options
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0),
-    default=120.0,
-    show_default=True,
-    help="Seconds to load, and for each request.",
-)
+@options.timeout
 @options.channel
 @options.config
 @options.folder
@@ -61,7 +55,7 @@ def command(
     top: int,
     trace_file: Path | None,
     timeout: float,
-    channel: media.Channel,
+    channel: ChannelName,
     config: str | None,
     folder: str | None,
     as_json: bool,
@@ -71,11 +65,7 @@ def command(
 
     MODEL_OR_ENGINE and INPUT are as for `inferd run`. With no INPUT, one is made up.
     """
-    if rate and not math.isfinite(rate):
-        raise click.BadParameter(f"{rate} is not a number of requests", param_hint="--rate")
-    read = [target, config, *inputs, *(each.partition("=")[2] for each in inputs)]
-    if trace_file and trace_file.resolve() in [Path(each).resolve() for each in read if each]:
-        raise click.UsageError(f"--trace would overwrite {trace_file}")
+    refuse_overwrite([trace_file], [target, config, *paths_in(inputs)])
     settings = model_settings(target, config, inputs, **model)
     with connect(target, config, folder, settings) as (client, engine):
         client.timeout = timeout

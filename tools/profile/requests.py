@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferd.sdk import DataInfo, InvalidInput, Session, decode, kws, vision
+from inferd.sdk import InvalidInput, Session, decode, kws, vision
 from inferd.sdk.kws._audio import Converter
 from inferd.sdk.kws._sound_files import read_audio
 from inferd.tools import media
@@ -35,13 +35,12 @@ def sender(session: Session, inputs: Sequence[str]) -> Sender:
         arrays = [made_up(spec, random) for spec in session.inputs]
         shapes = ", ".join(f"{each.dtype} {each.shape}" for each in arrays)
         return Sender(lambda: session.infer(*arrays), f"made-up {shapes}", True)
-    request, names = read_request(session, inputs), ", ".join(inputs) or "an empty request"
-    data = bytes(request)
-    if isinstance(request, DataInfo):
-        with request:
-            if session.inputs:
-                values = [*map(_private, decode(request))]
-                return Sender(lambda: session.infer(*values), names)
+    names = ", ".join(inputs) or "an empty request"
+    with read_request(session, inputs) as request:
+        if session.inputs:
+            values = [*map(_private, decode(request))]
+            return Sender(lambda: session.infer(*values), names)
+        data = bytes(request)
     return Sender(lambda: session.process(data).free(), names, not inputs)
 
 

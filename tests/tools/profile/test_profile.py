@@ -12,12 +12,13 @@ import soundfile
 from click.testing import CliRunner
 from PIL import Image
 
+from inferd.runtime.server.usage import size_of
 from inferd.sdk import Client, InvalidInput, LimitExceeded, Service, dump
 from inferd.sdk.npu import Codegen
 from inferd.tools.cli import main
 from inferd.tools.profile.recording import _collect
-from tests.support import onnx
-from tests.support.media import COLOURS, TONE_OPTIONS, colour_model, tone_model, tones
+from tests.support import onnx, worker_pid
+from tests.support.media import media_engines, tones
 from tests.support.served import serve, socket_folder, write_config
 from tests.support.tflite import Graph, add_constant
 
@@ -74,6 +75,7 @@ def service(folder):
     )
     engines = {
         "add": {"model": add_constant(folder / "add.tflite"), "max_batch": 4},
+        "last": {"model": folder / "add.tflite"},
         "paced": {"plugin": "paced", "model": nap},
         "later": {"plugin": "later", "model": nap},
         "doze": {"model": napping(folder / "doze.tflite", "doze"), "hang_timeout": 0.7},
@@ -81,16 +83,7 @@ def service(folder):
         "conv": {"model": convolution(folder / "conv.tflite")},
         "branch": {"model": onnx.save(folder / "branch.onnx", BRANCH)},
         "total": {"model": total, "feedback": {"t": "s"}},
-        "tones": {
-            "plugin": "keyword-spotting",
-            "model": tone_model(folder / "tones.tflite"),
-            "options": TONE_OPTIONS,
-        },
-        "colours": {
-            "plugin": "image-classification",
-            "model": colour_model(folder / "colours.tflite"),
-            "options": {"labels": list(COLOURS), "range": [0, 1]},
-        },
+        **media_engines(folder),
     }
     with Service(config={"engines": engines, "plugin_path": [PLUGINS]}) as service:
         yield service
@@ -127,6 +120,13 @@ def test_each_step_of_a_plugin_counts_in_its_phase(profile, channel):
     assert add["run"]["mean"] + nap["run"]["mean"] == pytest.approx(times["model"])
     assert [each["name"] for each in found["operators"]] == ["1:Nap", "doubled"]
     assert found["memory"]["engine"] > found["memory"]["files"] > 0
+
+
+def test_private_memory_leaves_out_the_runtimes_of_other_engines(profile, client):
+    """As `memory_limit` does."""
+    client.prepare("total").close()  # so that the template has imported ONNX Runtime
+    counted = profile("last", "--json", "--top", "0")["memory"]["private"]
+    assert 0 < counted < size_of(worker_pid(client, "last")).private - 2_000_000
 
 
 def test_an_asynchronous_plugin_is_timed_in_its_threads(profile):
@@ -282,7 +282,7 @@ def test_mistakes_are_named(profile):
     np.save("wide.npy", np.ones((1, 5), "float32"))
     Path("die.bin").write_bytes(b"die")
     assert "(1, 5)" in profile("add", "wide.npy", status=1)
-    assert "would overwrite" in profile("add", "wide.npy", "--trace", "wide.npy", status=2)
+    assert "would overwrite" in profile("add", "wide.npy", "--trace", "wide.npy", status=1)
     assert "cannot write no/t.json" in profile("add", "--trace", "no/t.json", status=1)
     assert "--rate" in profile("add", "--rate", "nan", status=2)
     assert "exit" in profile("paced", "die.bin", "-n", "9", status=1)
