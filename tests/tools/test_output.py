@@ -15,6 +15,8 @@ from inferd.sdk import InvalidInput
 from inferd.tools import npu
 from inferd.tools.cli import main
 from inferd.tools.output import whole, write_files
+from inferd.tools.stress.report import plot
+from inferd.tools.stress.usage import History
 from tests.plugins.codegen.models import chain
 
 
@@ -68,6 +70,15 @@ def test_numpy_does_not_hide_a_full_disk(tmp_path):
     with pytest.raises(InvalidInput), room_for(1000), whole(tmp_path / "a.npy") as file:
         np.save(file, np.zeros(200))
     assert not contents(tmp_path)
+
+
+def test_a_full_disk_leaves_the_earlier_plot(tmp_path):
+    result, path = mock.Mock(history=History()), tmp_path / "plot.svg"
+    plot(result, path)
+    before = contents(tmp_path)
+    with pytest.raises(InvalidInput, match="cannot write"), room_for(1000):
+        plot(result, path)
+    assert contents(tmp_path) == before
 
 
 def test_a_link_and_a_mode_are_kept(tmp_path):

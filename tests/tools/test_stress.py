@@ -49,7 +49,14 @@ def test_a_model_is_checked_against_the_expected_output(tmp_path, expected, verd
     report = stress(
         add_constant(tmp_path / "add.tflite"), *files, "--duration", 0.5, "--clients", 1
     )
-    assert report["verdict"] == verdict
+    assert (report["verdict"], report["blows"]) == (verdict, {})
+
+
+def test_an_expected_output_is_not_compared_with_a_made_up_input(tmp_path):
+    np.save(tmp_path / "out.npy", np.ones((1, 4), "float32"))
+    model = add_constant(tmp_path / "add.tflite")
+    done = inferd("stress", model, "--expect", tmp_path / "out.npy", "--duration", 0.1)
+    assert (done.returncode, "takes 1 inputs, ['x']; given 0" in done.stderr) == (1, True)
 
 
 def test_chaos_is_never_aimed_at_a_running_service():

@@ -17,7 +17,7 @@ from inferd.tools.target import connect, is_model
 _PROBE = {"engines": {"probe": {"plugin": "probe", "hang_timeout": 2.0}}}
 
 _file = click.Path(exists=True, dir_okay=False)
-_positive = click.FloatRange(0, min_open=True)
+_seconds = options.Number(0, 10**7, min_open=True)
 
 
 @click.command()
@@ -25,11 +25,11 @@ _positive = click.FloatRange(0, min_open=True)
 @click.option("--input", "inputs", multiple=True, metavar="FILE", help="As for `inferd run`.")
 @click.option("--expect", multiple=True, type=_file, help="Each output, as .npy or raw bytes.")
 @click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
-@click.option("--duration", default=30.0, type=_positive, show_default=True, help="Seconds.")
+@click.option("--duration", default=30.0, type=_seconds, show_default=True, help="Seconds.")
 @click.option("--chaos", is_flag=True, help="Kill and stop processes, and reload engines.")
-@click.option("--interval", default=0.5, type=_positive, show_default=True, help="Between blows.")
+@click.option("--interval", default=0.5, type=_seconds, show_default=True, help="Between blows.")
 @click.option("--seed", default=0, show_default=True, help="Of the calls and the chaos.")
-@click.option("--timeout", default=30.0, type=_positive, show_default=True, help="Of one request.")
+@click.option("--timeout", default=30.0, type=_seconds, show_default=True, help="Of one request.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png or .svg.")
 @options.config
 @options.folder

@@ -21,6 +21,7 @@ class Member:
     process: psutil.Popen
     heard: float
     unread: bytes = b""
+    working: bool = False  # it has reported an ending, so it has done its imports
     killed: bool = False
 
 
@@ -88,6 +89,7 @@ class Crowd:
         member.heard = time.monotonic()
         for line in lines:
             progress = msgspec.json.decode(line, type=Progress)
+            member.working = True
             self.counts.update(progress.counts)
             self.examples = {**progress.examples, **self.examples}
         if data:

@@ -6,6 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from inferd.runtime.log import printable
+from inferd.tools.output import whole
 from inferd.tools.stress.run import Result
 
 _PANELS = {
@@ -59,4 +60,5 @@ def plot(result: Result, path: Path) -> None:
     panels[-1].set_xlabel("seconds")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.suptitle("inferd stress: totals over the processes of each role")
-    figure.savefig(path)
+    with whole(path) as file:
+        figure.savefig(file, format=path.suffix[1:])

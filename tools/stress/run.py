@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import psutil
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from inferd.sdk import AccessDenied, Client, DataInfo, InferdError, TensorSpec, encode
+from inferd.sdk import AccessDenied, Client, InferdError, TensorSpec, encode
 from inferd.tools.inputs import made_up, read_request, read_tensor
 from inferd.tools.stress import usage
 from inferd.tools.stress.chaos import Chaos
@@ -48,9 +48,8 @@ class Run:
         """With no files, requests differ, so that an answer given to the wrong caller shows."""
         channels = self._client.status()["engines"].get(engine, {}).get("channels", ["zmq"])
         with self._client.prepare(engine, channel=channels[0], timeout=self._plan.timeout) as one:
-            if inputs or not one.inputs:
-                request = read_request(one, inputs)
-                with request if isinstance(request, DataInfo) else nullcontext():
+            if inputs or expect or not one.inputs:
+                with read_request(one, inputs) as request:
                     requests = [bytes(request)]
             else:
                 random = np.random.default_rng(self._plan.seed)
@@ -60,7 +59,7 @@ class Run:
         if expect:
             any_shape = TensorSpec("expected", "uint8", (None,))
             answers = [b"".join(read_tensor(Path(file), any_shape).tobytes() for file in expect)]
-        target.cases = list(zip(requests, answers, strict=False))
+        target.cases = list(zip(requests, answers, strict=True))
         self._plan.engines.append(target)
 
     def execute(self, duration: float, interval: float) -> Result:
@@ -94,7 +93,7 @@ class Run:
                 break
             time.sleep(0.1)
         counts = {kind: crowd.counts[kind] for kind in ("right", "interrupted", *_BAD)}
-        return Result(seconds, counts, dict(chaos.dealt), before, after, history, problems + left)
+        return Result(seconds, counts, dict(+chaos.dealt), before, after, history, problems + left)
 
     def _load(
         self, crowd: Crowd, chaos: Chaos, history: usage.History, duration: float, calm_at: float
@@ -114,7 +113,8 @@ class Run:
                     chaos.resume(math.inf)
                 if now - sampled < max(duration / SAMPLES, 0.1):
                     continue
-                sampled, clients = now, [("client", each.process) for each in crowd.members]
+                sampled = now
+                clients = [("client", each.process) for each in crowd.members if each.working]
                 history.add(now, usage.measure(usage.service_processes(self._supervisor) + clients))
                 counts = ", ".join(f"{count:,} {kind}" for kind, count in crowd.counts.items())
                 line = f"{now:.0f} s: {counts}, {chaos.dealt.total()} blows"

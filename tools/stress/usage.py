@@ -9,10 +9,12 @@ from typing import NamedTuple, Self
 
 import psutil
 
+from inferd.runtime.server.usage import size_of
+
 
 class Usage(NamedTuple):
     rss: int
-    private: int  # RSS without shared pages, which come and go with the pools
+    private: int  # without shared pages, which come and go with the pools
     descriptors: int
     mappings: int
     shared: int  # bytes of mapped segments
@@ -20,13 +22,13 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, process: psutil.Process, role: str) -> Self:
-        memory = process.memory_info()
+        rss, size = process.memory_info().rss, size_of(process.pid)
         maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
         ranges = (line.split()[0].split("-") for line in maps if "/memfd:inferd " in line)
         shared = sum(int(end, 16) - int(start, 16) for start, end in ranges)
         below = len(process.children(recursive=True)) if role == "worker" else 0
-        private = memory.rss - memory.shared
-        return cls(memory.rss, private, process.num_fds(), len(maps), shared, 1 + below)
+        private = size.private if size else 0
+        return cls(rss, private, process.num_fds(), len(maps), shared, 1 + below)
 
     @classmethod
     def total(cls, parts: Sequence["Usage"]) -> Self:

@@ -14,11 +14,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Literal
 
 import msgspec
 import numpy as np
 
+from inferd.ipc.messages import ChannelName
 from inferd.plugins.probe import CHECKSUM, ECHO
 from inferd.sdk import (
     Client,
@@ -37,12 +37,10 @@ from inferd.sdk import (
 GRACE = 10.0  # a request with no ending this long after its deadline has none
 _SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1}  # and weights
 
-Channel = Literal["zmq", "lane"]
-
 
 class Target(msgspec.Struct):
     engine: str
-    channels: tuple[Channel, ...]
+    channels: tuple[ChannelName, ...]
     cases: list[tuple[bytes, bytes]]  # requests, each with its right answer
 
 
