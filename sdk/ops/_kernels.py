@@ -14,7 +14,7 @@ RoundMode = Literal["rint", "floor", "ceil", "trunc"]
 
 _ROUNDINGS = {"rint": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
 _ACCUMULATING = (np.add, np.subtract, np.multiply, np.minimum, np.maximum)
-_PIECE = 2**15  # elements, for the kernels that take more than one step
+_PIECE = 2**16  # elements, for the kernels that take more than one step
 
 
 def apply(
@@ -112,9 +112,13 @@ def _round(src: Array, out: Array, rounding: np.ufunc) -> None:
     exact = np.promote_types(src.dtype, np.float32 if out.itemsize <= 2 else np.float64)
     for source, target in _pieces(src, out):
         values = rounding(source, dtype=exact)
-        values[np.isnan(values)] = 0
         values.clip(float(limits.min), float(limits.max), out=values)
-        target[...] = values
+        try:  # converting a NaN signals, which saves a pass to look for one
+            with np.errstate(invalid="raise"):
+                target[...] = values
+        except FloatingPointError:
+            values[np.isnan(values)] = 0
+            target[...] = values
         if out.itemsize == 8:  # as a float, its limit is one too many
             target[values == float(limits.max)] = limits.max
 

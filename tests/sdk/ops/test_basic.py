@@ -166,6 +166,14 @@ def test_a_cast_to_integers_rounds_and_saturates(source, dtype):
     assert dst.tolist() == [0, 2, 3, 0, high, low]
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32"])
+def test_one_nan_among_many_numbers_becomes_0(dtype):
+    src, dst = np.ones(100_000, "float32"), np.empty(100_000, dtype)
+    src[70_001] = np.nan
+    basic.cast(dst, src)
+    assert_array_equal(dst, src == 1)
+
+
 def test_other_casts():
     dst = np.empty(2, "int8")
     for mode, wanted in {"floor": [1, -2], "ceil": [2, -1], "trunc": [1, -1]}.items():
