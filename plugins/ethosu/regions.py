@@ -10,15 +10,14 @@ from collections.abc import Iterator
 
 from inferd.plugins.ethosu.compiled import ARENA
 from inferd.plugins.ethosu.payload import Payload
-from inferd.plugins.ethosu.registers import bits, commands, encode, signed
+from inferd.plugins.ethosu.registers import WIDE, bits, commands, encode, signed
+from inferd.plugins.ethosu.u85 import U85
 from inferd.sdk import InvalidInput
 
-_CONV, _DEPTHWISE, _POOL, _ELEMENTWISE, _RESIZE, _DMA = 0x02, 0x03, 0x05, 0x06, 0x07, 0x10
-_UNARY = (5, 6, 7, 0x24)
+_NAMES = {**U85.actions, **U85.registers}  # the driver reads a U65's commands by these too
+_WIDE = {name for code, name in _NAMES.items() if code & WIDE}
+_NULL_POOL, _UNARY = 4, (5, 6, 7, 0x24)  # modes of POOL and of ELEMENTWISE
 _MOST = 2**31  # bytes of a region. Beyond that, a negative stride was read as a positive one.
-
-# The registers of a feature map: its precision, its first tile size and its first address.
-_IFM, _OFM, _IFM2 = (0x105, 0x10A, 0x4000), (0x114, 0x11A, 0x4010), (0x185, 0x18A, 0x4080)
 
 #: Goes before every stream. The driver wants a range of scales even for a maximum pooling, and
 #: Vela's older compiler sets none until a convolution needs it.
@@ -36,71 +35,71 @@ class Refused(InvalidInput):
 def needs(payload: Payload) -> Counter[int]:
     """The bytes of each region that the driver asks for, given `PREAMBLE` and the stream."""
     sizes, state = Counter[int](), _State(payload.accelerator.product == "u85")
-    for command in commands(PREAMBLE + payload.stream):
-        offset, (code, parameter, data) = command.offset - len(PREAMBLE), command[1:4]
-        if code >= 0x100:
-            state[code] = parameter if data is None else bits(parameter, 0, 8) << 32 | data
+    for at, code, parameter, data, name in commands(PREAMBLE + payload.stream, _NAMES):
+        if code in U85.registers:
+            state[name] = parameter if data is None else bits(parameter, 0, 8) << 32 | data
             continue
         try:
-            for region, size in state.reach(code, parameter):
+            for region, size in state.reach(name, parameter):
                 if size > _MOST:
                     raise Refused("it takes a negative stride for a huge one")
                 sizes[region] = max(sizes[region], size)
         except Refused as cause:
+            offset = at - len(PREAMBLE)
             error = Refused(f"the Linux driver refuses the operation at {offset:#x}: {cause}")
             error.offset = offset
             raise error from None
     return +sizes
 
 
-class _State(dict[int, int]):
-    """The registers, by their codes. The driver fills those that were never set with ones."""
+class _State(dict[str, int]):
+    """The registers, by their names. The driver fills those that were never set with ones."""
 
     def __init__(self, u85: bool) -> None:
         self._u85 = u85
 
-    def __missing__(self, code: int) -> int:
-        return -1 if code & 0x4000 else 0xFFFF
+    def __missing__(self, name: str) -> int:
+        return -1 if name in _WIDE else 0xFFFF
 
-    def reach(self, code: int, parameter: int) -> Iterator[_Reach]:
-        last = self[0x112], self[0x111], self[0x113]  # the output's last row, column and channel
-        if code == _RESIZE:
+    def reach(self, name: str, mode: int) -> Iterator[_Reach]:
+        last = self["OFM_HEIGHT_M1"], self["OFM_WIDTH_M1"], self["OFM_DEPTH_M1"]
+        if name == "RESIZE":
             raise Refused("it does not take the NPU's own resizing")
-        if code == _DMA:
+        if name == "DMA_START":
             yield from self._transfer()
-        elif code == _ELEMENTWISE:
-            first, second = self[0x108], self[0x180]  # which axes are broadcast
+        elif name == "ELEMENTWISE":
+            first, second = self["IFM_BROADCAST"], self["IFM2_BROADCAST"]
             scalar = bits(second, 0, 8) == 8 if self._u85 else bits(second, 7)
-            used = (_IFM, first, first != 8), (_IFM2, second, not (scalar or parameter in _UNARY))
-            for where, flags, _ in filter(lambda each: each[2], used):
-                yield from self._map(where, *(0 if bits(flags, n) else last[n] for n in range(3)))
-            yield from self._map(_OFM, *last)
-        elif code in (_CONV, _DEPTHWISE, _POOL):
-            if (code, parameter) != (_POOL, 4):
-                yield from self._map(_IFM, *self._span(*last[:2]), self[0x104])
-            if code != _POOL and parameter & 1:  # the second input holds the weights
-                yield from self._map(_IFM2, 0, self[0x104], last[2])
-            elif code != _POOL:
-                yield self._range(0x128, 0x4020)
-            if not bits(self[0x114], 8):
-                yield self._range(0x129, 0x4022)
-            yield from self._map(_OFM, *last)
+            used = ("IFM", first, first != 8), ("IFM2", second, not (scalar or mode in _UNARY))
+            for which, flags, _ in filter(lambda each: each[2], used):
+                yield from self._map(which, *(0 if bits(flags, n) else last[n] for n in range(3)))
+            yield from self._map("OFM", *last)
+        elif name in ("CONV", "DEPTHWISE", "POOL"):
+            if (name, mode) != ("POOL", _NULL_POOL):
+                yield from self._map("IFM", *self._span(*last[:2]), self["IFM_DEPTH_M1"])
+            if name != "POOL" and mode & 1:  # the second input holds the weights
+                yield from self._map("IFM2", 0, self["IFM_DEPTH_M1"], last[2])
+            elif name != "POOL":
+                yield self._range("WEIGHT")
+            if not bits(self["OFM_PRECISION"], 8):
+                yield self._range("SCALE")
+            yield from self._map("OFM", *last)
 
     def _span(self, row: int, column: int) -> tuple[int, int]:
         """The input's last row and column."""
-        stride = self._set(0x122)
+        stride = self._set("KERNEL_STRIDE")
         down, across = bits(stride, 1) + 2 * bits(stride, 9), bits(stride, 0) + 2 * bits(stride, 6)
-        row = row * (down + 1) + self[0x121] - bits(self[0x100], 0, 7) - bits(self[0x103], 0, 8)
-        column = column * (across + 1) + self[0x120]
-        column -= bits(self[0x101], 0, 7) + bits(self[0x102], 0, 8)
+        row = row * (down + 1) + self["KERNEL_HEIGHT_M1"]
+        row -= bits(self["IFM_PAD_TOP"], 0, 7) + bits(self["IFM_PAD_BOTTOM"], 0, 8)
+        column = column * (across + 1) + self["KERNEL_WIDTH_M1"]
+        column -= bits(self["IFM_PAD_LEFT"], 0, 7) + bits(self["IFM_PAD_RIGHT"], 0, 8)
         if min(row, column) < 0:
             raise Refused("it reads nothing but padding")
         return row, column
 
-    def _map(self, where: tuple[int, int, int], y: int, x: int, c: int) -> Iterator[_Reach]:
-        precision, sizes, base = self[where[0]], where[1], where[2]
-        region = bits(self._set(sizes + 5), 0, 3)
-        width, *heights = (self[sizes + n] + 1 for n in range(3))
+    def _map(self, which: str, y: int, x: int, c: int) -> Iterator[_Reach]:
+        precision, region = self[f"{which}_PRECISION"], bits(self._set(f"{which}_REGION"), 0, 3)
+        width, *heights = (self[f"{which}_{n}_M1"] + 1 for n in ("WIDTH0", "HEIGHT0", "HEIGHT1"))
         storage, tile = bits(precision, 14, 2) if self._u85 else 0, 0
         if storage == 2:  # chained: it never leaves the NPU
             return
@@ -114,29 +113,30 @@ class _State(dict[int, int]):
             y -= [0, *heights][tile]
         else:
             raise Refused("it does not know this way of storing a feature map")
-        size = 1 << bits(precision, 1 if where is _OFM else 2, 2)
-        address = self._set(base + tile) + y * self[base + 5]
+        size = 1 << bits(precision, 1 if which == "OFM" else 2, 2)
+        address = self._set(f"{which}_BASE{tile}") + y * self[f"{which}_STRIDE_Y"]
         if bits(precision, 6, 2) == 0:
-            address += x * self[base + 4] + c * size
+            address += x * self[f"{which}_STRIDE_X"] + c * size
         elif bits(precision, 6, 2) == 1:
-            address += c // 16 * self[base + 6] + (16 * x + c % 16) * size
+            address += c // 16 * self[f"{which}_STRIDE_C"] + (16 * x + c % 16) * size
         yield region, address + 1
 
-    def _range(self, region: int, base: int) -> _Reach:
-        return bits(self._set(region), 0, 3), self._set(base) + bits(self._set(base + 1), 0, 32)
+    def _range(self, what: str) -> _Reach:
+        region, base, length = (self._set(f"{what}_{n}") for n in ("REGION", "BASE", "LENGTH"))
+        return bits(region, 0, 3), base + bits(length, 0, 32)
 
     def _transfer(self) -> Iterator[_Reach]:
-        for side in range(2):  # the source, then the destination
-            length = self._set(0x4032)
-            for axis in range(bits(self._set(0x130), 9, 2)):
-                length += signed(self[0x4033 + 2 * side + axis], 40)
+        for end in ("DMA0_SRC", "DMA0_DST"):
+            length, word = self._set("DMA0_LEN"), self[f"{end}_REGION"]
+            for axis in range(bits(self._set("DMA0_SRC_REGION"), 9, 2)):
+                length += signed(self[f"{end}_STRIDE{axis}"], 40)
                 if length < 0:
                     raise Refused("it does not take a transfer that steps backwards")
-                length *= self[0x132 + axis]
-            if not bits(self[0x130 + side], 8):
-                yield bits(self[0x130 + side], 0, 3), self[0x4030 + side] + length
+                length *= self[f"DMA0_SIZE{axis}"]
+            if not bits(word, 8):
+                yield bits(word, 0, 3), self[end] + length
 
-    def _set(self, code: int) -> int:
-        if code not in self:
-            raise Refused(f"it wants a value in the register {code:#x}, which has none")
-        return self[code]
+    def _set(self, name: str) -> int:
+        if name not in self:
+            raise Refused(f"it wants a value in the register {name}, which has none")
+        return self[name]
