@@ -40,13 +40,13 @@ def adapted(graph: Graph, data: bytes | None = None) -> bytes | None:
 
 
 def has_inner_parts(data: bytes | memoryview) -> bool:
-    """Whether the NPU has work inside a loop or a branch."""
+    """Whether the NPU has work inside a loop, a branch or a second signature."""
     with _reading():
         editor = Editor(data, additions=0)
         skipped = {0, *variables.setups(editor)}
         inner = (each for at, each in enumerate(editor.subgraphs) if at not in skipped)
         operators = (operator for each in inner for operator in each.tables(NODES))
-        return any(editor.names[each.number(0, "I")] == OPERATOR for each in operators)
+        return any(editor.name_of(each) == OPERATOR for each in operators)
 
 
 @contextmanager

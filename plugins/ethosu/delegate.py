@@ -7,7 +7,8 @@ there are several, the whole arena is therefore their only input and output.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +17,20 @@ from inferd.plugins.ethosu.compiled import OPERATOR, Program
 from inferd.plugins.ethosu.editor import PLAN, Draft
 from inferd.plugins.tflite import reader as r
 from inferd.plugins.tflite.litert import library, load_delegate
-from inferd.sdk.kinds import LoadFailed, Target
+from inferd.sdk.kinds import LoadFailed
 
 _UINT8 = 3
 
 
 class Job:
     def __init__(
-        self, program: Program, arena: NDArray[np.uint8], target: Target, alone: bool
+        self,
+        program: Program,
+        arena: NDArray[np.uint8],
+        alone: bool,
+        path: str,
+        options: Mapping[str, Any],
     ) -> None:
-        assert target.delegate is not None
         self.arena = arena
         inputs = outputs = [slice(0, len(arena))]
         if alone:
@@ -34,7 +39,7 @@ class Job:
                 [slice(each.offset, each.offset + each.size) for each in side]
                 for side in (program.inputs, [*program.outputs, *kept])
             )
-        delegate = load_delegate(target.delegate, target.delegate_options)
+        delegate = load_delegate(path, options)
         try:
             self._interpreter = library().Interpreter(
                 model_content=_model(program, inputs, outputs), experimental_delegates=[delegate]

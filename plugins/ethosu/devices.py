@@ -1,7 +1,7 @@
 """The two Ethos-U devices. Each compiles a plain model, and turns a program into a job."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol
@@ -61,7 +61,6 @@ class Npu(Device):
         self.origin: Origin | None = None  # of a model that was compiled here
         #: Results that one part has handed out, and that a later one has yet to finish.
         self.unfinished: WeakValueDictionary[Tensor, NDArray[Any]] = WeakValueDictionary()
-        self._built: tuple[Graph, Compilation] | None = None
         self._vela: dict[str, Any] = {}
         self._jobs: dict[Node, Job] = {}
 
@@ -92,11 +91,11 @@ class Npu(Device):
             compilation = self._compile(codegen, graph, self.accelerator)
         if compilation.report.check.startswith(UNCHECKED) and self._vela.get("check", True):
             log.warning("%s is %s", target.source, compilation.report.check)
-        self.origin, self._built = Origin(graph, compilation), (graph, compilation)
+        self.origin = Origin(graph, compilation)
         return self._adapt(parse(compilation.model), target, compilation.model)
 
     def estimate(self, whole: Graph, part: Graph) -> Profile | None:
-        return estimates.profile(self._built, whole, part)
+        return estimates.profile(self.origin, whole, part)
 
     def job(self, node: Node, graph: Graph) -> Job:
         """The sessions of a stateful model each load the node, and share its job."""
@@ -109,11 +108,14 @@ class Npu(Device):
         return codegen.compile(graph.path.read_bytes(), accelerator, self._vela)
 
     def _adapt(self, graph: Graph, target: Target, compiled: bytes | None) -> bytes | None:
-        """A delegate gets a model whole if that has a single operator, or NPU parts in a loop."""
+        """A delegate gets a model whole if that has a single operator, or inner NPU parts."""
         with loading():
             nested = has_inner_parts(compiled or contents(graph.path))
         if nested and not target.delegate:
-            raise LoadFailed("it has NPU parts inside a loop or a branch, which need a `delegate`")
+            raise LoadFailed(
+                "it has NPU parts in a loop, a branch or a second signature, which need a "
+                "`delegate`"
+            )
         self.takes_delegate = bool(target.delegate) and len(graph.nodes) > 1 and not nested
         if target.delegate and not self.takes_delegate:
             return compiled
@@ -171,7 +173,7 @@ class Hardware(Npu):
     """An Ethos-U65 or Ethos-U85 behind the mainline Linux driver, or a vendor's delegate."""
 
     _driver: driver.Driver | None = None
-    _target: Target
+    _delegate: tuple[str, Mapping[str, Any]]  # not the target, whose cycle would delay closing
 
     def absence(self) -> str | None:
         if driver.find():
@@ -183,8 +185,8 @@ class Hardware(Npu):
 
     def open(self, target: Target) -> None:
         super().open(target)
-        self._target = target
         if target.delegate:
+            self._delegate = target.delegate, target.delegate_options
             return
         Device.open(self, target)
         self._driver = found = driver.Driver(driver.find()[0])
@@ -207,7 +209,7 @@ class Hardware(Npu):
     def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
         if self._driver is None:
             arena, alone = np.zeros(programs[0].arena_size, np.uint8), len(programs) == 1
-            return [delegate.Job(each, arena, self._target, alone) for each in programs]
+            return [delegate.Job(each, arena, alone, *self._delegate) for each in programs]
         try:
             sizes = driver.sizes_for(programs)
         except Refused as error:

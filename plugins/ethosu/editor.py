@@ -74,7 +74,7 @@ class Editor:
         self.subgraphs = self._model.tables(r.SUBGRAPHS)
         self.tensors = self.subgraphs[0].tables(r.TENSORS)
         self.operators = self.subgraphs[0].tables(r.NODES)
-        self.names = [name for name, _ in r.operator_names(self._model)]
+        self._names = [name for name, _ in r.operator_names(self._model)]
         self.buffers = self._model.tables(r.BUFFERS)
         self._tensors = [each.position for each in self.tensors]
         self._operators = [*([each.position] for each in self.operators), [0]]
@@ -90,6 +90,10 @@ class Editor:
     @property
     def changed(self) -> bool:
         return bool(self._new_codes)
+
+    def name_of(self, operator: Table) -> str:
+        """`operator` may be of any subgraph."""
+        return self._names[operator.number(0, "I")]
 
     def add_tensor(self, like: Table, shape: Sequence[int] | None = None) -> int:
         """Returns its index. `like` may be of any subgraph."""

@@ -81,7 +81,7 @@ class Emulator:
     def steps(self) -> Iterator[tuple[Operation, Sequence[Array], Array]]:
         """Run, and yield each operation that moves data, with copies of its inputs and output.
 
-        A DMA has the bytes that it moves as both. All others are by row, column and channel.
+        These are by row, column and channel. A DMA has only an output: the bytes that it moves.
         """
         for op, readers, step in self._steps:
             inputs = [read().copy() for read in readers]
@@ -89,8 +89,6 @@ class Emulator:
                 output = step().copy()
             except InvalidInput as error:
                 raise _blamed(op, error) from None
-            if isinstance(op, Dma):
-                inputs = [output := output.ravel()]
             yield op, inputs, output
 
     def _add(self, op: Operation) -> None:

@@ -3,20 +3,19 @@
 from collections import Counter
 
 from inferd.plugins.ethosu.compiled import OPERATOR
+from inferd.plugins.ethosu.tracing import Origin
 from inferd.sdk.kinds import Graph, OperatorTime, Profile
-from inferd.sdk.npu import Compilation
 
 
-def profile(built: tuple[Graph, Compilation] | None, whole: Graph, part: Graph) -> Profile | None:
-    """`built` has the source and what came of it, if the model was compiled here."""
+def profile(origin: Origin | None, whole: Graph, part: Graph) -> Profile | None:
+    """There is an `origin` if the model was compiled here."""
     on_npu = [node for node in whole.nodes if node.operator == OPERATOR]
     wanted = [at for at, node in enumerate(on_npu) if node in part.nodes]
     if not wanted:
         return None
-    if built is None:
+    if origin is None:
         return Profile("A compiled model has no estimates. Give the model that it came from.")
-    source, compilation = built
-    tables, report = compilation.debug, compilation.report
+    tables, report = origin.compilation.debug, origin.compilation.report
     streams = [row["id"] for row in tables["cmdstream"].rows()]  # in the operators' order
     own = {stream for at, stream in enumerate(streams) if at in wanted}
     steps = {row["scheduled_id"] for row in tables["queue"].rows() if row["cmdstream_id"] in own}
@@ -25,12 +24,10 @@ def profile(built: tuple[Graph, Compilation] | None, whole: Graph, part: Graph) 
             "Vela has no estimates by layer for a model with several subgraphs. "
             f"For all of it, it estimates {report.seconds * 1e3:.3g} ms on an {report.accelerator}."
         )
-    sources = {row["id"]: int(row["ext_key"]) for row in tables["source"].rows()}
     cycles: Counter[tuple[str, str]] = Counter()
     for row in tables["perf"].rows():
         if row["id"] in steps:
-            index = sources.get(row["source_id"], -1)
-            node = source.nodes[index] if index >= 0 else None
+            node = origin.nodes.get(row["id"])
             layer = (node.name, node.operator) if node else (row["name"], row["operator"])
             cycles[layer] += int(row["op_cycles"])
     tick = report.seconds / max(report.cycles, 1)

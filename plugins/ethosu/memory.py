@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.ethosu.arithmetic import Array
 from inferd.plugins.ethosu.operations import (
     SHRAM,
     Chained,
@@ -21,7 +21,6 @@ from inferd.plugins.ethosu.operations import (
 from inferd.sdk import InvalidInput
 
 Buffer = bytes | bytearray | memoryview | NDArray[np.uint8]
-Array = NDArray[Any]
 
 _BRICK = 16
 

@@ -155,6 +155,10 @@ class Window:
         return ", ".join(parts)
 
 
+#: The window that takes each element by itself.
+POINT = Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), "none")
+
+
 @dataclass(frozen=True)
 class Output:
     """How a result becomes the OFM: scale, add the zero point, clamp, apply the activation."""

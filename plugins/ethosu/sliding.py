@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from inferd.plugins.ethosu import arithmetic, tables
 from inferd.plugins.ethosu.arithmetic import Array, Function
 from inferd.plugins.ethosu.operations import (
+    POINT,
     Convolution,
     MatrixProduct,
     Pooling,
     Resize,
     Sampling,
     Sliding,
-    Window,
 )
 from inferd.sdk import InvalidInput
 
@@ -138,8 +138,7 @@ def pooling(op: Pooling) -> Sums:
 
 def pointwise(op: Pooling, table: Array | None) -> Function | None:
     """Vela copies, rescales and activates by pooling single elements. This does it directly."""
-    plain = Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), "none")
-    if op.window != plain or op.start or not op.name.endswith("_POOL"):
+    if op.window != POINT or op.start or not op.name.endswith("_POOL"):
         return None
     narrow = arithmetic.narrower(op, None, arithmetic.reach(op.ifm), table)
 

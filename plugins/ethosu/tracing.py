@@ -7,7 +7,7 @@ shown when its last piece is done. Each operation is also shown as it is.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,8 +32,8 @@ from inferd.sdk.npu import Compilation, Table
 Values = Sequence[tuple[TensorSpec, Array]]
 
 _KERNELS = "ethos-u-emulator"
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")  # Vela needs no operation for these
-_JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")  # whatever makes a part writes it in place
+RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")  # Vela needs no operation for these
+JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")  # whatever makes a part writes it in place
 
 
 @dataclass(eq=False)
@@ -53,21 +53,24 @@ class Origin:
     """The model that a compiled one was made from."""
 
     def __init__(self, graph: Graph, compilation: Compilation) -> None:
-        self.graph, self._compilation = graph, compilation
+        self.graph, self.compilation = graph, compilation
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        """The operator that each step of Vela's schedule comes from, if that is known."""
+        tables, by_index = self.compilation.debug, dict(enumerate(self.graph.nodes))
+        indices = {row["id"]: int(row["ext_key"]) for row in tables["source"].rows()}
+        return {
+            row["id"]: node
+            for row in tables["perf"].rows()  # which may be those of a longer subgraph
+            if (node := by_index.get(indices.get(row["source_id"], -1)))
+        }
 
     @cached_property
     def streams(self) -> list[list[_Step]]:
         """The steps of each `ethos-u` operator, in order."""
-        tables = self._compilation.debug
-        source, perf, plans = (
-            {row["id"]: row for row in tables[name].rows()}
-            for name in ("source", "perf", "perf_debug")
-        )
-        nodes = {
-            key: self.graph.nodes[int(source[row["source_id"]]["ext_key"])]
-            for key, row in perf.items()
-            if row["source_id"] in source
-        }
+        tables, nodes = self.compilation.debug, self.nodes
+        perf, plans = ({r["id"]: r for r in tables[name].rows()} for name in ("perf", "perf_debug"))
         fused = _fused(tables)
         streams: dict[str, dict[str, _Step]] = {r["id"]: {} for r in tables["cmdstream"].rows()}
         for row in tables["queue"].rows():
@@ -85,15 +88,20 @@ class Origin:
         """For each tensor, all that hold the same values, itself included."""
         same = {t: [t] for node in self.graph.nodes for t in (*node.inputs, *node.outputs) if t}
         for node in self.graph.nodes:
-            if node.operator in _RESHAPES and node.inputs[0]:
+            if node.operator in RESHAPES and node.inputs[0]:
                 same[node.outputs[0]] = same[node.inputs[0]]
                 same[node.outputs[0]].append(node.outputs[0])
         return same
 
+    @cached_property
+    def names(self) -> Counter[str]:
+        """How many tensors have each name."""
+        return Counter(tensor.spec.name for tensor in self.reshaped)
+
     def written(self, step: _Step) -> Tensor | None:
         """The source model's tensor that a step writes, if it is not one of Vela's own."""
         own = step.node.outputs
-        joins = [n for n in self.graph.nodes if n.operator in _JOINS and set(own) & set(n.inputs)]
+        joins = [n for n in self.graph.nodes if n.operator in JOINS and set(own) & set(n.inputs)]
         for output in [*own, *(node.outputs[0] for node in joins)]:
             names = [each.spec.name for each in self.reshaped[output]]
             if step.name in names and math.prod(step.shape) == math.prod(shape_of(output)):
@@ -234,7 +242,7 @@ def _known_inputs(
 ) -> Iterator[tuple[TensorSpec, Array]]:
     for tensor in filter(None, node.inputs):
         names = [each.spec.name for each in origin.reshaped[tensor]]
-        if name := next((name for name in names if name and name in known), None):
+        if name := next((n for n in names if n and n in known and origin.names[n] == 1), None):
             yield tensor.spec, known[name].reshape(shape_of(tensor))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from inferd.plugins.ethosu.decoder import Decoder, choice
 from inferd.plugins.ethosu.operations import (
+    POINT,
     Accumulators,
     Branch,
     Chained,
@@ -25,7 +26,6 @@ from inferd.plugins.ethosu.operations import (
     Scale,
     Shape,
     Values,
-    Window,
 )
 from inferd.plugins.ethosu.registers import (
     ACTIONS,
@@ -63,7 +63,7 @@ _RESIZES = numbered((0, "RESIZE_", "BILINEAR REPLICATE NEAREST"))
 _ROUNDINGS = dict(
     enumerate(["double", "natural", "double natural", "symmetric", "truncate", "floor"])
 )
-_STORAGES = {0: "memory", 2: "chained", 3: "none"}
+_STORAGES = ("memory", "three tiles", "chained", "none")
 _AXES = {0: (0, 1, 2), 1: (1, 0, 2), 2: (0, 2, 1), 3: (1, 2, 0), 6: (2, 0, 1), 7: (2, 1, 0)}
 _MICROBLOCK_AREAS = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 16}
 WEIGHT_DECODERS = {128: 1, 256: 1, 512: 2, 1024: 4, 2048: 4}
@@ -148,7 +148,7 @@ class U85(Decoder):
         if name == "NULL_POOL":  # it passes on what the accumulators start with
             fields["ifm"] = fields["start"] or Scalar((1, 1, 1), "int32", 0, 0)
             fields["start"] = None
-            fields["window"] = Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), "none")
+            fields["window"] = POINT
         return Pooling(offset, name, **fields, divides=name == "AVERAGE_POOL")
 
     def _sliding(self, name: str) -> dict[str, Any]:
@@ -216,7 +216,9 @@ class U85(Decoder):
         return {"ifm": ifm, "ofm": ofm, "output": output, "block": self.shape("OFM_BLK")}
 
     def _values(self, which: str, shape: Shape) -> Values:
-        storage = choice("storage", bits(self[f"{which}_PRECISION"], 14, 2), _STORAGES)
+        storage = _STORAGES[bits(self[f"{which}_PRECISION"], 14, 2)]
+        if storage == "three tiles":
+            raise InvalidInput("feature maps in three tiles are not supported")
         if storage == "memory":
             return self.feature_map(which, shape)
         dtype, zero_point = self.dtype(which), self.zero_point(which)

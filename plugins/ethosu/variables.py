@@ -72,7 +72,7 @@ def take_from_arena(graph: Graph, editor: Editor, held: Sequence[Placed]) -> Non
     if not held:
         return
     arena = _first_arena(editor, compiled.programs(graph)[0].arena_size)
-    outputs = [tensor for node in graph.nodes for tensor in node.outputs]
+    outputs = {(t.spec.name, t.offset): t for node in graph.nodes for t in node.outputs}
     for each in held:
         old, start = each.tensor, []
         if arena is not None:
@@ -82,9 +82,7 @@ def take_from_arena(graph: Graph, editor: Editor, held: Sequence[Placed]) -> Non
         array = editor.add_tensor(editor.tensors[old.index], each.shape)
         editor.insert(0, OPERATOR, start, [array], f"declare {old.spec.name[:100]}")
         editor.insert(0, OPERATOR, [array], [old.index], "read")
-        for new in [t for t in outputs if (t.spec.name, t.offset) == (old.spec.name, old.offset)][
-            -1:
-        ]:
+        if new := outputs.get((old.spec.name, old.offset)):
             editor.insert(len(graph.nodes), OPERATOR, [array, new.index], [], "assign")
     for node in graph.nodes:
         if node.operator == _SETUP:
@@ -93,7 +91,7 @@ def take_from_arena(graph: Graph, editor: Editor, held: Sequence[Placed]) -> Non
 
 def setups(editor: Editor) -> set[int]:
     """The subgraphs that run once, before the first request."""
-    calls = (each for each in editor.operators if editor.names[each.number(0, "I")] == _SETUP)
+    calls = (each for each in editor.operators if editor.name_of(each) == _SETUP)
     return {options.number(0, "i") for each in calls if (options := each.table(OPTIONS))}
 
 
@@ -103,7 +101,7 @@ def _first_arena(editor: Editor, size: int) -> NDArray[np.uint8] | None:
     for subgraph in (editor.subgraphs[index] for index in sorted(setups(editor))):
         tensors = subgraph.tables(r.TENSORS)
         for operator in subgraph.tables(r.NODES):
-            if editor.names[operator.number(0, "I")] != compiled.OPERATOR:
+            if editor.name_of(operator) != compiled.OPERATOR:
                 raise InvalidInput("its variables are set up partly on the NPU, and partly not")
             payload, constants, own, fast = (tensors[at] for at in operator.integers(1)[:4])
             words, weights = (
@@ -135,7 +133,7 @@ def _first_values(editor: Editor) -> dict[str, Table] | None:
                 return None
             continue
         for operator in subgraph.tables(r.NODES):
-            kind, inputs = editor.names[operator.number(0, "I")], operator.integers(1)
+            kind, inputs = editor.name_of(operator), operator.integers(1)
             if kind == _HANDLE:
                 names[operator.integers(2)[0]] = _name(operator)
             elif kind == _ASSIGN and inputs[0] in names:
@@ -153,14 +151,10 @@ class Variable(Layers):
     stateful = True
 
     def load(self, node: Node, graph: Graph, target: Target) -> Kernel:
-        return kernel_of(node)
+        return _Declare(node) if node.options.startswith(b"declare") else _Access(node)
 
 
-def kernel_of(node: Node) -> Kernel:
-    return Declare(node) if node.options.startswith(b"declare") else _Access(node)
-
-
-class Declare(Kernel):
+class _Declare(Kernel):
     def __init__(self, node: Node) -> None:
         (tensor,) = node.outputs
         self.array = np.full(shape_of(tensor), tensor.spec.zero_point, tensor.spec.dtype)

@@ -3,6 +3,8 @@ import errno
 import gc
 import os
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -84,8 +86,7 @@ def machine(tmp_path, monkeypatch):
 def fake(machine, monkeypatch):
     fake = FakeDriver(machine("accel1", "ethosu"))
     monkeypatch.setattr(driver, "fcntl", SimpleNamespace(ioctl=fake.ioctl))
-    yield fake
-    gc.collect()
+    return fake
 
 
 def test_the_sequence_of_calls(on_npu, fake, small):
@@ -152,6 +153,16 @@ def test_a_refusal_names_its_call(on_npu, fake, small, compiled, call, error, me
     fake.failures[call] = errno.ENOMEM
     with pytest.raises(error, match=message):
         small.check(on_npu(compiled, device="ethos-u"))
+
+
+def test_a_refused_model_gives_its_buffers_back_at_once(on_npu, fake, compiled, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    fake.failures["cmdstream_bo_create"] = errno.ENOMEM
+    with suppress(LoadFailed):
+        on_npu(compiled, device="ethos-u")
+    assert fake.objects and not fake.failures
+    assert str(fake.node) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_u85_gets_its_own_commands_without_the_header(on_npu, fake, small):

@@ -1,6 +1,7 @@
 """Compiled models with several parts: what they leave in the arena, and their variables."""
 
 import copy
+from itertools import pairwise
 
 import flatbuffers
 import numpy as np
@@ -9,9 +10,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from inferd.plugins.codegen import Vela
 from inferd.plugins.ethosu.editor import PLAN
-from inferd.sdk import Client, Service
+from inferd.sdk import Client, LoadFailed, Service
 from tests.plugins.ethosu import operators
-from tests.plugins.ethosu.networks import Network, like
+from tests.plugins.ethosu.networks import Network, Watched, like
 from tests.support.opening import backends
 from tests.support.tflite import Graph
 
@@ -79,6 +80,44 @@ def edit(path, change):
     builder.Finish(model.Pack(builder), b"TFL3")
     path.write_bytes(builder.Output())
     return path
+
+
+def start_subgraph(graph, inputs, outputs):
+    """Ends the present one with these tensors."""
+    graph.graph.inputs, graph.graph.outputs = inputs, outputs
+    graph.graph = schema.SubGraphT(tensors=[], operators=[])
+    graph.model.subgraphs.append(graph.graph)
+
+
+def absolute(graph, name):
+    x, y = (graph.tensor(name + end, [1, 4], "int8", scale=0.5) for end in "xy")
+    graph.operator("ABS", [x], [y])
+    return x, y
+
+
+def test_a_branch_with_more_operators_than_the_model_does_not_spoil_a_dump(on_npu, tmp_path):
+    x, y = absolute(graph := Graph(), "")
+    choice, given, taken = graph.tensor("c", [1], "bool"), *(graph.tensor(n, [1]) for n in "ab")
+    graph.operator("IF", [choice, given], [taken], "If", thenSubgraphIndex=1, elseSubgraphIndex=1)
+    start_subgraph(graph, [x, choice, given], [y, taken])
+    chain = [graph.tensor(f"t{at}", [1]) for at in range(6)]
+    for before, after in pairwise(chain):
+        graph.operator("NEG", [before], [after], "Neg")
+    model = on_npu(graph.save(tmp_path / "m.tflite", chain[:1], chain[-1:]), "ethos-u85-256")
+    inputs = np.int8([[-3, -1, 2, 5]]), np.array([True]), np.float32([2])
+    model.run(inputs, request := Watched())
+    shown = {each.name: each.outputs[0][1].tolist() for each in request.layers}
+    assert (shown["y"], shown["b"]) == ([[3, 1, 2, 5]], [-2])
+
+
+def test_a_second_signature_is_named_as_the_obstacle(on_npu, tmp_path):
+    x, y = absolute(graph := Graph(), "a")
+    graph.sign("serving_default", 0, {"x": x}, {"y": y})
+    start_subgraph(graph, [x], [y])
+    x, y = absolute(graph, "b")
+    graph.sign("other", 1, {"x": x}, {"y": y})
+    with pytest.raises(LoadFailed, match=r"NPU parts in .* a second signature"):
+        on_npu(graph.save(tmp_path / "m.tflite", [x], [y]), U65)
 
 
 @pytest.mark.parametrize("read_on_cpu", [False, True])
