@@ -23,8 +23,10 @@ _MAX_ELEMENTS = 2**22  # of one row of a trial
 _ROUNDING = 1e-3  # of an output's largest value. A runtime may sum a batch in another order.
 
 
-def stacking_key(values: Sequence[Any]) -> object:
+def stacking_key(model: Model, values: Sequence[Any]) -> object:
     """Equal for requests that can be stacked, and None for one that cannot be with any."""
+    if len(values) != len(model.inputs):  # the trial shows nothing about fewer or further inputs
+        return None
     if not all(isinstance(each, np.ndarray) and each.ndim for each in values):
         return None
     rows = {len(each) for each in values}

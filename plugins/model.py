@@ -44,7 +44,8 @@ class ModelPlugin(Plugin):
         groups: dict[object, dict[Request, Sequence[Any]]] = {}
         for request in requests:
             with suppress(InferdError):
-                if not request.dumping and (key := stacking_key(values := decode(request.msg))):
+                values = decode(request.msg)
+                if not request.dumping and (key := stacking_key(self._model, values)):
                     groups.setdefault(key, {})[request] = values
         results: dict[Request, Sequence[Any]] = {}
         for group in groups.values():

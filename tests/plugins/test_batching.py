@@ -22,7 +22,8 @@ AXIS = "axes = Constant<value = int64[1] {0}>()"
 
 class Counting:
     def __init__(self, model):
-        self.outputs, self._model, self.shapes = model.outputs, model, []
+        self.inputs, self.outputs = model.inputs, model.outputs
+        self._model, self.shapes = model, []
 
     def run(self, inputs, request=None):
         self.shapes += map(np.shape, inputs)
@@ -56,6 +57,16 @@ def test_a_bad_request_fails_alone(tmp_path):
     (first, *errors, last), _ = answers(model, good, *bad, good)
     assert first[0] == last[0] == 20
     assert [type(each) for each in errors] == [InvalidInput] * len(bad)
+
+
+def test_one_callers_value_for_a_default_does_not_reach_another(tmp_path):
+    text = f"""g (float[N, 2] x, float[M, 2] w) => (float[N, 2] y) <float[1, 2] w = {{0, 0}}> {{
+        {AXIS} total = ReduceSum(w, axes) y = Add(x, total)
+    }}"""
+    model, x = opened(onnx.save(tmp_path / "m.onnx", text)), np.float32([[1, 2]])
+    check_batching(model)
+    results, _ = answers(model, encode(x, x), encode(x, 10 * x))
+    np.testing.assert_array_equal(results, [[2 * x], [11 * x]])
 
 
 def test_an_integer_model_is_exact_in_a_batch(tmp_path):
