@@ -27,6 +27,7 @@ def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
     _check_resources(whole, part, model)
     (main, *others), buffers = model.tables(r.SUBGRAPHS), model.tables(r.BUFFERS)
     tensors, nodes = main.tables(r.TENSORS), main.tables(r.NODES)
+    _check_options([nodes[node.index] for node in part.nodes])
     ends = [*part.inputs, *part.outputs]
     used = [tensors[each.index] for node in part.nodes for each in node.inputs if each]
     used += [tensor for subgraph in others for tensor in subgraph.tables(r.TENSORS)]
@@ -66,13 +67,15 @@ def in_memory(whole: Graph, part: Graph) -> Iterator[Graph]:
 
 def front_for(model: Table, signature: Table) -> bytes:
     """What goes before the old file, so that this signature is its main subgraph and only one."""
-    subgraphs = [each.position for each in model.tables(r.SUBGRAPHS)]
+    subgraphs = model.tables(r.SUBGRAPHS)
     if (index := signature.number(r.SIGNATURE_SUBGRAPH, "I")) >= len(subgraphs):
         raise ValueError(f"it refers to subgraph {index}, and has {len(subgraphs)}")
+    _check_options(subgraphs[index].tables(r.NODES))
     prefix, slots = _prefix(model, 0), (r.SIGNATURE_INPUTS, r.SIGNATURE_OUTPUTS, r.SIGNATURE_KEY)
     only = prefix.table({}, {slot: signature.target(slot) for slot in slots})
     # Operators call subgraphs by position, so the others stay where they are.
-    return _finish(prefix, model, [subgraphs[index], *subgraphs[1:]], [only])
+    positions = [each.position for each in (subgraphs[index], *subgraphs[1:])]
+    return _finish(prefix, model, positions, [only])
 
 
 def behind(prefix: Prefix, buffers: Sequence[Table]) -> list[int]:
@@ -100,6 +103,15 @@ def _finish(prefix: Prefix, model: Table, subgraphs: list[int], signatures: list
     }
     version = {r.VERSION: model.number(r.VERSION, "I")}
     return bytes(prefix.finish(prefix.table(version, root), r.IDENTIFIER))
+
+
+def _check_options(operators: Sequence[Table]) -> None:
+    """An offset from the file's start would miss them, once something stands in front."""
+    if any(each.number(r.OPTIONS_OFFSET, "Q") > 1 for each in operators):
+        raise LoadFailed(
+            "it keeps a custom operator's options after its tables, so that operator can neither "
+            "be cut out nor be in any signature but the first"
+        )
 
 
 def _check_resources(whole: Graph, part: Graph, model: Table) -> None:

@@ -20,7 +20,7 @@ VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, METADATA, SIGNATURES = 0, 1, 2, 4, 
 TENSORS, INPUTS, OUTPUTS, NODES = range(4)  # of a subgraph
 SHAPE, TYPE, BUFFER, NAME, QUANTISATION, IS_VARIABLE, _, SHAPE_SIGNATURE = range(8)  # of a tensor
 HAS_RANK = 8  # of a tensor
-OPTIONS = 4  # of an operator
+OPTIONS, CUSTOM_OPTIONS, OPTIONS_OFFSET = 4, 5, 9  # of an operator
 SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, _, SIGNATURE_SUBGRAPH = range(5)
 DATA, OFFSET, SIZE = range(3)  # of a buffer
 
@@ -207,7 +207,7 @@ def _node(
     first = next((each for each in inputs if each is not None and each.data is None), None)
     layout = _LAYOUTS.get(len(first.spec.shape or ()), "") if first else ""
     name = (outputs[0].spec.name if outputs else "") or f"{operator}_{index}"
-    options = bytes(_stored(data, table, 5, 9))
+    options = bytes(_stored(data, table, CUSTOM_OPTIONS, OPTIONS_OFFSET))
     return Node(index, name, operator, inputs, outputs, layout, custom, options)
 
 

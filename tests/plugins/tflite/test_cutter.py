@@ -1,10 +1,12 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import OpResolverType
 
 from inferd.plugins.tflite import TfLite
+from inferd.plugins.tflite.cutter import in_memory
 from inferd.sdk import LoadFailed
 from inferd.sdk.kinds import Graph as Part
 from tests.support.opening import opened
@@ -61,6 +63,24 @@ def test_a_part_takes_no_room_for_the_weights_of_others(tmp_path):
     with (tmp_path / "part").open("wb") as file:
         TfLite().cut(whole, Part("tflite", whole.path, [first], first.inputs, first.outputs), file)
     assert np.count_nonzero(np.fromfile(tmp_path / "part", "uint8")) < 1000
+
+
+def test_options_that_are_stored_apart_are_not_cut_loose(tmp_path):
+    graph = Graph()
+    x, a, y = (graph.tensor(name, [1]) for name in "xay")
+    graph.operator("ABS", [x], [a])
+    custom = graph.operator("Mine", [a], [y])
+    custom.largeCustomOptionsOffset, custom.largeCustomOptionsSize = 4, 4
+    for key in ("first", "second"):
+        graph.sign(key, 0, {"x": x}, {"y": y})
+    whole = TfLite().read(graph.save(tmp_path / "m.tflite", [x], [y]))
+    assert whole.nodes[1].options == b"TFL3"
+    with in_memory(whole, replace(whole, nodes=whole.nodes[:1])) as part:
+        assert len(TfLite().read(part.path).nodes) == 1
+    with pytest.raises(LoadFailed, match="options after its tables"), in_memory(whole, whole):
+        pass
+    with pytest.raises(LoadFailed, match="options after its tables"):
+        TfLite().select(whole.path, "second")
 
 
 def test_operators_that_share_a_resource_are_not_parted(tmp_path):
