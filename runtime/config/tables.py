@@ -31,6 +31,8 @@ def check_table(table: Any, kind: type[T], where: str, folder: Path) -> T:
         return msgspec.convert(table, kind, dec_hook=convert)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
+        if path.endswith("[...]`") and problem.endswith("got `object`"):
+            problem += "; put a key that has a dot in quotes"
         raise ConfigError(f"{(where + path.rstrip('`')).lstrip('.')}: {problem}") from None
 
 

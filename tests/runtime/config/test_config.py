@@ -54,6 +54,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("[engines.a]\nmodel = 'x'\ncpus = [9999]", "no CPU 9999"),
         ("[engines.a]\nmodel = 'x'\nallow = ['no one']", "engines.a.allow: no such user.*no one"),
         ("[engines.a]\nmodel = 'x'\nexclusive = true\nworkers = 2", "exclusive engine has one"),
+        ("[engines.a]\nsession_options.session.x = 1", "session_options.*a dot in quotes"),
         ("[engines.a]\nworkers = 1", "engines.a: it needs a model or a plugin"),
         ('[engines."a\\nb"]\nmodel = "x"', "printable"),
         ("[[engines]]\nmodel = 'x'", "engines: Expected `object`"),
