@@ -2,9 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 
 from inferd.runtime import sealed
@@ -79,15 +77,8 @@ class AcceptedRegistry(Registry):
         own = [*filter(self._is_own, libraries[place]), place]
         if all(sealed.digest_if_any(path) == self._snapshot.copies[path] for path in own):
             return native.load(place, copy_of)[0]
-        # The linker looks for libraries beside the path that it is given, so rebuild that tree.
-        with TemporaryDirectory(dir=self._scratch) as root:
-            for path in (place, *libraries[place]):
-                Path(root + path).parent.mkdir(parents=True, exist_ok=True)
-                Path(root + path).symlink_to(files.accept(path) if path in own else path)
-            for path in reversed(own[:-1]):  # for a plugin that names their folder outright
-                with suppress(OSError):
-                    native.preload(root + path)
-            return native.load(root + place)[0]
+        copies = {path: files.accept(path) for path in own}
+        return native.load_copy(place, libraries[place], copies, self._scratch)
 
     def _is_own(self, library: str) -> bool:
         home = Path(library).parent.resolve()

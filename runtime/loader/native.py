@@ -3,9 +3,11 @@
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from ctypes import CDLL, Structure, addressof, byref, c_char, c_char_p, c_long, c_size_t, c_void_p
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -14,6 +16,7 @@ from inferd.ipc.codec import encode_spans
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LoadFailed
 from inferd.ipc.messages import TensorSpec
+from inferd.runtime import sealed
 from inferd.runtime.loader import native_abi as abi
 from inferd.runtime.loader.native_call import Call, address_of, send
 from inferd.sdk.plugin import (
@@ -53,8 +56,34 @@ def load(path: str, copy_of: CopyOf = lambda path: None) -> tuple[ModuleType, li
     return module, list(_loaded_after(library))
 
 
-def preload(path: str) -> None:
-    CDLL(path, os.RTLD_LAZY | os.RTLD_LOCAL)
+def load_copy(
+    path: str, libraries: Sequence[str], copies: Mapping[str, Path], scratch: str
+) -> ModuleType:
+    """Load a plugin whose files have changed. `copies` has it, and those libraries that have one.
+
+    The linker looks for libraries beside the path that it is given, so that tree is rebuilt in
+    `scratch`. A plugin may open more files beside itself later. So the tree's root is a descriptor,
+    which stays open and afterwards stands for the real root.
+    """
+    with TemporaryDirectory(dir=scratch) as tree:
+        root_fd = os.open(tree, os.O_PATH)
+        root = str(sealed.path_of(root_fd))
+        for each in (path, *libraries):
+            Path(tree + each).parent.mkdir(parents=True, exist_ok=True)
+            Path(tree + each).symlink_to(copies.get(each, each))
+        for folder in {Path(each).parent for each in copies}:
+            for other in folder.glob("*"):  # the linker remembers a folder that it did not find
+                with suppress(FileExistsError):
+                    Path(f"{tree}{other}").symlink_to(other)
+        for each in reversed(libraries):
+            if each in copies:  # for a plugin that names their folder outright
+                with suppress(OSError):
+                    CDLL(root + each, os.RTLD_LAZY | os.RTLD_LOCAL)
+        module, _ = load(root + path)
+    real = os.open("/", os.O_PATH)
+    os.dup2(real, root_fd, inheritable=False)
+    os.close(real)
+    return module
 
 
 def _open(path: str, copy_of: CopyOf) -> CDLL:

@@ -285,6 +285,7 @@ def test_the_scaffold_builds_and_passes_its_test_and_the_contract(tmp_path):
 
 
 def test_a_crash_brings_in_neither_a_new_plugin_nor_its_new_library(tmp_path):
+    """The plugin also opens a driver beside itself, long after it has loaded."""
     c.require("gcc", "g++")
     (library := tmp_path / "lib").mkdir()
 
@@ -293,8 +294,11 @@ def test_a_crash_brings_in_neither_a_new_plugin_nor_its_new_library(tmp_path):
         c.run("gcc", "-shared", "-fPIC", library / "vendor.c", "-o", library / "libvendor.so")
 
     build_library("a")
-    flags = ("-L", library, "-lvendor", "-Wl,-rpath,$ORIGIN/lib")
-    build_bare(tmp_path, "bare", *flags, answer="(char)vendor_answer()")
+    (tmp_path / "drivers").mkdir()
+    (tmp_path / "drivers/libdriver.so").write_bytes((library / "libvendor.so").read_bytes())
+    flags = ("-L", library, "-lvendor", "-ldl", "-Wl,-rpath,$ORIGIN/drivers:$ORIGIN/lib")
+    answer = """dlopen("libdriver.so", RTLD_NOW) ? (char)vendor_answer() : '?'"""
+    build_bare(tmp_path, "bare", *flags, answer=answer, source="#include <dlfcn.h>" + BARE)
     config = {"plugin_path": [str(tmp_path)], "engines": {"bare": {"plugin": "bare"}}}
     with Service(config=config) as service, Listening(service.dir) as client:
         session, good = client.prepare("bare"), (tmp_path / "bare.so").read_bytes()
