@@ -31,6 +31,7 @@ __all__ = [
     "InvalidInput",
     "Layer",
     "Model",
+    "ModelOpener",
     "Placement",
     "Plan",
     "Plugin",
@@ -190,9 +191,9 @@ class Context:
     service_dir: Path
     open_model: ModelOpener
     find: Finder
-    max_batch: int = 1
-    models: Mapping[str, Path] = field(default_factory=dict)
-    accept: Callable[[str | Path], Path] = Path
+    max_batch: int
+    models: Mapping[str, Path]
+    accept: Callable[[str | Path], Path]
 
 
 @dataclass(eq=False)

@@ -6,10 +6,9 @@ from pathlib import Path
 from types import ModuleType
 
 from inferd.runtime import sealed
-from inferd.runtime.loader import sources
 from inferd.runtime.loader.files import Files
 from inferd.runtime.loader.modules import OwnModules
-from inferd.runtime.loader.registry import Registry
+from inferd.runtime.loader.registry import Registry, run
 from inferd.runtime.loader.sources import Source
 
 
@@ -54,10 +53,10 @@ class AcceptedRegistry(Registry):
         if source.place.endswith(".so") and source.is_file:
             return self._load_native(source.place)
         if source.is_file:
-            return sources.run(self._modules.spec(source.module_name, source.place))
+            return run(self._modules.spec(source.module_name, source.place))
         if not source.built_in:
             self._modules.add_package(source.place)
-        return source.load()
+        return super()._load(source)
 
     def _load_native(self, place: str) -> ModuleType:
         """From its own path if that still has the accepted bytes, and otherwise from copies."""

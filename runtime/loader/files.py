@@ -26,7 +26,7 @@ class Files:
     def __init__(self, accepted: Snapshot | None, share: Share) -> None:
         self.snapshot = accepted or Snapshot()
         self.is_new = accepted is None
-        self._share: Share | None = share
+        self._share, self._finished = share, False
         self._fds = {path: share(sha256, None) for path, sha256 in self.snapshot.copies.items()}
         self._code: dict[str, bytes] = {}
         if CODE in self._fds:
@@ -36,7 +36,7 @@ class Files:
     def accept(self, path: str, complete: Complete = lambda copy: copy) -> Path:
         """Where to read a file's accepted bytes. Raises `OSError`."""
         if path not in self._fds:
-            if self._share is None:
+            if self._finished:
                 raise LoadFailed(f"{path} must be accepted while the plugin loads")
             if not self.is_new and self.snapshot.digests.get(path, "") is None:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
@@ -95,16 +95,16 @@ class Files:
 
     def finish(self) -> Snapshot | None:
         """End the loading. Returns the snapshot, if it is a new one."""
-        share, self._share = self._share, None
+        self._finished = True
         if not self.is_new:
             return None
         self.is_new = False
-        if share is not None and self._code:
+        if self._code:
             from hashlib import sha256
 
             digests = {path: sha256(text).hexdigest() for path, text in self._code.items()}
             self.snapshot.digests.update(digests)
             bundle = sealed.hold([msgspec.msgpack.encode(self._code, order="sorted")])
-            os.close(share(bundle.sha256, bundle.fd))
+            os.close(self._share(bundle.sha256, bundle.fd))
             self.snapshot.copies[CODE] = bundle.sha256
         return self.snapshot

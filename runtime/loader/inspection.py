@@ -1,4 +1,7 @@
-"""Importing plugins in a process of its own, which may crash or hang. `inspector` is that."""
+"""Asking a throw-away process to import plugins, since that may crash or hang.
+
+This is the side that asks, and the server imports it. The process is `inspector`.
+"""
 
 import os
 import signal
@@ -37,7 +40,7 @@ class Findings(Struct):
 
 
 class Order(Struct):
-    """For all that a source declares, or with no source for the algorithm that has a name."""
+    """Asks for all that `source` declares or, if that is None, for the algorithm `name`."""
 
     plugin_path: Sequence[str]
     source: Source | None = None
@@ -46,7 +49,7 @@ class Order(Struct):
 
 
 class Inspection:
-    """A file with the order, and then the findings. A plugin's children would keep a pipe open."""
+    """Holds the order and then the findings in a file, as a plugin's child may keep a pipe open."""
 
     def __init__(self, order: Order) -> None:
         self.fd = os.memfd_create("inferd-inspection")

@@ -1,9 +1,12 @@
-"""Finding and importing plugins. Only workers and short-lived commands do this."""
+"""From a plugin's name to its checked class. Only workers and short-lived commands do this."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
 from functools import cached_property
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from inspect import iscoroutinefunction
 from pathlib import Path
 from types import ModuleType
@@ -41,7 +44,7 @@ class Registry:
         self._plugin_path = plugin_path
         self._cautious = cautious
         self._imported: dict[Source, list[type[Component]] | str] = {}
-        self._libraries: dict[type[Component], Mapping[str, str]] = {}
+        self._initialised: set[type[Component]] = set()
 
     def names(self, kind: str) -> list[str]:
         """Those that are claimed, whether or not they load. Built-in ones come first."""
@@ -83,8 +86,9 @@ class Registry:
         raise LoadFailed(f"there is no {what} {which}; {reasons}")
 
     def initialise(self, cls: type[Component]) -> None:
-        if cls not in self._libraries:
-            self._libraries[cls] = run_init(cls)
+        if cls not in self._initialised:
+            run_init(cls)
+            self._initialised.add(cls)
 
     @cached_property
     def _installed(self) -> list[Source]:
@@ -105,7 +109,7 @@ class Registry:
         return source.built_in
 
     def _load(self, source: Source) -> ModuleType:
-        return source.load()
+        return load(source)
 
     def _accepted(
         self, source: Source, kind: type[K], name: str, problems: list[str]
@@ -138,8 +142,27 @@ class Registry:
             return str(error)
 
 
+def load(source: Source) -> ModuleType:
+    if not source.is_file:
+        return import_module(source.place)
+    if source.place.endswith(".so"):
+        from inferd.runtime.loader import native  # which most workers do without
+
+        return native.load(source.place)[0]
+    spec = spec_from_file_location(source.module_name, source.place)
+    assert spec is not None
+    return run(spec)
+
+
+def run(spec: ModuleSpec) -> ModuleType:
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def declared_in(
-    source: Source, load: Callable[[Source], ModuleType] = Source.load
+    source: Source, load: Callable[[Source], ModuleType] = load
 ) -> list[type[Component]]:
     """Imports it. The error's text reads on from the source's name."""
     log.log(TRACE, "importing %s", source.place)

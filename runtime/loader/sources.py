@@ -6,16 +6,12 @@ claims the names that follow a marker in its bytes.
 """
 
 import ast
-import importlib
-import importlib.util
 import mmap
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 
 from msgspec import Struct
 
@@ -56,24 +52,6 @@ class Source(Struct, frozen=True):
         """Whether it may hold one of these plugins. No name stands for any of that kind."""
         kinds = {kind for kind, _ in self.claims}
         return any(self.may_hold(kind, name) if name else kind in kinds for kind, name in sought)
-
-    def load(self) -> ModuleType:
-        if not self.is_file:
-            return importlib.import_module(self.place)
-        if self.place.endswith(".so"):
-            from inferd.runtime.loader import native  # which the server and most workers do without
-
-            return native.load(self.place)[0]
-        spec = importlib.util.spec_from_file_location(self.module_name, self.place)
-        assert spec is not None
-        return run(spec)
-
-
-def run(spec: ModuleSpec) -> ModuleType:
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def files(plugin_path: Sequence[str]) -> list[Source]:
