@@ -26,7 +26,7 @@ _COLOURS = {"ok": "green", "failed": "red", "skipped": "yellow"}
     "inputs",
     multiple=True,
     metavar="FILE",
-    help="A request that the plugin accepts, as for `inferd run`. Repeat it for each input.",
+    help="A request that the plugin accepts, as .npy or raw bytes. Repeat it for each input.",
 )
 @click.option("--prepare", type=click.File("rb"), help="The data to prepare sessions with.")
 @options.config

@@ -27,6 +27,7 @@ from inferd.sdk import (
     decode,
     encode,
 )
+from inferd.sdk.vision import to_frame
 from inferd.tools.inputs import read_request
 
 ROUNDS = 8
@@ -198,7 +199,8 @@ class Contract:
             shapes = [[size or 1 for size in spec.shape or ()] for spec in session.inputs]
             return [encode(*map(np.zeros, shapes, (spec.dtype for spec in session.inputs)))]
         values = (*(np.ones(16, dtype) for dtype in ("float32", "int16", "uint8")), "some text", 1)
-        return [*map(encode, values), b"some text", bytes(2**16), b""]
+        frame = to_frame(np.zeros((64, 64, 3), "uint8"))
+        return [*map(encode, values), b"some text", bytes(2**16), b"", encode(*frame.values())]
 
     def _request(self) -> bytes:
         if self._sample is None:

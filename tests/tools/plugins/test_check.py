@@ -43,6 +43,12 @@ FAULTS = {
         def set_option(self, session, option, data): __import__("os").abort()
     """,
 }
+CAMERA = """
+    stateless = True
+    def sync_process(self, request):
+        from inferd.sdk.vision.steps import read_frame
+        return Response(request.encode(read_frame(request).width))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +56,8 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     for rule, body in FAULTS.items():
         (folder / f"{rule}.py").write_text(algorithm(rule, body=body))
-    engines = {rule: {"plugin": rule} for rule in FAULTS}
+    (folder / "camera.py").write_text(algorithm("camera", body=CAMERA))
+    engines = {name: {"plugin": name} for name in (*FAULTS, "camera")}
     with Service(config={"plugin_path": [folder], "engines": engines}) as service:
         yield service
 
@@ -60,6 +67,12 @@ def test_a_fault_fails_its_own_rule_and_no_other(service, rule):
     with Client(service.dir) as client:
         verdicts = list(contract.Contract(client, rule, [], b"").run())
     assert [each.rule[: len(rule)] for each in verdicts if each.outcome == "failed"] == [rule]
+
+
+def test_a_plugin_that_takes_frames_needs_no_input(service):
+    with Client(service.dir) as client:
+        verdicts = list(contract.Contract(client, "camera", [], b"").run())
+    assert {each.outcome for each in verdicts} == {"ok"}, verdicts
 
 
 def test_a_choosy_plugin_passes_once_it_is_given_input(tmp_path):

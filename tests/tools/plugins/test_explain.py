@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
-from inferd.sdk import Service
+from inferd.sdk import InvalidInput, Service
+from inferd.tools.plugins import explain
 from tests.support import inferd
 from tests.support.tflite import add_constant
 
@@ -35,3 +37,9 @@ def test_a_model_that_does_not_load_is_an_error(model):
     assert ended.returncode == 1
     (line,) = ended.stderr.splitlines()
     assert "it is not a TFLite model" in line
+
+
+def test_a_manifest_is_not_taken_for_a_model(tmp_path):
+    (manifest := tmp_path / "word.json").write_text('{"model": "word.tflite"}')
+    with pytest.raises(InvalidInput, match="is a manifest; explain the model file that it names"):
+        CliRunner().invoke(explain.command, [str(manifest)], catch_exceptions=False)
