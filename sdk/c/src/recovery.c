@@ -112,12 +112,11 @@ static bool same_tensors(const aie_tensor_spec *a, const aie_tensor_spec *b, siz
 /* A reload cannot refuse a change for the sake of a session that has no worker. */
 static void check_tensors(aie_session *session, const aie_engine_info *old)
 {
-    const aie_engine_info *new = aie_session_info(session);
-    if (!old || old == new ||
-        (old->input_count == new->input_count &&
-         old->output_count ==
-             new->output_count &&same_tensors(old->inputs, new->inputs, new->input_count) &&
-         same_tensors(old->outputs, new->outputs, new->output_count)))
+    const aie_engine_info *now = aie_session_info(session);
+    if (!old || old == now ||
+        (old->input_count == now->input_count && old->output_count == now->output_count &&
+         same_tensors(old->inputs, now->inputs, now->input_count) &&
+         same_tensors(old->outputs, now->outputs, now->output_count)))
         return;
     aie__fail(0, "engine '%s' has other inputs or outputs now; aie_session_info lists them",
               session->name);
@@ -185,7 +184,7 @@ void aie__on_replayed(aie_session *session, int code, struct block *result)
         become_ready(session);
 }
 
-/* Which is not worth a new worker. Behind other calls, it is what the caller waits for. */
+/* A release alone is not worth a new worker. Behind other calls, it is how the caller waits. */
 static bool is_lone_release(const aie_session *session, const struct call *call)
 {
     return call->op == OP_RELEASE && session->calls == call && !call->next;

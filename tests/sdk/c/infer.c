@@ -1,7 +1,7 @@
-/* Sends the bytes on standard input as a model's one input, and writes its
- * first output. */
+/* Cases that test_client.py runs one by one, each in surroundings of its own. */
 #include "rig.h"
 
+/* Sends the bytes on standard input as a model's one input, and writes its first output. */
 CASE(infer)
 {
     aie_session *session = begin(arguments[1]);
