@@ -15,6 +15,7 @@ import numpy as np
 
 from inferd.plugins.ethosu.adapting import BY_ELEMENT
 from inferd.plugins.ethosu.compiled import shape_of
+from inferd.plugins.ethosu.tracing import JOINS, RESHAPES
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.reader import NODES, OPTIONS, SUBGRAPHS
 from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
@@ -51,8 +52,6 @@ ON_U85 = frozenset(list(Pitfall)[: list(Pitfall).index(Pitfall.SLICED_MATMUL)])
 # Vela folds a slice into the operator that reads it, and a join or a reshape into those that write
 # its parts. Some operators then lose the offset or the size of their window.
 _SLICES = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")
-_JOINS = ("CONCATENATION", "PACK", "PAD", "PADV2")
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _EXTREMES = ("REDUCE_MAX", "REDUCE_MIN")
 _WINDOWS = ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 _BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU")
@@ -123,13 +122,13 @@ def _by_writers(
 ) -> Iterator[tuple[Node, Pitfall | None]]:
     writers: dict[Tensor | None, Node] = {}
     for node in nodes:
-        passes_on = node.operator in _RESHAPES and node.inputs[0] in writers
+        passes_on = node.operator in RESHAPES and node.inputs[0] in writers
         writer = writers[node.outputs[0]] = writers[node.inputs[0]] if passes_on else node
         if writer.operator in _EXTREMES and _nhwc(_shape(node.outputs[0])) != _nhwc(
             _reduced(writer)
         ):
             yield writer, Pitfall.MOVING_AXES
-        if node.operator in _JOINS:
+        if node.operator in JOINS:
             for each in filter(None, map(writers.get, node.inputs)):
                 yield node, _join_after(each, stored[each.index])
 

@@ -10,7 +10,7 @@ from inferd.plugins.codegen import NpuCodegen, Vela, vela
 from inferd.sdk import InvalidInput
 from inferd.sdk.npu import Compilation
 from tests.plugins.codegen.models import chain
-from tests.plugins.codegen.test_pitfalls import U65, U85, image, plain_vela, reduced
+from tests.plugins.codegen.test_pitfalls import U65, U85, convolved, image, plain_vela, reduced
 from tests.plugins.ethosu.networks import Network
 from tests.plugins.ethosu.test_parts import streaming
 
@@ -25,6 +25,15 @@ def test_a_build_says_whether_it_was_checked(codegen, tmp_path):
     verdict = codegen.compile(model, U65).report.check
     assert verdict.startswith("not checked: ")
     assert "Mine" in verdict
+
+
+def test_tensors_that_share_a_name_do_not_stop_the_check(codegen, tmp_path):
+    net = Network(0)
+    convolved(net, convolved(net, image(net)))
+    for tensor in net.graph.graph.tensors:
+        tensor.name = "same"
+    model = net.save(tmp_path / "m.tflite").read_bytes()
+    assert codegen.compile(model, U65).report.check.startswith("agrees")
 
 
 @pytest.mark.parametrize("accelerator", [U65, U85])
