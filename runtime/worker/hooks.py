@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral
 from time import monotonic
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class Hooks:
         if call.op or not session.prepared:
             self._answer_other(job)
             return
+        # This repeats `_request_of` and `_answer_of`, to spare every request two calls.
         operation = call.option if type(call.option) is int else 0
         request = Request(call.id, operation, job.input, session.public, session.pool)
         if session.watcher:
@@ -205,7 +207,8 @@ def _failure(error: BaseException) -> InferdError:
     if isinstance(error, InferdError):
         # Any other kind is about something that the plugin called, and not about this session.
         kind = next((k for k in (InvalidInput, LimitExceeded) if isinstance(error, k)), PluginError)
-        failure: InferdError = kind(sendable(error), error.code)
+        code = error.code if isinstance(error.code, Integral) else None
+        failure: InferdError = kind(sendable(error), code)
     else:
         log.error("the plugin raised", exc_info=error)
         failure = PluginError(f"{name}: {sendable(error)}")
