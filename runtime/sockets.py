@@ -63,9 +63,16 @@ def has_guests(config: Config) -> bool:
 
 
 def check_group(group: str | int | None) -> None:
-    """Only root and a group's members can give it a file."""
-    if group is not None and os.geteuid() and group not in (os.getegid(), *os.getgroups()):
-        raise ConfigError(f"group: the service's user is not in group {group}")
+    """By trying it, since in a container even root may be unable to give a file away."""
+    if isinstance(group, int):
+        with os.fdopen(os.memfd_create("inferd-group")) as file:
+            try:
+                os.fchown(file.fileno(), -1, group)
+            except OSError as error:
+                raise ConfigError(
+                    f"group: the service cannot give its sockets to group {group}: "
+                    f"{error.strerror}; add its user to that group"
+                ) from None
 
 
 def open_up(folder: Path, config: Config) -> None:

@@ -99,7 +99,6 @@ class SessionRecord:
     id: int
     client: ClientRecord
     request: Open
-    guest: bool
     on_client_gone: Callable[["SessionRecord"], None] | None = None  # once it has a worker
     link: socket.socket | None = None  # the client's end, while the worker takes in its own
     token: bytes = b""

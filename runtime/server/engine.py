@@ -73,8 +73,14 @@ class Engine:
     @property
     def settled(self) -> bool:
         """Whether it has finished starting, for better or worse."""
-        loading = any(worker.state == "loading" for worker in self.workers)
-        return self.state in ("failed", "idle") or (self.state == "ready" and not loading)
+        if self.state == "ready":
+            return not any(worker.state == "loading" for worker in self.workers)
+        return self.state in ("failed", "idle") or (bool(self.workers) and self.stopped)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether no worker is left to wait for. One that is stuck may never exit."""
+        return all(worker.state == "stuck" for worker in self.workers)
 
     def start(self) -> None:
         self.life.on_wanted(monotonic())
@@ -114,9 +120,6 @@ class Engine:
         """Whether this candidate is to have workers once it has taken over from `old`."""
         return self.config.preload or (old is not None and old.state != "idle")
 
-    def note_error(self, text: str) -> None:
-        self.error, self._ailing = text, True
-
     def succeed(self, old: "Engine | None") -> None:
         """End the trial."""
         self.on_trial = False
@@ -154,7 +157,12 @@ class Engine:
             self.life.on_unwanted()
         else:
             self.tally.restarts += 1
-            self.note_error(f"a worker was replaced: {notice.reason}")
+            self._note_error(f"a worker was replaced: {notice.reason}")
+
+    def on_stuck(self, worker: WorkerRecord) -> None:
+        self._note_error(f"worker {worker.pid} was killed and is stuck in the kernel")
+        log.error("%s is stuck in the kernel; its replacement waits for it", worker)
+        self._context.on_engine_changed()
 
     def on_exit(self, worker: WorkerRecord, cause: str, in_request: bool) -> None:
         self.workers.remove(worker)
@@ -166,16 +174,19 @@ class Engine:
         self._reconcile()
         self._context.on_engine_changed()
 
+    def _note_error(self, text: str) -> None:
+        self.error, self._ailing = text, True
+
     def _after_death(self, worker: WorkerRecord, cause: str, was_used: bool) -> None:
         now, life = monotonic(), self.life
         if worker.life.ready_since is not None:
-            self.note_error(f"the worker {cause}")
+            self._note_error(f"the worker {cause}")
             log.error("%s %s", worker, cause)
             life.on_death(now, now - worker.life.ready_since, was_used)
         else:
             text = worker.load_error or f"the worker {cause} while it loaded"
             repeated = self._ailing and text == self.error
-            self.note_error(text)
+            self._note_error(text)
             who = f"the new version of {self}" if self.on_trial else self
             log.error("%s cannot load: %s", who, "for the same reason" if repeated else text)
             kind: LoadFailure = "error" if worker.load_error else "crash"

@@ -42,7 +42,10 @@ class Listener:
 
     def listen(self) -> None:
         """Bind under another name first, so that no client meets a socket that is half set up."""
-        self.stop_listening()
+        if self._socket is not None:
+            self._loop.unwatch(self._socket.fileno())
+            self._socket.close()
+            self._socket = None
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         fresh = sockets.worker_socket(self._context.folder)
         with sockets.private_umask():
@@ -52,12 +55,6 @@ class Listener:
         self._permit(fresh)
         fresh.rename(self._path)
         self._loop.watch(listener.fileno(), self._accept)
-
-    def stop_listening(self) -> None:
-        if self._socket is not None:
-            self._loop.unwatch(self._socket.fileno())
-            self._socket.close()
-            self._socket = None
 
     def review_access(self) -> None:
         """After a reload."""

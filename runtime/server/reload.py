@@ -125,7 +125,7 @@ class Reload:
                 log.info("reloaded: %s", {key: names for key, names in summary.items() if names})
         for engine in leaving:
             engine.retire("a reload")
-        yield lambda: not any(engine.workers for engine in leaving)
+        yield lambda: all(engine.stopped for engine in leaving)
         for engine in self._paused:
             engine.resume()
         self._on_done(summary)
@@ -172,8 +172,10 @@ class Reload:
         self._paused = [engine for engine in owners if engine.name not in self._untried]
         for engine in self._paused:
             engine.pause("a reload")
-        yield lambda: not any(engine.workers for engine in self._paused)
+        yield lambda: all(engine.stopped for engine in self._paused)
         for engine in self._paused:
+            if engine.workers:
+                raise LoadFailed(f"the device of {engine} is still held: {engine.error}")
             yield from self._load(engine.name, new, engine.name in in_use)
 
     def _load(self, name: str, new: Config, in_use: bool) -> Steps:
@@ -195,7 +197,7 @@ class Reload:
             _check_tensors(old, candidate)
         if self._check_only or not candidate.is_needed(old):
             candidate.stop("it was only tried")
-            yield lambda: not candidate.workers
+            yield lambda: candidate.stopped
 
 
 def _with_engines(accepted: Config, read: Config, names: Sequence[str]) -> Config:

@@ -150,8 +150,7 @@ class Server:
 
     def _open(self, client: ClientRecord, request: m.Open) -> None:
         config, everyones = self._context.config, self._listener.clients
-        guest = not client.who.is_member(config)
-        session = SessionRecord(next(self._context.ids), client, request, guest)
+        session = SessionRecord(next(self._context.ids), client, request)
         if len(client.sessions) >= (most := config.max_client_sessions):
             session.refuse(
                 LimitExceeded(f"this client has {most} sessions, its max_client_sessions")

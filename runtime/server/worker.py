@@ -36,9 +36,9 @@ class Owner(Protocol):
     snapshot: Snapshot | None
 
     def offer(self, snapshot: Snapshot) -> bool: ...
-    def note_error(self, text: str) -> None: ...
     def on_loaded(self, worker: "WorkerRecord", loaded: c.Loaded) -> None: ...
     def on_leaving(self, notice: c.Leaving) -> None: ...
+    def on_stuck(self, worker: "WorkerRecord") -> None: ...
     def on_exit(self, worker: "WorkerRecord", cause: str, in_request: bool) -> None: ...
 
 
@@ -119,8 +119,7 @@ class WorkerRecord:
             case Do.KILL:
                 self._context.signal(self._child, signal.SIGKILL)
             case Do.REPORT_STUCK:
-                self._engine.note_error(f"worker {self.pid} was killed and is stuck in the kernel")
-                log.error("%s is stuck in the kernel; its replacement waits for it", self)
+                self._engine.on_stuck(self)
         (set_for, timer), wake_at = self._timer, self.life.wake_at
         if wake_at != set_for:
             if timer is not None:
@@ -133,11 +132,9 @@ class WorkerRecord:
         self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits))
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
-        if isinstance(message, c.Share | c.Loaded) and (
-            shortage := descriptors.shortage(descriptors.LOADING)
-        ):
+        if isinstance(message, c.Share | c.Loaded) and descriptors.shortage(descriptors.LOADING):
             packets.close_all(fds)
-            self.kill(f"could not load, as {shortage},")
+            self.kill("could not load, as the server is near its limit on open files (ulimit -n),")
             return
         match message:
             case c.Share():
@@ -202,8 +199,9 @@ class WorkerRecord:
         session.link, theirs = packets.pair()
         session.token = os.urandom(16).hex().encode()
         client, who = session.client, session.client.who
+        guest = not who.is_member(self._order.service)
         attach = c.Attach(
-            *(session.id, client.id, who.uid, who.pid, session.guest, session.token),
+            *(session.id, client.id, who.uid, who.pid, guest, session.token),
             session.request,
             session.clock_offset,
             after_death=client.bereaved[self._order.name] > 0,

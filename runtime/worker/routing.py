@@ -16,17 +16,18 @@ class Routing:
         self.receivers: dict[bytes, Callable[[bytes], None]] = {}  # by token
         self._router = Router(self.receivers, unread)
         self._order = order
-        self._members = self._bind(for_guests=False)
+        self._paths = {False: self._bind(for_guests=False)}  # by whether it is for guests
         # File permissions cannot name several users, so guests get a path that anyone can reach
         # and libzmq checks their credentials. The filter then stays, hence the order.
-        self._guests = self._bind(for_guests=True) if order.engine.allow else self._members
+        if order.engine.allow:
+            self._paths[True] = self._bind(for_guests=True)
         loop.watch(self._router.fd, self._router.on_signal)
 
     def admit(self, token: bytes, guest: bool) -> tuple[str, Callable[[bytes], None]]:
         """The address for the session's client, and the function that sends to it."""
-        if not self._members.exists():  # something has deleted it
-            self._members = self._bind(for_guests=False)
-        return str(self._guests if guest else self._members), partial(self._router.send, token)
+        if not self._paths[guest].exists():  # something has deleted it
+            self._paths[guest] = self._bind(for_guests=guest)
+        return str(self._paths[guest]), partial(self._router.send, token)
 
     def _bind(self, for_guests: bool) -> Path:
         order = self._order

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from inferd.sdk import Client
+from inferd.sdk import Client, ConfigError
 from tests.support.rig import config, script
 from tests.support.served import serve, socket_folder, write_config
 
@@ -74,6 +74,8 @@ def test_a_group_and_an_allow_list_widen_access(tmp_path):
         member = as_user(folder, MEMBER, [GROUP])
         assert member["open"] == member["closed"] == [MEMBER, MEMBER]
         assert "may reload" in member["reload"]
+        for socket in folder.glob("w*.sock"):  # as a cleaner of temporary files would
+            socket.unlink()
         guest = as_user(folder, GUEST)
         assert (guest["open"], guest["sees"]) == ([GUEST, GUEST], ["open"])
         assert all("is not in the `allow` of engine 'closed'" in each for each in guest["closed"])
@@ -88,3 +90,14 @@ def test_a_group_and_an_allow_list_widen_access(tmp_path):
             assert f"user {GUEST} is not in" in waiting.stdout.readline()
         assert "may not use" in as_user(folder, GUEST)["open"][0]
         assert as_user(folder, MEMBER, [GROUP])["open"] == [MEMBER, MEMBER]
+
+
+def test_a_reload_refuses_a_group_that_the_sockets_cannot_be_given_to(tmp_path):
+    path = write_config(tmp_path / "inferd.toml", config())
+    contained = ["setpriv", "--bounding-set", "-chown"]  # root, in a container with no capabilities
+    with socket_folder() as folder, serve(folder, path, contained), Client(folder) as root:
+        root.status()
+        write_config(path, config({"group": GROUP}))
+        with pytest.raises(ConfigError, match=f"cannot give its sockets to group {GROUP}"):
+            root.reload()
+        assert root.status()["server"]["restarts"] == 0

@@ -67,11 +67,10 @@ def test_at_sigterm_a_plugin_can_still_call_other_engines(tmp_path, gate):
 
 def test_engines_that_hold_each_other_do_not_delay_the_stop(tmp_path):
     with nested(tmp_path) as service, Client(service.dir) as client:
-        sessions = [client.prepare("outer", b"other"), client.prepare("other", b"outer")]
         supervisor = psutil.Process(service.pid)
-        supervisor.terminate()
-        wait_until(lambda: is_gone(supervisor))
-        assert len(sessions) == 2
+        with client.prepare("outer", b"other"), client.prepare("other", b"outer"):
+            supervisor.terminate()
+            wait_until(lambda: is_gone(supervisor))
 
 
 def test_a_server_that_is_short_of_descriptors_refuses_and_goes_on(tmp_path):

@@ -71,7 +71,7 @@ except AccessDenied:
     print("denied")
 """
     file = write_config(tmp_path / "inferd.toml", config({"group": 54320}, rig={"preload": True}))
-    mode = int(in_unit("RuntimeDirectoryMode") or "755", 8)
+    mode = int(in_unit("RuntimeDirectoryMode"), 8)
     with socket_folder() as folder:
         folder.mkdir(mode)
         folder.chmod(mode)

@@ -11,9 +11,17 @@ import numpy as np
 import psutil
 import pytest
 
-from inferd.sdk import Client, DeadlineExceeded, LoadFailed, Service, StateLost, WorkerDied
+from inferd.sdk import (
+    Client,
+    DeadlineExceeded,
+    LoadFailed,
+    PluginError,
+    Service,
+    StateLost,
+    WorkerDied,
+)
 from tests.support import inferd, is_gone, wait_until, worker_pid
-from tests.support.rig import Listening, answer, config, engine_status, script, submit
+from tests.support.rig import Gate, Listening, answer, config, engine_status, script, submit
 
 ENDINGS = {"kill": "SIGKILL", "segfault": "SIGSEGV", "exit": "status 0", "sys.exit": "status 0"}
 
@@ -69,6 +77,13 @@ def test_a_synchronous_caller_hears_of_the_crash_and_its_buffer_comes_back(clien
                 session.process(request)
             assert not request.lent
         assert session.infer("echo", 1) == 1
+
+
+@pytest.mark.parametrize("code", ["E1", ["a detail"]])
+def test_an_error_whose_code_is_no_number_is_no_crash(client, code):
+    with client.prepare("rig") as session, pytest.raises(PluginError, match="mine"):
+        session.infer("fail", "mine", code)
+    assert client.no_more_events()
 
 
 def test_an_idle_stateless_session_goes_on_with_its_options(client, channel):
@@ -352,22 +367,46 @@ def unable_to_exit(pid):
         libc.ptrace(detach, pid, None, None)
 
 
-def test_a_worker_that_cannot_exit_is_reported_and_keeps_its_loans(gate):
-    with Service(config=config(rig={"hang_timeout": 0.3}, other={})) as service:
-        client = Client(service.dir)
+def test_a_worker_that_cannot_exit_is_reported_keeps_its_loans_and_holds_up_no_reload(
+    tmp_path, gate
+):
+    """Two old workers and a reload's new one are stuck together, since each takes 5 s."""
+    on_load, loading = tmp_path / "on-load", Gate(tmp_path / "loading")
+    engines = {
+        "rig": {"hang_timeout": 0.3},
+        "npu": {"hang_timeout": 0.3, "exclusive": True},
+        "other": {"load_timeout": 2, "options": {"on_load": on_load}},
+    }
+    with (
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+        Service(config=config(**engines)) as service,
+        Client(service.dir) as client,
+        client.prepare("rig") as session,
+        client.prepare("npu") as npu,
+        client.encode("gate", gate.path, None) as data,
+    ):
+        supervisor = psutil.Process(service.pid)
+        earlier = set(supervisor.children())
+        on_load.write_text(loading.path)
+        reloading = pool.submit(client.reload, timeout=30, engines=["other"])
+        loading.wait_reached()
+        on_load.unlink()
+        (candidate,) = set(supervisor.children()) - earlier
         with (
-            client,
-            client.prepare("rig") as session,
-            client.encode("gate", gate.path, None) as data,
+            unable_to_exit(candidate.pid),
+            unable_to_exit(worker_pid(client, "rig")),
+            unable_to_exit(worker_pid(client, "npu")),
         ):
-            with unable_to_exit(worker_pid(client, "rig")):
-                future = session.submit(data)
-                wait_until(
-                    lambda: "stuck in the kernel" in str(engine_status(client, "rig")["error"])
-                )
-                assert data.lent
-                assert not client.status()["healthy"]
-                assert client.prepare("other").infer("echo", 1) == 1
-            assert isinstance(future.exception(), WorkerDied)
-            assert not data.lent
-            assert session.infer("echo", 2) == 2
+            futures = [session.submit(data), submit(npu, "gate", gate.path)]
+            wait_until(lambda: "stuck in the kernel" in str(engine_status(client, "rig")["error"]))
+            assert data.lent
+            assert not client.status()["healthy"]
+            assert client.prepare("other").infer("echo", 1) == 1
+            with pytest.raises(LoadFailed, match="stuck in the kernel"):
+                reloading.result()
+            with pytest.raises(LoadFailed, match="stuck in the kernel"):
+                client.reload(timeout=30, engines=["npu"])
+            assert client.reload(timeout=30, engines=["rig"])["replaced"] == ["rig"]
+        assert [type(each.exception()) for each in futures] == [WorkerDied] * 2
+        assert not data.lent
+        assert session.infer("echo", 2) == npu.infer("echo", 2) == 2
