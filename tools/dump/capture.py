@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import click
 
 from inferd.runtime.log import printable
-from inferd.sdk import DataInfo, InferdError, InvalidInput, Session, dump
+from inferd.sdk import InferdError, InvalidInput, Session, dump
 from inferd.tools import media, options
-from inferd.tools.inputs import plugin_for, read_request
+from inferd.tools.inputs import read_request
 from inferd.tools.target import connect, is_model
 
 _REFERENCE = {"heuristic::litert-reference::*": 10_000}
@@ -22,17 +21,11 @@ _REFERENCE = {"heuristic::litert-reference::*": 10_000}
 @click.argument("target", metavar="MODEL_OR_ENGINE")
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 @click.option("-o", "--output", type=click.Path(path_type=Path), required=True, metavar="DIR")
-@click.option("--device", help="For a model file, such as ethos-u-emulator.  [default: cpu]")
-@click.option("--accelerator", help="For an Ethos-U device, such as ethos-u65-256.")
+@options.device
+@options.accelerator
 @click.option("--xnnpack", is_flag=True, help="Use XNNPACK, as the service does by default.")
 @click.option("--layer", "layers", multiple=True, metavar="NAME", help="Only these layers.")
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=120.0,
-    show_default=True,
-    help="Seconds to load, and to run.",
-)
+@options.timeout
 @options.config
 @options.folder
 def command(
@@ -57,7 +50,7 @@ def command(
     if not is_model(target) and (device or accelerator or xnnpack):
         raise click.UsageError("--device, --accelerator and --xnnpack are for a model file")
     settings = {
-        "plugin": next(filter(None, map(plugin_for, map(Path, inputs))), None),
+        "plugin": media.plugin_of(Path(target), inputs, {}) if is_model(target) else None,
         "device": device,
         "accelerator": accelerator,
         "heuristics": None if xnnpack else _REFERENCE,
@@ -81,8 +74,7 @@ def _infer(session: Session, inputs: tuple[str, ...]) -> None:
         for result in media.run(session.client, session.engine, plugin, inputs, "zmq", top_k=1):
             click.echo(media.as_text(result))
         return
-    request = read_request(session, inputs)
-    with request if isinstance(request, DataInfo) else nullcontext():
+    with read_request(session, inputs) as request:
         session.process(request).free()
 
 

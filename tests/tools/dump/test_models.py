@@ -69,6 +69,13 @@ def test_run_takes_an_image(data, tmp_path):
     assert open_run(tmp_path, False).layers[-1].outputs[0].array().argmax() == 3  # a cat
 
 
+def test_run_knows_a_detector(data, tmp_path):
+    files = data / "public/vision/coco_ssd_mobilenet_v1.tflite", data / "inputs/ic/cat_32.png"
+    done = inferd("dump", "run", *files, "--xnnpack", "-o", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(open_run(tmp_path, False).layers[-1].outputs) == 4  # boxes, classes, scores, count
+
+
 def test_the_timeout_of_run_holds_for_the_engine_too():
     with mock.patch.object(capture, "connect", side_effect=SystemExit) as connect:
         CliRunner().invoke(capture.command, ["m.tflite", "-o", "out", "--timeout", "900"])
