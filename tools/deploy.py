@@ -14,6 +14,7 @@ from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Deployment
 from inferd.tools import npu
+from inferd.tools.output import refuse_overwrite, write_files
 
 _HARMLESS = ("cache_dir", "config", "folder", "check")
 
@@ -57,9 +58,11 @@ def command(
         npu.print_report(done.report)
         data = done.model
     files = deployment.package(data, name or _identifier(model.stem), registry.find)
-    npu.write_results({output / file: contents for file, contents in files.items()}, model)
-    for file in files:
-        click.echo(f"wrote   {printable(str(output / file))}")
+    placed = {output / file: contents for file, contents in files.items()}
+    refuse_overwrite(placed, [model])
+    write_files(placed)
+    for path in placed:
+        click.echo(f"wrote   {printable(str(path))}")
 
 
 def _check_compiled(target: str, wanted: str | None, how: dict[str, Any]) -> None:

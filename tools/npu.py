@@ -1,7 +1,7 @@
 """`inferd npu`, and the compiling that `inferd deploy` shares with it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput, Service
 from inferd.sdk.npu import ACCELERATORS, Codegen, Compilation, Report, VelaSettings
 from inferd.tools import options
-from inferd.tools.output import write_files
+from inferd.tools.output import refuse_overwrite, write_files
 from inferd.tools.target import connect
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,13 +98,6 @@ def read_file(path: Path, limit: int = MAX_MODEL) -> bytes:
     raise InvalidInput(f"{path} is larger than the limit of {limit} bytes")
 
 
-def write_results(files: Mapping[Path, bytes], source: Path) -> None:
-    for path in files:
-        if os.path.exists(path) and path.samefile(source):  # noqa: PTH110
-            raise InvalidInput(f"writing {path} would overwrite the model")
-    write_files(files)
-
-
 def print_report(report: Report) -> None:
     memory = ", ".join(f"{kind} {size:,} bytes" for kind, size in report.memory.items())
     rows = [
@@ -146,9 +139,10 @@ def compile_command(
     The service in --dir or $INFERD_DIR does the work. Without one, a private service does.
     """
     ignored = [name for names in ignore_ops for name in names.replace(",", " ").split()]
-    done = compile_model(read_file(model), accelerator, ignore_ops=ignored, **how)
     output = output or Path(f"{model.stem}_vela.tflite")
-    write_results({output: done.model}, model)
+    refuse_overwrite([output], [model, how["vela_config"], how["config"]])
+    done = compile_model(read_file(model), accelerator, ignore_ops=ignored, **how)
+    write_files({output: done.model})
     if as_json:
         report = msgspec.structs.asdict(done.report)
         options.print_json({"output": printable(str(output)), "cached": done.cached, **report})

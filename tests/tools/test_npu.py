@@ -70,7 +70,7 @@ def test_a_failure_says_why_and_writes_nothing(npu, tmp_path):
         (["absent.tflite"], "cannot read absent.tflite"),
         (["net.tflite", "--strict"], "SIN 't1'"),
         (["net.tflite", "--vela-config=wide.ini"], "not UTF-8"),
-        (["net.tflite", "-o", "net.tflite"], "would overwrite the model"),
+        (["net.tflite", "-o", "net.tflite"], "would overwrite a file that the command reads"),
         (["net.tflite", "-o", "half.tflite/out"], "cannot write"),
     ]:
         assert words in npu("compile", U65, *arguments, status=1)

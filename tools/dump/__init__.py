@@ -6,6 +6,7 @@ import click
 
 from inferd.runtime.log import printable
 from inferd.sdk import InferdError
+from inferd.tools import options
 from inferd.tools.dump import capture, page, report, show
 from inferd.tools.dump.compare import Comparison, Tolerances, compare
 from inferd.tools.dump.folder import open_run
@@ -21,12 +22,6 @@ def command() -> None:
     """Dump a model's layers, and find where two runs part."""
 
 
-def _tolerance(context: click.Context, parameter: click.Parameter, value: float) -> float:
-    if not value >= 0:
-        raise click.BadParameter("it must be a number from 0 up")
-    return value
-
-
 @command.command("compare")
 @click.argument("a", type=click.Path(path_type=Path))
 @click.argument("b", type=click.Path(path_type=Path))
@@ -35,14 +30,14 @@ def _tolerance(context: click.Context, parameter: click.Parameter, value: float)
 @click.option(
     "--tolerance",
     default=Tolerances.floats,
-    callback=_tolerance,
+    type=options.Number(0),
     show_default=True,
     help="Between floats: the largest error, over the largest magnitude in B.",
 )
 @click.option(
     "--quantised-tolerance",
     default=Tolerances.quantised,
-    callback=_tolerance,
+    type=options.Number(0),
     show_default=True,
     help="Between two scales, or integers and floats: the relative Euclidean distance.",
 )

@@ -209,7 +209,7 @@ def test_what_cannot_be_compared_exits_2(tmp_path):
         ((y, tmp_path / "stats"), "only statistics"),
         ((y, tmp_path / "none"), "No such file"),
         ((y, y, "--html", tmp_path / "none/page.html"), "No such file"),
-        ((y, y, "--tolerance", "nan"), "from 0 up"),
+        ((y, y, "--tolerance", "nan"), "not a number"),
     ]:
         done = run("compare", *arguments)
         assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
