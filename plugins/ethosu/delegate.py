@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.plugins.ethosu.compiled import OPERATOR, Program
-from inferd.plugins.ethosu.editor import PLAN, Draft
+from inferd.plugins.ethosu.editor import Draft
+from inferd.plugins.runtimes import one_line
 from inferd.plugins.tflite import reader as r
 from inferd.plugins.tflite.litert import library, load_delegate
 from inferd.sdk.kinds import LoadFailed
@@ -46,7 +47,7 @@ class Job:
             )
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
-            raise LoadFailed(f"the delegate says: {' '.join(str(error).split())}") from None
+            raise LoadFailed(f"the delegate says: {one_line(error)}") from None
         ends = list(enumerate([*inputs, *outputs], 4))
         self._inputs, self._outputs = ends[: len(inputs)], ends[len(inputs) :]
 
@@ -82,7 +83,7 @@ def _model(program: Program, inputs: Sequence[slice], outputs: Sequence[slice]) 
         r.OUTPUTS: draft.integers(indices[first_output:]),
         r.NODES: draft.offsets([draft.operator(0, indices[:first_output], indices[first_output:])]),
     }
-    metadata = draft.table({1: len(buffers) - 1}, {0: draft.data(PLAN.encode())})
+    metadata = draft.table({1: len(buffers) - 1}, {0: draft.data(r.PLAN.encode())})
     root = {
         r.OPERATOR_CODES: draft.offsets([draft.code(OPERATOR)]),
         r.SUBGRAPHS: draft.offsets([draft.table({}, subgraph)]),

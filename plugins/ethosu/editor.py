@@ -11,11 +11,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from inferd.plugins.tflite import reader as r
+from inferd.plugins.tflite.cutter import behind
 from inferd.plugins.tflite.flat import Prefix, Table
 from inferd.plugins.tflite.names import OPERATORS, TYPES
-
-PLAN = "OfflineMemoryAllocation"
-OPTIONS = 4  # of an operator
 
 CODES = {name: code for code, name in OPERATORS.items()}
 _TYPES = {name: code for code, name in TYPES.items()}
@@ -132,15 +130,11 @@ class Editor:
         self._operators[at][-1] = self._draft.copy(old, _OPERATOR, {0: self._code(name, version)})
 
     def drop_plan(self) -> None:
-        self._metadata = [each for each in self._metadata if each.text(0) != PLAN]
+        self._metadata = [each for each in self._metadata if each.text(0) != r.PLAN]
 
     def finish(self) -> bytes:
         draft, (main, *others) = self._draft, self.subgraphs
-        buffers = []
-        for buffer in self.buffers:
-            offset, size = buffer.number(r.OFFSET, "Q"), buffer.number(r.SIZE, "Q")
-            moved = {r.OFFSET: draft.size + offset, r.SIZE: size}  # it counts from the file's start
-            buffers.append(draft.table(moved, {}) if offset > 1 else buffer.position)
+        buffers = behind(draft, self.buffers)
         codes = [each.position for each in self._codes]
         codes += [draft.code(*each) for each in self._new_codes]
         operators = [each for group in self._operators for each in group if each]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from inferd.plugins.ethosu import compiled
 from inferd.plugins.ethosu.compiled import ARENA, CONSTANTS, FAST, Placed, shape_of
-from inferd.plugins.ethosu.editor import OPTIONS, Editor
+from inferd.plugins.ethosu.editor import Editor
 from inferd.plugins.ethosu.emulator import Emulator
 from inferd.plugins.ethosu.memory import Buffer
 from inferd.plugins.ethosu.payload import Payload
@@ -92,7 +92,7 @@ def take_from_arena(graph: Graph, editor: Editor, held: Sequence[Placed]) -> Non
 def setups(editor: Editor) -> set[int]:
     """The subgraphs that run once, before the first request."""
     calls = (each for each in editor.operators if editor.name_of(each) == _SETUP)
-    return {options.number(0, "i") for each in calls if (options := each.table(OPTIONS))}
+    return {options.number(0, "i") for each in calls if (options := each.table(r.OPTIONS))}
 
 
 def _first_arena(editor: Editor, size: int) -> NDArray[np.uint8] | None:
@@ -118,7 +118,7 @@ def _first_arena(editor: Editor, size: int) -> NDArray[np.uint8] | None:
 
 def _name(handle: Table) -> str:
     """As Vela names the variable, for which several handles may stand."""
-    options = handle.table(OPTIONS)
+    options = handle.table(r.OPTIONS)
     container, shared_name = (options.text(slot) if options else "" for slot in range(2))
     return f"{len(container)}:{container}{shared_name}"
 

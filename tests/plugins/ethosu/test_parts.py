@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from inferd.plugins.codegen import Vela
-from inferd.plugins.ethosu.editor import PLAN
+from inferd.plugins.tflite.reader import PLAN
 from inferd.sdk import Client, LoadFailed, Service
 from tests.plugins.ethosu import operators
 from tests.plugins.ethosu.networks import Network, Watched, like
