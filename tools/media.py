@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from numpy.typing import NDArray
 
+from inferd.ipc.messages import ChannelName
 from inferd.runtime.config.reading import MANIFEST_SUFFIX
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.log import printable
@@ -17,7 +18,6 @@ from inferd.tools.inputs import is_npy, plugin_for, read_npy, read_raw
 
 PLUGINS = (kws.PLUGIN, vision.PLUGIN, vision.DETECTION_PLUGIN)
 
-Channel = Literal["zmq", "lane"]
 Result = dict[str, Any]
 
 
@@ -46,7 +46,7 @@ def run(
     engine: str,
     plugin: str,
     inputs: Sequence[str],
-    channel: Channel,
+    channel: ChannelName,
     top_k: int | None,
     drawing: Path | None = None,
 ) -> Iterator[Result]:
@@ -86,7 +86,9 @@ def bare_samples(path: Path) -> NDArray[Any] | bytes | None:
     return read_raw(path) if path.suffix.lower() in (".pcm", ".raw") else None
 
 
-def _listen(client: Client, engine: str, paths: list[Path], channel: Channel) -> Iterator[Result]:
+def _listen(
+    client: Client, engine: str, paths: list[Path], channel: ChannelName
+) -> Iterator[Result]:
     heard: list[kws.Detection] = []
     with kws.KeywordSpotter(engine, heard.append, client=client, channel=channel) as spotter:
         for path in paths:
@@ -100,7 +102,7 @@ def _listen(client: Client, engine: str, paths: list[Path], channel: Channel) ->
 
 
 def _look(
-    client: Client, engine: str, paths: list[Path], channel: Channel, top_k: int
+    client: Client, engine: str, paths: list[Path], channel: ChannelName, top_k: int
 ) -> Iterator[Result]:
     with vision.ImageClassifier(engine, client=client, channel=channel) as classifier:
         for path in paths:
@@ -113,7 +115,7 @@ def _search(
     client: Client,
     engine: str,
     paths: list[Path],
-    channel: Channel,
+    channel: ChannelName,
     limit: int | None,
     drawing: Path | None,
 ) -> Iterator[Result]:

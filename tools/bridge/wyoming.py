@@ -67,7 +67,7 @@ class Word(NamedTuple):
 )
 @click.option(
     "--idle-timeout",
-    type=click.FloatRange(0, 86_400, min_open=True),
+    type=options.Number(0, 86_400, min_open=True),
     default=60.0,
     show_default=True,
     help="Seconds after which a silent connection is closed.",
