@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from inferd.runtime.server.usage import cpu_seconds
+
 PATIENCE = 90  # seconds, for a server to start or a client to obey
 
 
@@ -57,11 +59,11 @@ class Contender(ExitStack):
 
     def repeat(self, seconds: float, period: float = 0) -> tuple[list[float], float, float]:
         """The duration of each call, the time for them all, and the CPU time of every process."""
-        processes = {*self._serving(), *self._clients}
+        pids = {each.pid for each in (*self._serving(), *self._clients)}
         self.tell("repeat", seconds / 10, period)  # other contenders have had the caches
-        before, start = sum(map(_cpu_seconds, processes)), time.monotonic()
+        before, start = sum(map(cpu_seconds, pids)), time.monotonic()
         times = [each for reply in self.tell("repeat", seconds, period) for each in reply]
-        return times, time.monotonic() - start, sum(map(_cpu_seconds, processes)) - before
+        return times, time.monotonic() - start, sum(map(cpu_seconds, pids)) - before
 
     def memory(self) -> int:
         """The PSS of the server's processes, but with their files in shared memory in full."""
@@ -77,12 +79,12 @@ class Contender(ExitStack):
     def kill_worker(self, patience: float) -> float | None:
         """Gives the seconds until the next answer. It kills the busiest process with LiteRT."""
         before = {
-            process: _cpu_seconds(process)
+            process: cpu_seconds(process.pid)
             for process in self._server.children(recursive=True)
             if any("ai_edge_litert" in each.path for each in process.memory_maps())
         }
         self.tell("repeat", 0.3, 0)
-        worker = max(before, key=lambda each: _cpu_seconds(each) - before[each])
+        worker = max(before, key=lambda each: cpu_seconds(each.pid) - before[each])
         start = time.monotonic()
         worker.kill()
         (answered,) = self.tell("reach", patience)
@@ -133,11 +135,6 @@ def _end(processes: list[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(processes, timeout=0.5)
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    """From the clock of clock_getcpuclockid(3), since /proc counts only in steps of 10 ms."""
-    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def _is_shared(path: str) -> bool:

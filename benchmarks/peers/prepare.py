@@ -6,10 +6,9 @@ from pathlib import Path
 
 import models
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 from inferd.tools.bench.batching import CLIENTS, TOKENS
-from inferd.tools.bench.footprint import _SHAPES, _TEN
+from inferd.tools.bench.footprint import LARGE, SHAPES, TEN
 
 random = np.random.default_rng(0)
 
@@ -22,12 +21,11 @@ def main(data: Path, folder: Path) -> None:
     blocks = random.integers(-128, 128, (CLIENTS, 1, 6, 6, 3), np.int8)  # noise would score alike
     _store(vww, [[each.repeat(16, 1).repeat(16, 2)] for each in blocks])
 
-    fetched = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     sentences = random.integers(1000, 30000, (CLIENTS, 1, TOKENS))
-    minilm = _link(folder / "minilm.onnx", fetched)
+    minilm = _link(folder / "minilm.onnx", data / LARGE)
     _store(minilm, [[ids, np.ones_like(ids), np.zeros_like(ids)] for ids in sentences])
 
-    for number, name in enumerate(_TEN):
+    for number, name in enumerate(TEN):
         source = data / "public" / name
         _store(_link(folder / f"ten{number}{source.suffix}", source), [_made_up(source)])
 
@@ -43,7 +41,7 @@ def _made_up(file: Path) -> models.Tensors:
         return [random.integers(0, 128, each["shape"], each["dtype"]) for each in details]
     inputs = []
     for each in models.session(file).get_inputs():
-        shape = _SHAPES.get(file.stem, {}).get(each.name, each.shape)
+        shape = SHAPES.get(file.stem, {}).get(each.name, each.shape)
         shape = [size if isinstance(size, int) else 1 for size in shape]
         # The sample rate is a scalar, which Triton has no way to send.
         inputs.append(np.array([16000]) if each.name == "sr" else random.random(shape, np.float32))

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+from click.testing import CliRunner
+
+from inferd.tools.cli import main
 from tests.support import inferd
 
 
@@ -11,3 +15,19 @@ def test_each_ratio_is_to_a_baseline_of_the_same_run():
     assert figure["ratio"] == figure["value"] / figure["baseline"]
     assert figure["met"] == (figure["ratio"] <= figure["at_most"])
     assert figures["kill to callback"]["ratio"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model a.onnx", "a.onnx is no .tflite file"),
+        ("--model a.tflite", "LiteRT cannot load a.tflite"),
+        ("--data .", "vww_96_int8.tflite is no .tflite file"),
+    ],
+)
+def test_a_model_that_cannot_be_measured_is_named(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INFERD_LOG", "info")  # which the command would set for good
+    for name in ("a.onnx", "a.tflite"):
+        (tmp_path / name).write_text("no model")
+    assert message in CliRunner().invoke(main, ["bench", "calls", *arguments.split()]).output

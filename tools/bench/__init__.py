@@ -53,7 +53,10 @@ def command(
 ) -> None:
     """Measure inferd on this machine, in private services. Run nothing else meanwhile."""
     os.environ.setdefault("INFERD_LOG", "critical")  # workers are killed on purpose
-    settings = Settings(model or (data and data / "models/vww_96_int8.tflite"), data, quick)
+    model = model or (data and data / "models/vww_96_int8.tflite")
+    if model and not (model.is_file() and model.suffix.lower() == ".tflite"):
+        raise click.UsageError(f"{model} is no .tflite file; name one with --model")
+    settings = Settings(model, data, quick)
     figures: list[Figure] = []
     for section in sections or SECTIONS:
         click.echo(f"measuring {section}", err=True)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from inferd.sdk import Client, Service, Session, vision
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
+from inferd.tools.bench.runtimes import open_tflite
 
 WIDTH, HEIGHT = 1920, 1080
 THRESHOLD = 0.05  # low enough for three boxes in the picture
@@ -122,10 +123,7 @@ class _InProcess:
 
 def _interpreter(model: Path) -> Any:
     """With `run`, from one input to one output."""
-    from ai_edge_litert.interpreter import Interpreter
-
-    litert = Interpreter(str(model), num_threads=1)
-    litert.allocate_tensors()
+    litert = open_tflite(model)
     given, taken = litert.get_input_details()[0]["index"], litert.get_output_details()[0]["index"]
 
     def run(tensor: NDArray[Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from inferd.sdk import Client, LoadFailed, Service
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
+from inferd.tools.bench.runtimes import open_tflite
 
 ACCELERATORS = ("ethos-u65-256", "ethos-u85-256")
 
@@ -34,8 +35,6 @@ def measure(settings: Settings) -> Iterator[Figure]:
 
 
 def _model(model: Path, accelerator: str, settings: Settings) -> Iterator[Figure]:
-    from ai_edge_litert.interpreter import Interpreter
-
     name = f"{model.stem} on an emulated {accelerator}"
     engine = {
         "model": model.absolute(),
@@ -49,8 +48,7 @@ def _model(model: Path, accelerator: str, settings: Settings) -> Iterator[Figure
         except LoadFailed as error:
             skip(name, str(error))
             return
-        cpu = Interpreter(model_path=str(model), num_threads=1)
-        cpu.allocate_tensors()
+        cpu = open_tflite(model)
         random, arrays = np.random.default_rng(0), []
         for detail in cpu.get_input_details():
             arrays.append(random.integers(0, 100, detail["shape"]).astype(detail["dtype"]))

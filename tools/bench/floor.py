@@ -22,6 +22,8 @@ import numpy as np
 import zmq
 from numpy.typing import NDArray
 
+from inferd.tools.bench.runtimes import open_onnx, open_tflite
+
 Arrays = Sequence[NDArray[Any]]
 
 _pack = msgspec.msgpack.Encoder().encode
@@ -33,11 +35,7 @@ def in_process(model: Path) -> tuple[Callable[[Arrays], Arrays], Arrays]:
     """The model on its runtime, with one thread, and inputs for it."""
     random = np.random.default_rng(0)
     if model.suffix == ".onnx":
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        session = onnxruntime.InferenceSession(model, options)
+        session = open_onnx(model)
         names = [each.name for each in session.get_inputs()]
         silero = {  # its free sizes and its rate, which no file can tell
             "input": random.normal(0, 0.1, (1, 576)).astype("float32"),
@@ -46,10 +44,7 @@ def in_process(model: Path) -> tuple[Callable[[Arrays], Arrays], Arrays]:
         }
         return lambda x: session.run(None, dict(zip(names, x))), [silero[name] for name in names]  # noqa: B905
 
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(str(model), num_threads=1)
-    interpreter.allocate_tensors()
+    interpreter = open_tflite(model)
     given = interpreter.get_input_details()
     sources = [each["index"] for each in given]
     targets = [each["index"] for each in interpreter.get_output_details()]

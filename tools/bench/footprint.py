@@ -5,21 +5,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
-
-from inferd.runtime.server.usage import cpu_seconds
+from inferd.runtime.server.usage import cpu_seconds, share_of
 from inferd.sdk import Client, Service
-from inferd.tools.bench.measure import Figure, Settings, helper, skip
+from inferd.tools.bench.measure import Figure, Settings, helper, pids_of, skip
 
 TINY = "models/kws_ref_model.tflite"
 LARGE = "all-MiniLM-L6-v2/onnx/model.onnx"
 
-_TEN = (
+TEN = (
     "vision/mobilenet_v2_1.0_224_quant.tflite",
     "vision/movenet_single_pose_lightning_ptq.tflite",
     "vision/yolov8n_192.tflite",
@@ -33,7 +31,7 @@ _TEN = (
 )
 
 # For inputs whose shape the model leaves open. Any other open dimension is 1.
-_SHAPES = {
+SHAPES = {
     "silero_vad": {"input": (1, 576), "state": (2, 1, 128), "sr": ()},
     "melspectrogram": {"input": (1, 1280)},
     "model": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)),
@@ -56,7 +54,7 @@ from pathlib import Path
 import numpy as np
 
 def made_up(file, name, dtype, shape):
-    shape = {_SHAPES}.get(Path(file).stem, {{}}).get(name, shape)
+    shape = {SHAPES}.get(Path(file).stem, {{}}).get(name, shape)
     shape = [size if isinstance(size, int) else 1 for size in shape]
     return np.full(shape, 16000 if name == "sr" else 1, dtype)
 
@@ -111,7 +109,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
     one, many = (_served([tiny] * count)[0] for count in (1, 11))
     yield Figure("memory with one tiny model", one, "MB")
     yield Figure("one more engine with a tiny model", (many - one) / 10, "MB", at_most=5)
-    yield from _compare("ten models", [settings.data / "public" / each for each in _TEN], 1.6)
+    yield from _compare("ten models", [settings.data / "public" / each for each in TEN], 1.6)
     if not (large := settings.data / LARGE).exists():
         skip("the figures for a large model", f"there is no {large}")
         return
@@ -120,27 +118,15 @@ def measure(settings: Settings) -> Iterator[Figure]:
     yield Figure("a second MiniLM worker", added, "MB", None, _ALONE, figures[0].baseline, 0.5)
 
 
-def memory_of(service: Service) -> float:
-    """In MB: the PSS of its processes, and the part of its sealed files that none of them maps."""
-    supervisor, total = psutil.Process(service.pid), 0
-    sealed: dict[int, int] = {}
-    for process in (supervisor, *supervisor.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess, FileNotFoundError):
-            total += sum(each.pss for each in process.memory_maps() if not _is_sealed(each.path))
-            for fd in Path(f"/proc/{process.pid}/fd").iterdir():
-                if _is_sealed(str(fd.readlink())):
-                    sealed[fd.stat().st_ino] = fd.stat().st_blocks * 512
-    return (total + sum(sealed.values())) / 1e6
-
-
-def _is_sealed(path: str) -> bool:
-    return path.startswith("/memfd:inferd-") and not path.startswith("/memfd:inferd-status")
+def _memory(client: Client) -> float:
+    """In MB, as `inferd status` counts it."""
+    return int(client.status()["memory"]) / 1e6
 
 
 def _compare(what: str, files: Sequence[Path], at_most: float) -> Iterator[Figure]:
     with helper(_PLAIN, *files) as plain:
         expected = _answer(plain)
-        alone = psutil.Process(plain.pid).memory_full_info().pss / 1e6
+        alone = share_of(plain.pid) / 1e6
     served, digests = _served(files)
     yield Figure(f"memory with {what}", served, "MB", None, _ALONE, alone, at_most)
     differing = sum(ours != theirs for ours, theirs in zip(digests, expected, strict=True))
@@ -154,7 +140,7 @@ def _served(files: Sequence[Path], workers: int = 1) -> tuple[float, list[Any]]:
     with ExitStack() as stack:
         service = stack.enter_context(Service(config={"engines": engines}))
         digests = _answer(stack.enter_context(helper(_CALLER, service.dir, *calls)))
-        return memory_of(service), digests
+        return _memory(stack.enter_context(Client(service.dir))), digests
 
 
 def _answer(child: "subprocess.Popen[str]") -> list[Any]:
@@ -168,14 +154,12 @@ def _idle(settings: Settings) -> Iterator[Figure]:
     with Service(config=_CONFIG) as service, Client(service.dir) as client:
         with client.prepare("probe") as session:
             session.process(b"x").free()
-            supervisor = psutil.Process(service.pid)
-            processes = [supervisor, *supervisor.children()]
+            pids, seconds = pids_of(service), settings.count(100) / 10
             time.sleep(1.5)
-            seconds = settings.count(100) / 10
-            before = sum(cpu_seconds(process.pid) for process in processes)
+            before = sum(map(cpu_seconds, pids))
             time.sleep(seconds)
-            busy = (sum(cpu_seconds(process.pid) for process in processes) - before) / seconds
-            memory = memory_of(service)
+            busy = (sum(map(cpu_seconds, pids)) - before) / seconds
+            memory = _memory(client)
         yield Figure("memory with a plugin that has no model", memory, "MB", at_most=55)
         yield Figure("idle with a session open, CPU", busy * 100, "%", at_most=0.1)
     pairs = [

@@ -11,6 +11,9 @@ from time import perf_counter, sleep
 from typing import Any
 
 import click
+import psutil
+
+from inferd.sdk import Service
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,10 @@ def helper(code: str, *arguments: object) -> Iterator["subprocess.Popen[str]"]:
             yield child
         finally:
             child.kill()
+
+
+def pids_of(service: Service) -> list[int]:
+    return [service.pid, *(each.pid for each in psutil.Process(service.pid).children())]
 
 
 def skip(what: str, why: str) -> None:

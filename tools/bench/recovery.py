@@ -16,6 +16,7 @@ import numpy as np
 from inferd.sdk import Client, Service
 from inferd.tools.bench.footprint import TINY, until_line
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
+from inferd.tools.inputs import made_up
 
 FEW, MANY = 20, 200
 
@@ -38,9 +39,7 @@ def _model_kills(model: Path, count: int) -> Figure:
         Client(service.dir, on_service_dead=told.put) as client,
         client.prepare(model.stem) as session,
     ):
-        inputs = [
-            np.ones([n or 1 for n in each.shape or ()], each.dtype) for each in session.inputs
-        ]
+        inputs = [made_up(spec, np.random.default_rng(0)) for spec in session.inputs]
         session.infer(*inputs)
         for _ in range(count):
             fresh.append(until_line(f"{imports}; print(flush=True)"))

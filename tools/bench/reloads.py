@@ -12,6 +12,7 @@ import numpy as np
 from inferd.runtime.server.usage import size_of
 from inferd.sdk import Client, InferdError, Service, Session
 from inferd.tools.bench.measure import Figure, Settings, skip
+from inferd.tools.inputs import made_up
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
@@ -41,7 +42,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
 
 
 def _call(session: Session, stop: threading.Event) -> Counter[bool]:
-    inputs = [np.ones([n or 1 for n in spec.shape or ()], spec.dtype) for spec in session.inputs]
+    inputs = [made_up(spec, np.random.default_rng(0)) for spec in session.inputs]
 
     def answer() -> list[bytes]:
         return [array.tobytes() for array in session.infer_named(*inputs).values()]

@@ -6,6 +6,7 @@ microphones take turns, evenly spaced, as those with clocks of their own would.
 
 import importlib.util
 import json
+import os
 import runpy
 import time
 import tomllib
@@ -13,17 +14,17 @@ import wave
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
+from inferd.runtime.server.usage import cpu_seconds
 from inferd.sdk import Client, Service, kws
-from inferd.tools.bench.measure import Figure, Settings, skip
+from inferd.tools.bench.measure import Figure, Settings, pids_of, skip
+from inferd.tools.bench.runtimes import open_onnx, open_tflite
 
 EXAMPLE = Path(__file__).parents[2] / "examples/voice"
 MICROPHONES, RATE, CHUNK = 4, 16_000, 1280
@@ -52,9 +53,11 @@ def measure(settings: Settings) -> Iterator[Figure]:
         ours = [_Served(client, stack) for _ in range(MICROPHONES)]
         example, models = runpy.run_path(str(EXAMPLE / "plugins/voice.py")), _open(voice["models"])
         theirs = [_Local(example["Listener"], models, folder) for _ in range(MICROPHONES)]
-        supervisor = psutil.Process(service.pid)
-        processes = [psutil.Process(), supervisor, *supervisor.children(recursive=True)]
-        clock = partial(_cpu_seconds, processes)
+        pids = [os.getpid(), *pids_of(service)]
+
+        def clock() -> float:
+            return sum(map(cpu_seconds, pids))
+
         # The baseline has one thread, and should not pay for the idle client's.
         rounds = [
             (_busy(ours, chunks, clock), _busy(theirs, chunks, time.thread_time))
@@ -92,8 +95,6 @@ class _Local:
     """The example's own steps on ONNX Runtime, and the front end and LiteRT called directly."""
 
     def __init__(self, listener: Any, models: dict[str, Any], folder: Path) -> None:
-        from ai_edge_litert.interpreter import Interpreter
-
         self.scores: list[Sequence[float]] = []
         self.words: list[float] = []
         self._models, self._state = models, np.zeros((2, 1, 128), np.float32)
@@ -104,8 +105,7 @@ class _Local:
         self._recent, self._in_word = deque([0.0] * window, window), False
         self._frontend = importlib.import_module("pymicro_features").MicroFrontend()
         self._frames: list[list[float]] = []
-        self._word = Interpreter(str(folder / manifest["model"]), num_threads=1)
-        self._word.allocate_tensors()
+        self._word = open_tflite(folder / manifest["model"])
         (self._input,) = self._word.get_input_details()
         (self._output,) = self._word.get_output_details()
 
@@ -139,11 +139,8 @@ class _Local:
 
 
 def _open(files: dict[str, Path]) -> dict[str, Any]:
-    """Each model with the name of its first input. One thread, as an engine has by default."""
-    onnxruntime = importlib.import_module("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    opened = {name: onnxruntime.InferenceSession(file, options) for name, file in files.items()}
+    """Each model with the name of its first input."""
+    opened = {name: open_onnx(file) for name, file in files.items()}
     return {name: (each, each.get_inputs()[0].name) for name, each in opened.items()}
 
 
@@ -172,8 +169,3 @@ def _busy(
             due += CHUNK / RATE / MICROPHONES
             time.sleep(max(due - time.monotonic(), 0))
     return 100 * (clock() - before) / (len(chunks) * CHUNK / RATE)
-
-
-def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
-    """From each process's CPU clock, whose id is made as `clock_getcpuclockid` makes it."""
-    return sum(time.clock_gettime(~each.pid << 3 | 2) for each in processes)
