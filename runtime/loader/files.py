@@ -38,7 +38,7 @@ class Files:
         if path not in self._fds:
             if self._finished:
                 raise LoadFailed(f"{path} must be accepted while the plugin loads")
-            if not self.is_new and self.snapshot.digests.get(path, "") is None:
+            if self.was_missing(path):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
             self.snapshot.digests[path] = None
             copy = sealed.take(path)
@@ -47,6 +47,9 @@ class Files:
             self._fds[path] = self._share(sha256, fd)
             self.snapshot.copies[path] = sha256
         return sealed.path_of(self._fds[path])
+
+    def was_missing(self, path: str) -> bool:
+        return not self.is_new and self.snapshot.digests.get(path, "") is None
 
     def has_code(self, path: str) -> bool:
         return path in self._code

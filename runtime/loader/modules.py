@@ -50,6 +50,8 @@ class OwnModules:
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [place]
         elif spec is not None and (place := self._own_place(spec)) is not None:
+            if self._files.was_missing(place):
+                raise ModuleNotFoundError(f"{place} is new, and waits for a reload", name=name)
             if isinstance(spec.loader, SourceFileLoader):
                 spec = self.spec(name, place)
             elif spec.has_location:  # an extension needs its neighbours
@@ -82,10 +84,20 @@ class OwnModules:
             if so_far in sys.modules and so_far not in self._modules:
                 return
             spec = self.find_spec(so_far, path)
+            if spec is None:
+                self._watch_for(so_far, path or self._plugin_path)
             if spec is None or so_far not in self._modules:
                 return
             if not (path := spec.submodule_search_locations):
                 return
+
+    def _watch_for(self, missing: str, folders: Sequence[str]) -> None:
+        """An optional module that appears later is a change, which only a reload brings in."""
+        package, _, name = missing.rpartition(".")
+        if name != "*" and name not in getattr(sys.modules.get(package), "__dict__", ()):
+            for folder in folders:
+                self._files.watch(f"{folder}/{name}.py")
+                self._files.watch(f"{folder}/{name}/__init__.py")
 
     def _own_place(self, spec: ModuleSpec) -> str | None:
         folders = list(spec.submodule_search_locations or ())
