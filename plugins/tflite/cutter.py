@@ -18,7 +18,6 @@ from inferd.plugins.tflite.flat import Prefix, Table
 from inferd.sdk.kinds import Graph, LoadFailed, Node
 
 _RESOURCES = {"VAR_HANDLE", "HASHTABLE"}
-_CALLS = {"CALL_ONCE", "IF", "WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE", "STABLEHLO_CASE"}
 
 
 def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
@@ -129,4 +128,4 @@ def _check_resources(whole: Graph, part: Graph, model: Table) -> None:
 
 def _may_use_resources(node: Node) -> bool:
     tensors = [*node.inputs, *node.outputs]
-    return node.operator in _CALLS or any(t and t.spec.dtype == "resource" for t in tensors)
+    return node.operator in r.CALLS or any(t and t.spec.dtype == "resource" for t in tensors)

@@ -101,7 +101,6 @@ class _Interpreter(Kernel):
         self._graph, self._kernels, self._settings = graph, kernels, settings
         self._delegated = bool(delegates)
         self._variables = {t.index for node in graph.nodes for t in node.inputs if t and t.variable}
-        self._state: dict[int, NDArray[Any]] = {}
         model = Table.root(reader.contents(graph.path))
         self._inner_state = graph.stateful and reader.has_inner_state(model)
         self._packed = {t.index for t in graph.outputs if t.spec.dtype in types.PACKED}
@@ -109,6 +108,7 @@ class _Interpreter(Kernel):
             (at, t.spec) for at, t in enumerate(graph.inputs) if t.spec.dtype in types.PACKED
         ]
         self._open(delegates)
+        self._first = self._state = {} if delegates else self._read_variables()
 
     def _open(self, delegates: list[Any]) -> None:
         graph = self._graph
@@ -165,12 +165,12 @@ class _Interpreter(Kernel):
         return [self._copy_out(index, view_of, empty) for index, view_of in self._results]
 
     def reset(self) -> bool:
-        """LiteRT resets neither resource variables nor those of inner subgraphs."""
+        """`reset_all_variables` would fail on the variables of a signature that has not run."""
         if not self._graph.stateful:
             return True
         if self._shapes is None or self._delegated or self._inner_state:
             return False
-        self._interpreter.reset_all_variables()
+        self._write_variables(self._first)
         return True
 
     def trim(self) -> None:
@@ -181,7 +181,7 @@ class _Interpreter(Kernel):
         if (self._resized or (made and not given)) and not (self._delegated or self._inner_state):
             self._save_variables()
             self._open([])
-            self._restore_variables()
+            self._write_variables(self._state)
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
         """A second run would lack the state, and a delegate's device may serve only one user."""
@@ -220,7 +220,7 @@ class _Interpreter(Kernel):
             for index, shape in zip(self._indices, shapes, strict=True):
                 interpreter.resize_tensor_input(index, shape)
             interpreter.allocate_tensors()
-            self._restore_variables()
+            self._write_variables(self._state)
             if self._delegated and shapes != self._stored_shapes:
                 self._check_delegate(shapes)
         except (ValueError, RuntimeError) as error:
@@ -230,10 +230,13 @@ class _Interpreter(Kernel):
 
     def _save_variables(self) -> None:
         if self._shapes is not None:
-            self._state = {index: self._interpreter.get_tensor(index) for index in self._variables}
+            self._state = self._read_variables()
 
-    def _restore_variables(self) -> None:
-        for index, value in self._state.items():
+    def _read_variables(self) -> dict[int, NDArray[Any]]:
+        return {index: self._interpreter.get_tensor(index) for index in self._variables}
+
+    def _write_variables(self, values: Mapping[int, NDArray[Any]]) -> None:
+        for index, value in values.items():
             self._interpreter.set_tensor(index, value)
 
     def _check_delegate(self, shapes: list[tuple[int, ...]]) -> None:

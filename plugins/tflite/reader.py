@@ -24,6 +24,9 @@ OPTIONS, CUSTOM_OPTIONS, OPTIONS_OFFSET = 4, 5, 9  # of an operator
 SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, _, SIGNATURE_SUBGRAPH = range(5)
 DATA, OFFSET, SIZE = range(3)  # of a buffer
 
+#: The operators that run other subgraphs.
+CALLS = {"CALL_ONCE", "IF", "WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE", "STABLEHLO_CASE"}
+
 _LAYOUTS = {2: "nc", 3: "nwc", 4: "nhwc", 5: "ndhwc"}
 _TIME_MAJOR = {"UNIDIRECTIONAL_SEQUENCE_LSTM": 3, "UNIDIRECTIONAL_SEQUENCE_RNN": 0}  # its slot
 
@@ -82,10 +85,15 @@ def main_signature(model: Table) -> Table | None:
 
 
 def has_inner_state(model: Table) -> bool:
-    """Whether it has state beside the variable tensors of its main subgraph."""
-    inner = (tensor for each in model.tables(SUBGRAPHS)[1:] for tensor in each.tables(TENSORS))
-    assigns = ("ASSIGN_VARIABLE", False) in operator_names(model)
-    return assigns or any(tensor.number(IS_VARIABLE, "B") for tensor in inner)
+    """Whether it has state beside the variable tensors of its main subgraph.
+
+    If that calls no subgraph, the others belong to other signatures, and never run.
+    """
+    names, (main, *others) = operator_names(model), model.tables(SUBGRAPHS)
+    inner = (tensor for each in others for tensor in each.tables(TENSORS))
+    calls = (names[each.number(0, "I")][0] in CALLS for each in main.tables(NODES))
+    assigns = ("ASSIGN_VARIABLE", False) in names
+    return assigns or (any(tensor.number(IS_VARIABLE, "B") for tensor in inner) and any(calls))
 
 
 def unpacking(graph: Graph) -> set[Node]:

@@ -27,7 +27,7 @@ def carried_sum(path, dtype="float32", after_scale=None, **quantised):
     return graph.save(path, [before, x], [after, y])
 
 
-def sequence_sum(path, shape, time_major=False):
+def sequence_sum(path, shape, time_major=False, signatures=()):
     """A fused recurrent layer whose state is the sum of its inputs."""
     graph = Graph()
     x, y = graph.tensor("x", shape), graph.tensor("y", shape)
@@ -36,6 +36,9 @@ def sequence_sum(path, shape, time_major=False):
     one, zero = graph.tensor("one", [1, 1], value=[1]), graph.tensor("zero", [1], value=[0])
     inputs = [x, one, one, zero, state]
     graph.operator("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, [y], "SequenceRNN", timeMajor=time_major)
+    for index, key in enumerate(signatures):
+        graph.sign(key, index, {"x": x}, {"y": y})
+    graph.model.subgraphs *= max(len(signatures), 1)
     return graph.save(path, [x], [y])
 
 
@@ -161,6 +164,15 @@ def test_only_a_layer_over_a_whole_sequence_starts_afresh(tmp_path, shape, time_
     assert model.stateful == kept == (first != second).any()
     assert first.flat[0] == 1
     assert model.plan.notes[0].startswith(f'state = "{"keep" if kept else "reset"}"')
+
+
+@pytest.mark.parametrize("signature", ["first", "second"])
+def test_the_layer_of_another_signature_is_no_reason_to_keep_state(tmp_path, signature):
+    path = sequence_sum(tmp_path / "m.tflite", [1, 3, 1], signatures=["first", "second"])
+    model = opened(path, signature=signature)
+    request = Request(1, 0, None, PluginSession(1, 0, 0), None)
+    for _ in range(2):
+        assert model.run([np.ones((1, 3, 1), "float32")], request)[0].ravel().tolist() == [1, 2, 3]
 
 
 def test_variables_outlive_the_return_of_memory(tmp_path):
