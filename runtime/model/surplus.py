@@ -5,13 +5,13 @@ filling memory takes time, so it counts as in use while requests take about as l
 asked for it. A short request cannot have filled much, and never gets here.
 """
 
-import mmap
 import os
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
 
 from inferd.runtime.log import log
+from inferd.runtime.memory import STATM, private_memory
 
 LONG_CALL = 0.002  # seconds
 HOLD_TIME = 3.0
@@ -54,12 +54,12 @@ class Surplus:
         self, trims: Sequence[Action], call_later: Callable[[float, Action], object]
     ) -> None:
         self._trims, self._call_later = trims, call_later
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._demand = Demand(self._size())
+        self._statm = os.open(STATM, os.O_RDONLY)
+        self._demand = Demand(private_memory(self._statm))
 
     def on_long_call(self, took: float) -> None:
         waiting = self._demand.due is not None
-        self._demand.on_call(monotonic(), took, self._size())
+        self._demand.on_call(monotonic(), took, private_memory(self._statm))
         if self._demand.due is not None and not waiting:
             self._call_later(HOLD_TIME, self._on_timer)
 
@@ -74,11 +74,7 @@ class Surplus:
         except Exception:
             log.exception("a model could not give back its memory")
         trim_heap()
-        self._demand.on_trimmed(self._size())
-
-    def _size(self) -> int:
-        _, resident, shared = map(int, os.pread(self._statm, 128, 0).split()[:3])
-        return (resident - shared) * mmap.PAGESIZE
+        self._demand.on_trimmed(private_memory(self._statm))
 
 
 def trim_heap() -> None:

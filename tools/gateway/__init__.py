@@ -45,7 +45,7 @@ TOKEN_VARIABLE = "INFERD_GATEWAY_TOKEN"
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 86400, min_open=True),
+    type=options.Number(0, 86400, min_open=True),
     default=30.0,
     show_default=True,
     metavar="SECONDS",
