@@ -58,7 +58,7 @@ def reading(data: bytes | memoryview) -> Iterator[None]:
         return
     except struct.error:
         problem = "it points past its own end"
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         problem = str(error)
     raise LoadFailed(f"the TFLite model is damaged or cut short: {problem}")
 
