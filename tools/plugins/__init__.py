@@ -15,7 +15,7 @@ from inferd.tools.plugins import check, explain, new, overview
 @options.config
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=options.Number(0, min_open=True),
     default=TIMEOUT,
     show_default=True,
     help="Seconds that a plugin may take to import.",

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 from msgspec import Struct
 
+from inferd.ipc.messages import ChannelName
 from inferd.sdk import (
     Client,
     DataInfo,
@@ -180,7 +181,7 @@ class Contract:
             return Verdict(text, "failed", str(error))
 
     @contextmanager
-    def _session(self, channel: Literal["zmq", "lane"] = "zmq") -> Iterator[Session]:
+    def _session(self, channel: ChannelName = "zmq") -> Iterator[Session]:
         """A stateless plugin's requests are sent again after a death, which must not hide it."""
         with self._client.prepare(self._engine, self._data, channel=channel) as session:
             before = set(self._workers())
@@ -190,10 +191,7 @@ class Contract:
 
     def _samples(self, session: Session) -> list[bytes]:
         if self._inputs:
-            request = read_request(session, self._inputs)
-            if isinstance(request, bytes):
-                return [request]
-            with request:
+            with read_request(session, self._inputs) as request:
                 return [_contents(request)]
         if session.inputs:
             shapes = [[size or 1 for size in spec.shape or ()] for spec in session.inputs]

@@ -20,8 +20,8 @@ from inferd.tools.target import CONNECT_TIME, is_model
 
 @click.command()
 @click.argument("target", metavar="MODEL_OR_ENGINE")
-@click.option("--device", help="Open the model on this device.")
-@click.option("--accelerator", help="The Ethos-U configuration to compile for.")
+@options.device
+@options.accelerator
 @options.config
 @options.folder
 @options.as_json
