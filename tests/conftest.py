@@ -9,6 +9,7 @@ from tests.support.leaks import Resources
 from tests.support.rig import Gate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("INFERD_DIR", None)  # or `inferd npu` would use the developer's own service
 
 settings.register_profile(
     "seeded",
