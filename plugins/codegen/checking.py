@@ -60,7 +60,7 @@ class _Diverges(Exception):
 def check(source: bytes, build: Compilation) -> tuple[bool, str]:
     """Whether the build may be used, and the verdict in words."""
     if has_inner_parts(build.model):
-        return True, f"{UNCHECKED}: it has NPU parts inside a loop or a branch"
+        return True, f"{UNCHECKED}: it has NPU parts in a loop, a branch or a second signature"
     try:
         with ExitStack() as files:
             device = Emulated()

@@ -6,17 +6,13 @@ it out from the operator's inputs, whose shapes Vela may have changed.
 """
 
 import math
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
 from inferd.plugins.ethosu import variables
 from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
 from inferd.plugins.ethosu.editor import Editor
-from inferd.plugins.tflite.reader import NODES, contents
-from inferd.sdk import InvalidInput
+from inferd.plugins.tflite.reader import NODES, contents, reading
 from inferd.sdk.kinds import Graph
 
 #: Operators that map each value by itself, so that the shape of their input does not matter.
@@ -29,10 +25,10 @@ BY_ELEMENT = frozenset(
 
 def adapted(graph: Graph, data: bytes | None = None) -> bytes | None:
     """None if the model needs no change. `data` stands in for the graph's file."""
-    with _reading():
+    with reading(source := data or contents(graph.path)):
         held = variables.in_arena(graph)
         additions, room = 4 * len(graph.nodes) + 6 * len(held), sum(each.size for each in held)
-        editor = Editor(data or contents(graph.path), additions, room)
+        editor = Editor(source, additions, room)
         variables.replace(graph, editor)
         variables.take_from_arena(graph, editor, held)
         _restore_shapes(graph, editor)
@@ -41,21 +37,12 @@ def adapted(graph: Graph, data: bytes | None = None) -> bytes | None:
 
 def has_inner_parts(data: bytes | memoryview) -> bool:
     """Whether the NPU has work inside a loop, a branch or a second signature."""
-    with _reading():
+    with reading(data):
         editor = Editor(data, additions=0)
         skipped = {0, *variables.setups(editor)}
         inner = (each for at, each in enumerate(editor.subgraphs) if at not in skipped)
         operators = (operator for each in inner for operator in each.tables(NODES))
         return any(editor.name_of(each) == OPERATOR for each in operators)
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    """The reader has not looked at options, or at other subgraphs."""
-    try:
-        yield
-    except (struct.error, ValueError, IndexError) as error:
-        raise InvalidInput(f"the model is damaged: {error}") from None
 
 
 def _restore_shapes(graph: Graph, editor: Editor) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferd.plugins.ethosu.payload import Payload
+from inferd.plugins.tflite.types import PLAIN
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Graph, Node, Tensor, TensorSpec
 
@@ -90,6 +91,8 @@ def place(tensor: Tensor, part: Node) -> Placed:
     assert arena is not None
     if tensor.offset is None:
         raise InvalidInput(f"the model's OfflineMemoryAllocation has no offset for {name!r}")
+    if tensor.spec.dtype not in PLAIN:
+        raise InvalidInput(f"the NPU's tensor {name!r} has the type {tensor.spec.dtype}")
     offset, room = tensor.offset - (arena.offset or 0), math.prod(shape_of(arena))
     size = math.prod(shape) * np.dtype(tensor.spec.dtype).itemsize
     if not 0 <= offset <= room - size:

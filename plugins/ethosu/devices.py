@@ -109,8 +109,7 @@ class Npu(Device):
 
     def _adapt(self, graph: Graph, target: Target, compiled: bytes | None) -> bytes | None:
         """A delegate gets a model whole if that has a single operator, or inner NPU parts."""
-        with loading():
-            nested = has_inner_parts(compiled or contents(graph.path))
+        nested = has_inner_parts(compiled or contents(graph.path))
         if nested and not target.delegate:
             raise LoadFailed(
                 "it has NPU parts in a loop, a branch or a second signature, which need a "
@@ -119,8 +118,7 @@ class Npu(Device):
         self.takes_delegate = bool(target.delegate) and len(graph.nodes) > 1 and not nested
         if target.delegate and not self.takes_delegate:
             return compiled
-        with loading():
-            return adapted(graph, compiled) or compiled
+        return adapted(graph, compiled) or compiled
 
     def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
         raise NotImplementedError

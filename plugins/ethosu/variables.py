@@ -109,7 +109,7 @@ def _first_arena(editor: Editor, size: int) -> NDArray[np.uint8] | None:
                 for each in (payload, constants)
             )
             if arena is None:
-                arena = np.zeros(max(size, *own.integers(r.SHAPE)), np.uint8)
+                arena = np.zeros(max([size, *own.integers(r.SHAPE)]), np.uint8)
             scratch = np.zeros(fast.integers(r.SHAPE), np.uint8)
             regions: dict[int, Buffer] = {CONSTANTS: weights, ARENA: arena, FAST: scratch}
             Emulator(Payload.parse(words), regions).run()

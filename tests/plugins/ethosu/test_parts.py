@@ -207,6 +207,16 @@ def test_an_input_that_the_commands_do_not_read_needs_no_place(on_npu, tmp_path)
     np.testing.assert_array_equal(result, net.outputs[0].sample)
 
 
+def test_a_tensor_of_a_type_that_the_arena_cannot_hold_is_named(on_npu, compiled, tmp_path):
+    def retype(model):
+        graph = model.subgraphs[0]
+        graph.tensors[graph.outputs[0]].type = schema.TensorType.RESOURCE
+
+    (path := tmp_path / "m.tflite").write_bytes(compiled.read_bytes())
+    with pytest.raises(LoadFailed, match=r"tensor 't\d+' has the type resource"):
+        on_npu(edit(path, retype))
+
+
 def test_a_memory_plan_in_the_source_does_not_outlive_compiling(on_npu, small, tmp_path):
     def plan(model):
         count = len(model.subgraphs[0].tensors)
