@@ -82,6 +82,8 @@ class Signature:
         elif self._lenient and isinstance(value, list):
             try:
                 array = np.array(value, dtype)
+                if dtype.kind != "f" and not np.array_equal(array, value):
+                    raise ValueError("the cast would change its values")
             except (TypeError, ValueError, OverflowError) as error:
                 raise InvalidInput(
                     f"input {spec.name!r} is no {spec.dtype} array: {error}"

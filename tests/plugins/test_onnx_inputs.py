@@ -60,6 +60,13 @@ def test_a_scalar_is_told_from_an_unknown_rank(tmp_path, suffix):
         model.run([[[1], 2], k])
 
 
+def test_a_list_for_integers_may_hold_no_fraction(tmp_path):
+    model = opened(save(tmp_path / "m.onnx", "g (int64[N] x) => (int64[N] y) { y = Neg(x) }"))
+    assert model.run([[1, 2.0]])[0].tolist() == [-1, -2]
+    with pytest.raises(InvalidInput, match="would change its values"):
+        model.run([[1, 1.7]])
+
+
 def test_a_damaged_ort_file_is_refused(tmp_path):
     for contents in (b"", b"\xff\xff\0\0ORTM", build(SCALED).SerializeToString()):
         (tmp_path / "m.ort").write_bytes(contents)
