@@ -27,6 +27,7 @@ PING_INTERVAL = 5.0
 HANG_TIMEOUT = 10.0  # from when a ping is found unanswered
 STUCK_AFTER = 5.0  # a killed process that is still there after this long is stuck in the kernel
 STABLE_AFTER = 1.0
+MAX_DELAY = 5.0  # before the next server
 
 
 class Supervisor:
@@ -184,13 +185,15 @@ class Supervisor:
         if self._status is not None:
             return
         log.error("the server %s", describe_exit(code))
-        if code > 0 and not self._ever_up:
+        # If servers can no longer start, a new supervisor may help: it makes the folder again.
+        hopeless = not self._ever_up or (self._up_since is None and self._delay == MAX_DELAY)
+        if code > 0 and hopeless:
             report(self._ready_fd, f"the server {describe_exit(code)}; the log says why")
             self._status = 1
             return
         # A server that never came up, or gave up by itself at once, is likely to do so again.
         brief = self._up_since is None or (code > 0 and monotonic() - self._up_since < STABLE_AFTER)
-        self._delay = min(max(self._delay * 2, 0.02), 5.0) if brief else 0.0
+        self._delay = min(max(self._delay * 2, 0.02), MAX_DELAY) if brief else 0.0
         self._not_before = monotonic() + self._delay
         self._boot.restarts += 1
         self.loop.call_later(self._delay, self._start_server)

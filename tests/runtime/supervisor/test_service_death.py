@@ -1,5 +1,6 @@
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -107,23 +108,38 @@ def test_a_kill_at_any_step_of_starting_leaves_nothing_in_the_way(tmp_path, fold
         assert answers(client)
 
 
-def test_a_frozen_server_is_replaced_by_one_that_gets_its_sighup(folder, config_file):
-    impatient = """if True:
+@pytest.fixture
+def impatient(folder, config_file):
+    """A supervisor whose time limits are short."""
+    code = """if True:
         from inferd.runtime.supervisor import __main__, supervisor
-        supervisor.PING_INTERVAL, supervisor.HANG_TIMEOUT = 0.05, 0.5
-        __main__.main()
+        supervisor.PING_INTERVAL, supervisor.HANG_TIMEOUT, supervisor.MAX_DELAY = 0.05, 0.5, 0.05
+        raise SystemExit(__main__.main())
     """
-    command = [sys.executable, "-P", "-c", impatient, "--dir", folder, "--config", config_file]
-    with psutil.Popen(command) as supervisor, Listening(folder) as client:
-        try:
-            client.prepare("rig").close()
-            os.kill(client.status()["server"]["pid"], signal.SIGSTOP)
-            write_config(config_file, config(added={}))
-            supervisor.send_signal(signal.SIGHUP)
-            assert client.next_event().scope == "server"
-            wait_until(lambda: "added" in client.status()["engines"])
-        finally:
+    command = [sys.executable, "-P", "-c", code, "--dir", folder, "--config", config_file]
+    with psutil.Popen(command) as supervisor:
+        yield supervisor
+        if supervisor.poll() is None:
             supervisor.terminate()
+
+
+def test_a_frozen_server_is_replaced_by_one_that_gets_its_sighup(impatient, folder, config_file):
+    with Listening(folder) as client:
+        client.prepare("rig").close()
+        os.kill(client.status()["server"]["pid"], signal.SIGSTOP)
+        write_config(config_file, config(added={}))
+        impatient.send_signal(signal.SIGHUP)
+        assert client.next_event().scope == "server"
+        wait_until(lambda: "added" in client.status()["engines"])
+
+
+def test_a_supervisor_exits_when_no_server_can_start_any_more(impatient, folder):
+    with Client(folder) as client:
+        client.prepare("rig").close()
+        server = client.status()["server"]["pid"]
+    shutil.rmtree(folder)
+    os.kill(server, signal.SIGKILL)
+    assert impatient.wait(30) == 1
 
 
 def answers(client):
