@@ -1,8 +1,4 @@
-"""The event loop that each process runs once.
-
-asyncio is not used: a worker turns this loop several times for a request of some microseconds,
-and a client's threads change what it watches without waking it.
-"""
+"""The event loop that each process runs once. docs/design.md says why it is not asyncio."""
 
 import heapq
 import itertools

@@ -4,7 +4,6 @@ Only inferd's own code and the runtimes are here. A user's plugin is never run i
 A name with a colon is a built-in plugin's `init` hook, which imports its library.
 """
 
-import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.memory import private_memory
 
 _WORKER = ("inferd.runtime.worker.__main__", "inferd.runtime.worker.loading")
 _ZEROMQ = ("inferd.runtime.worker.routing",)
@@ -56,12 +56,12 @@ def set_environment(threads: int) -> None:
 
 def load(modules: Iterable[str]) -> None:
     for name in modules:
-        before = _private_memory()
+        before = private_memory()
         with suppress(Exception):  # the worker meets the same error, and reports it
             found = resolve_name(name)
             if callable(found):
                 found()
-        _costs[name] = _private_memory() - before
+        _costs[name] = private_memory() - before
     with suppress(Exception):
         resolve_name("inferd.runtime.loader.sources:installed")()  # which it remembers
 
@@ -70,8 +70,3 @@ def inherited_for_others(engine: EngineConfig) -> int:
     """Private memory that a worker has only because other engines use the same template."""
     own = modules_for(engine)
     return sum(cost for name, cost in _costs.items() if name not in own)
-
-
-def _private_memory() -> int:
-    _, resident, shared = map(int, Path("/proc/self/statm").read_bytes().split()[:3])
-    return (resident - shared) * mmap.PAGESIZE

@@ -14,7 +14,6 @@ import numpy as np
 from inferd.sdk import Client
 
 UDMABUF_CREATE = 0x40187542  # _IOW('u', 0x42, struct udmabuf_create)
-CHECKSUM = 2
 
 
 def export(size):
