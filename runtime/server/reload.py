@@ -186,11 +186,11 @@ class Reload:
             return  # nobody has asked for it, and its extra need not be installed
         candidate.start()
         yield lambda: candidate.settled
-        if candidate.state != "ready":
+        if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker
             worked = old and old.state != "failed" and old.snapshot
             if old is None or worked or not _same_settings(old, new):
                 raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
-            self._failed[name] = str(candidate.error)
+            self._failed[name] = candidate.error
             if old.snapshot is not None:
                 candidate.hold(old.snapshot)
         elif old and (old.sessions or in_use) and not self._force:

@@ -182,3 +182,9 @@ def test_a_reload_replaces_an_engine_that_is_still_loading_the_earlier_files(tmp
         write(tmp_path / "words.py", PLUGIN)
         assert client.reload()["replaced"] == ["words"]
         assert opening.result().infer(0) == "one one one one"
+
+
+def test_a_new_version_that_is_unloaded_at_once_has_not_failed():
+    hasty = config(rig={"workers": 2, "idle_unload": 1e-6})
+    with Service(config=hasty) as service, Client(service.dir) as client:
+        assert client.reload(engines=["rig"])["replaced"] == ["rig"]
