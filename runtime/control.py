@@ -183,11 +183,11 @@ FromWorker = Share | Loaded | LoadError | Attached | Detached | Leaving
 
 
 class Reserve(Message, tag=True):
-    """Changes a session's shared memory. The server answers an increase with a `Verdict`."""
+    """Changes a session's shared memory. The server answers an increase with `Reserved`."""
 
     session: int
     size: int
 
 
-class Verdict(Message, tag=True):
+class Reserved(Message, tag=True):
     refusal: str | None

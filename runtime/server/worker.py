@@ -235,11 +235,11 @@ class WorkerRecord:
 
     def _on_reserve(self, request: c.Reserve, fds: Sequence[int]) -> None:
         assert self._budget is not None
-        verdict: str | None = "the session is closed"
+        refusal: str | None = "the session is closed"
         if session := self.sessions.get(request.session):
-            verdict = self._context.memory.reserve(session, request.size, self._context.config)
+            refusal = self._context.memory.reserve(session, request.size, self._context.config)
         if request.size > 0:
-            self._budget.send(c.Verdict(verdict))
+            self._budget.send(c.Reserved(refusal))
 
     def _forget(self, session: SessionRecord) -> None:
         self._context.memory.reserve(session, -session.reserved, self._context.config)

@@ -8,9 +8,9 @@ from contextlib import suppress
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.messages import MAX_MESSAGE, pack, unpack
-from inferd.runtime.control import Reserve, Verdict, decoder
+from inferd.runtime.control import Reserve, Reserved, decoder
 
-_decoder = decoder(Verdict)
+_decoder = decoder(Reserved)
 
 
 class Account:
@@ -21,16 +21,16 @@ class Account:
         self._lock = threading.Lock()
 
     def change(self, session: int, size: int) -> None:
-        verdict = b""
+        answer = b""
         with self._lock, suppress(ConnectionError):
             self._sock.send(pack(Reserve(session, size)), socket.MSG_NOSIGNAL)
             if size <= 0:
                 return
-            verdict = self._sock.recv(MAX_MESSAGE)
-        if not verdict:
+            answer = self._sock.recv(MAX_MESSAGE)
+        if not answer:
             # The server is dead. An exception could reach the client first, as the plugin's fault.
             os._exit(1)
-        if (refusal := unpack(_decoder, verdict).refusal) is not None:
+        if (refusal := unpack(_decoder, answer).refusal) is not None:
             raise LimitExceeded(refusal)
 
 

@@ -1,6 +1,5 @@
 """A worker's loop: take in everything that has arrived, run one call, and again."""
 
-import mmap
 import os
 import socket
 import sys
@@ -20,6 +19,7 @@ from inferd.ipc.spin import BACK_TO_BACK, Spinner
 from inferd.ipc.wire import MAX_SEGMENTS
 from inferd.runtime import control as c
 from inferd.runtime.log import log
+from inferd.runtime.memory import STATM, private_memory
 from inferd.runtime.page import Page
 from inferd.runtime.preload import inherited_for_others
 from inferd.runtime.worker.budget import Account, SessionBudget
@@ -65,7 +65,7 @@ class Worker:
         self._awaited: Session | None = None  # whose turn it is, with a request on its way
         self._has_limits = bool(order.engine.memory_limit or order.engine.idle_unload)
         self._unheard: set[Session] = set()  # still there when the time for goodbyes was up
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if order.engine.memory_limit else 0
+        self._statm = os.open(STATM, os.O_RDONLY) if order.engine.memory_limit else 0
         self._not_ours = inherited_for_others(order.engine) if self._statm else 0
         if self._statm and self._life.on_memory(self._private_memory()):
             raise LoadFailed(f"right after loading, {self._life.reason}")
@@ -211,8 +211,7 @@ class Worker:
             self._control.send(c.Leaving(self._life.reason, idle=False))
 
     def _private_memory(self) -> int:
-        _, resident, shared = map(int, os.pread(self._statm, 128, 0).split()[:3])
-        return (resident - shared) * mmap.PAGESIZE - self._not_ours
+        return private_memory(self._statm) - self._not_ours
 
     def _check_idle(self) -> None:
         sessions, now = self._sessions.values(), monotonic()
