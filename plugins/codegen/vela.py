@@ -16,8 +16,8 @@ from inferd.plugins.codegen import checking, hiding, ini
 from inferd.plugins.codegen.forked import memory_file, run_forked
 from inferd.plugins.codegen.pitfalls import miscompiled, misfed
 from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
+from inferd.plugins.tflite import flat, reader
 from inferd.plugins.tflite.litert import library
-from inferd.plugins.tflite.reader import parse
 from inferd.sdk import DeadlineExceeded, InvalidInput, LimitExceeded, LoadFailed
 from inferd.sdk.kinds import Files, Graph, Jit, register_jit
 from inferd.sdk.npu import (
@@ -71,6 +71,7 @@ class Vela(Jit):
         source = read_model(model)
         if any(node.operator == OPERATOR for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
+        _check_options(model)
         avoided = miscompiled(source, model, accelerator)
         given = hiding.hide(model, source, avoided)
         used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
@@ -142,9 +143,20 @@ def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
 
 def read_model(model: bytes) -> Graph:
     try:
-        return parse(model)
+        return reader.parse(model)
     except LoadFailed as error:
         raise InvalidInput(f"cannot read the model: {error}") from None
+
+
+def _check_options(model: bytes) -> None:
+    try:
+        with reader.reading(model):
+            subgraphs = flat.Table.root(memoryview(model)).tables(reader.SUBGRAPHS)
+            apart = any(reader.has_options_apart(each.tables(reader.NODES)) for each in subgraphs)
+    except LoadFailed as error:
+        raise InvalidInput(f"cannot read the model: {error}") from None
+    if apart:
+        raise InvalidInput("it keeps a custom operator's options after its tables; Vela loses them")
 
 
 def _check_shapes(source: Graph, compiled: Graph) -> None:

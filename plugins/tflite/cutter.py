@@ -106,7 +106,7 @@ def _finish(prefix: Prefix, model: Table, subgraphs: list[int], signatures: list
 
 def _check_options(operators: Sequence[Table]) -> None:
     """An offset from the file's start would miss them, once something stands in front."""
-    if any(each.number(r.OPTIONS_OFFSET, "Q") > 1 for each in operators):
+    if r.has_options_apart(operators):
         raise LoadFailed(
             "it keeps a custom operator's options after its tables, so that operator can neither "
             "be cut out nor be in any signature but the first"

@@ -73,6 +73,11 @@ def operator_names(model: Table) -> list[tuple[str, bool]]:
     return names
 
 
+def has_options_apart(operators: Sequence[Table]) -> bool:
+    """Whether any keeps its options after the tables, at an offset from the file's start."""
+    return any(each.number(OPTIONS_OFFSET, "Q") > 1 for each in operators)
+
+
 def signatures(model: Table) -> dict[str, Table]:
     return {each.text(SIGNATURE_KEY): each for each in model.tables(SIGNATURES)}
 

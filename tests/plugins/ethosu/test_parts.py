@@ -120,6 +120,14 @@ def test_a_second_signature_is_named_as_the_obstacle(on_npu, tmp_path):
         on_npu(graph.save(tmp_path / "m.tflite", [x], [y]), U65)
 
 
+def test_options_that_are_stored_apart_are_not_lost_in_compiling(on_npu, tmp_path):
+    x, y = absolute(graph := Graph(), "")
+    custom = graph.operator("Mine", [y], [z := graph.tensor("z", [1, 4])])
+    custom.largeCustomOptionsOffset, custom.largeCustomOptionsSize = 4, 4
+    with pytest.raises(LoadFailed, match="options after its tables; Vela loses them"):
+        on_npu(graph.save(tmp_path / "m.tflite", [x], [z]), U65)
+
+
 @pytest.mark.parametrize("read_on_cpu", [False, True])
 def test_a_join_that_only_its_first_part_names_is_whole(on_npu, tmp_path, read_on_cpu):
     """Vela's older compiler writes models like that."""
