@@ -143,8 +143,8 @@ class Driver:
         release = Call(next(self._ids), m.Op.RELEASE, 0, data, (), timeout, monotonic() + timeout)
         release.on_end = on_end
         self._post(partial(self.rules.close, release))
-        if self.rules.state is State.CLOSED:
-            on_end(b"")
+        if self.rules.state is State.CLOSED and self.rules.release is not release:
+            on_end(b"")  # there may be no thread left to do so
 
     def abort(self) -> None:
         """Close without waiting, unless the session is closing in good order."""

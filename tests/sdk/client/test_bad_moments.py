@@ -5,13 +5,22 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
-from inferd.sdk import Client, DeadlineExceeded, Service, ServiceDead, WorkerDied, encode
+from inferd.sdk import (
+    Client,
+    DeadlineExceeded,
+    PluginError,
+    Service,
+    ServiceDead,
+    WorkerDied,
+    encode,
+)
 from inferd.sdk._client.state import State
 from tests.support import is_gone, wait_until, worker_pid
 from tests.support.rig import answer, config, engine_status, script, submit
@@ -214,3 +223,14 @@ def test_a_death_counts_if_a_caller_has_had_the_turn_since_before_the_introducti
         wait_until(lambda: worker_pid(client, "rig") != second)
         caller.handed_over = True
         assert session.infer("echo", 1, timeout=10) == 1
+
+
+def test_the_error_of_a_release_that_outruns_its_caller_is_raised(client):
+    session = client.prepare("rig")
+    driver, closed, returned = session._driver, Event(), Event()
+    post, close, on_closed = driver._post, driver.close, driver._on_closed
+    driver._post = lambda event: (post(event), closed.wait(30))
+    driver._on_closed = lambda: (closed.set(), returned.wait(30), on_closed())
+    driver.close = lambda *arguments: (close(*arguments), returned.set())
+    with pytest.raises(PluginError):
+        session.close(b"raise")

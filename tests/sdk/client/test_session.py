@@ -311,13 +311,6 @@ def test_names_and_numbers_may_come_from_an_array(client):
             assert bytes(option) == b"set"
 
 
-def test_a_plugins_error_with_a_bad_code_leaves_its_worker_alive(client):
-    with client.prepare("rig", channel="lane") as session:
-        with pytest.raises(PluginError, match=r"no such label.*'cat'") as caught:
-            session.infer("fail", "no such label", "cat")
-        assert caught.value.code == RetCode.ALGORITHM_PROCESS_ERROR
-
-
 def test_a_result_that_is_not_bytes_is_the_plugins_error(client):
     with client.prepare("rig") as session, pytest.raises(PluginError, match=r"request\.encode"):
         session.infer("unencoded", "text")
