@@ -101,6 +101,10 @@ class Editor:
         self._tensors.append(self._draft.copy(like, _TENSOR, changes))
         return len(self._tensors) - 1
 
+    def name_tensor(self, at: int, name: str) -> None:
+        changes = {r.NAME: self._draft.data(name.encode())}
+        self._tensors[at] = self._draft.copy(self.tensors[at], _TENSOR, changes)
+
     def add_constant(self, value: NDArray[Any]) -> int:
         """Returns its index."""
         draft, buffer = self._draft, len(self.buffers) + len(self._new_buffers)
