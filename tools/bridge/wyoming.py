@@ -146,24 +146,27 @@ def _words(client: Client, engines: Sequence[str]) -> list[Word]:
 
 
 class _Bounded:
-    """For `wyoming`, which reads as much as a header tells it to."""
+    """For `wyoming`, which reads as much as a header tells it to.
+
+    The end of the connection is an `EOFError`. After a short read, some versions never stop.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.ended = False
 
     def readline(self) -> bytes:
         line = self._file.readline(MAX_HEADER + 1)
         if len(line) > MAX_HEADER:
             raise LimitExceeded(f"an event's header is past the limit of {MAX_HEADER} bytes")
-        self.ended = not line.endswith(b"\n")
+        if not line.endswith(b"\n"):
+            raise EOFError
         return line
 
     def read(self, size: int) -> bytes:
         if size > MAX_PART:
             raise LimitExceeded(f"an event of {size} bytes is past the limit of {MAX_PART}")
-        part = self._file.read(size)
-        self.ended = len(part) < size
+        if len(part := self._file.read(size)) < size:
+            raise EOFError
         return part
 
 
@@ -181,11 +184,11 @@ class Connection:
         self._detected = False
 
     def run(self) -> None:
-        with suppress(OSError), self._peer.makefile("rb") as source:
+        with suppress(OSError, EOFError), self._peer.makefile("rb") as source:
             try:
                 bounded = _Bounded(source)
-                while event := _read(bounded):
-                    self._handle(event)
+                while True:
+                    self._handle(_read(bounded))
             except (InferdError, msgspec.ValidationError) as error:
                 log.warning("closing a connection: %s", error)
                 self._send(_wyoming("error").Error(str(error), type(error).__name__))
@@ -281,14 +284,11 @@ def _on_error(error: InferdError) -> None:
     log.warning("lost some audio: %s", error)
 
 
-def _read(source: Any) -> Any:
-    """The next event, or None at the end of the connection."""
+def _read(source: _Bounded) -> Any:
     with suppress(AttributeError, KeyError, RecursionError, TypeError):  # JSON of another form
         if (event := _wyoming("event").read_event(source)) and isinstance(event.data or {}, dict):
             event.data = event.data or {}
             return event
-    if source.ended:
-        return None
     raise InvalidInput("that is not a Wyoming event")
 
 

@@ -1,6 +1,7 @@
 """The bridge, with the clients and events of the `wyoming` package."""
 
 import asyncio
+import io
 import os
 import signal
 import socket
@@ -166,6 +167,14 @@ def test_a_bad_event_gets_an_error_and_ends_its_connection(uri, raw, message):
         peer.sendall(raw)
         assert message in read_event(answers).data["text"]
         assert read_event(answers) is None
+
+
+@pytest.mark.parametrize("part", ["data", "payload"])
+def test_a_hang_up_inside_an_event_is_no_short_read(part):
+    """On which `wyoming` 1.8 would spin for ever."""
+    cut = io.BytesIO(f'{{"type": "audio-chunk", "{part}_length": 9}}\nabc'.encode())
+    with pytest.raises(EOFError):
+        read_event(wyoming._Bounded(cut))
 
 
 def test_connections_are_bounded_in_number_and_in_idle_time(service, tmp_path):
