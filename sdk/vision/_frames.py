@@ -31,7 +31,8 @@ class Frame:
             "uyvy".
         width: In pixels.
         height: In pixels.
-        stride: Bytes from one row to the next. By default rows have no padding.
+        stride: Bytes from one row to the next. By default rows have no padding, except that NV12
+            and NV21 round an odd width up.
         roi: The region of interest, as (left, top, right, bottom) in pixels, which may be
             fractional. The model sees nothing else.
         uv_offset: For NV12, NV21 and I420, where the colours start. The default is `stride *
@@ -126,8 +127,8 @@ def _cut(data: Pixels, form: Form, name: str) -> list[Plane]:
     row = {"rgb": 3 * width, "bgr": 3 * width, "yuyv": 4 * pairs, "uyvy": 4 * pairs}.get(
         kind, width
     )
-    row = 2 * pairs if kind in ("nv12", "nv21") else row
-    stride = form.stride or row
+    uv_row = 2 * pairs if kind in ("nv12", "nv21") else pairs
+    stride = form.stride or max(row, uv_row)
     if stride < row:
         raise InvalidInput(f"{name} has rows of {row} bytes, and a stride of only {stride}")
     if data.ndim > 1 and math.prod(data.shape[1:]) != stride:
@@ -136,7 +137,6 @@ def _cut(data: Pixels, form: Form, name: str) -> list[Plane]:
 
     # The planes after the first: the field that says where each starts, and that start.
     later: dict[str, int] = {}
-    uv_row = pairs if kind == "i420" else row
     uv_stride = form.uv_stride or (-(-stride // 2) if kind == "i420" else stride)
     if kind in ("nv12", "nv21", "i420"):
         later["uv_offset"] = form.uv_offset or stride * height

@@ -167,6 +167,16 @@ def test_i420_with_planes_of_its_own_strides():
         small(Frame(data, "i420", 640, 360, **form))
 
 
+def test_nv12_of_an_odd_width_with_no_padding():
+    """Its rows of colours are then longer than those of brightness."""
+    rows = in_format("nv12", WAVES).data.reshape(540, 640)
+    data = rows[:360, :639].tobytes() + rows[360:].tobytes()
+    tight = Frame(data, "nv12", 639, 360, 639, uv_stride=640)
+    np.testing.assert_array_equal(small(tight), small(Frame(rows, "nv12", 639, 360)))
+    with pytest.raises(InvalidInput, match="colour rows of 640 bytes, more than its uv_stride"):
+        small(Frame(data, "nv12", 639, 360, 639))
+
+
 @both_ways
 def test_nothing_outside_the_region_of_interest_is_seen(antialias):
     cut = np.ascontiguousarray(WAVES[50:300, 100:500])
