@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.ipc.errors import InvalidInput, LimitExceeded
+from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded
 from inferd.sdk._extras import require
 
 MAX_PIXELS = 2**26
@@ -62,7 +62,7 @@ def read_image(path: Path, least: int | None = None) -> tuple[Pixels, tuple[int,
             check_size(path, *(size := image.size))
             if least:
                 image.draft(None, (least, least))
-            whole, pixels = image.size == size, from_pillow(image)
+            whole, pixels = image.size == size, _as_shown(image)
             if whole:
                 return pixels, (pixels.shape[1], pixels.shape[0])
             return pixels, size[::-1] if _orientation(image) > 4 else size
@@ -79,9 +79,18 @@ def read_image(path: Path, least: int | None = None) -> tuple[Pixels, tuple[int,
 
 
 def from_pillow(image: Any) -> Pixels:
-    """As a viewer shows it: upright, in sRGB, and on white."""
-    pillow = require("PIL.Image", "vision")
     check_size("the image", *image.size)
+    try:
+        return _as_shown(image)
+    except InferdError:
+        raise
+    except Exception as error:  # Pillow reads a file only when it needs the pixels
+        raise InvalidInput(f"the Pillow image is closed or damaged: {error!r}") from None
+
+
+def _as_shown(image: Any) -> Pixels:
+    """Upright, in sRGB, and on white."""
+    pillow = require("PIL.Image", "vision")
     image.load()  # which turns a TIFF upright, and takes the tag away
     orientation, info = _orientation(image), image.info
     tags = getattr(image, "tag_v2", {})

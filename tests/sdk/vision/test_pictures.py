@@ -54,6 +54,18 @@ def test_signed_samples_are_refused(tmp_path, bits):
         shown(grey_tiff(tmp_path / "a.tif", [0, 1, 2, 3], bits, signed=True))
 
 
+def test_a_pillow_image_that_is_closed_or_cut_short_is_refused(tmp_path):
+    Image.fromarray(PICTURE).save(path := tmp_path / "a.png")
+    with Image.open(path) as unread, Image.open(path) as closed:
+        closed.load()
+        closed.close()
+    path.write_bytes(path.read_bytes()[:60])
+    with Image.open(path) as cut:
+        for image in (unread, closed, cut):
+            with pytest.raises(InvalidInput, match="the Pillow image is closed or damaged"):
+                shown(image)
+
+
 @pytest.mark.parametrize("white", [3, 1023, 4095])
 def test_a_pgm_states_its_white(tmp_path, white):
     (tmp_path / "a.pgm").write_text(f"P2 3 1 {white} 0 {white // 3} {white}\n")
