@@ -109,10 +109,13 @@ def scored(labels: Sequence[str], classes: int | None) -> list[str]:
 
 def _from_yaml(text: str) -> str:
     """Of a data set's file, only what stands under `names`. Numbered lines keep their places."""
-    if not (key := re.search(r"^names:[ \t]*+(?=[\[#]|$)", text, re.MULTILINE)):
+    if not (key := re.search(r"^names:[ \t]*+(?=[\[{#]|$)", text, re.MULTILINE)):
         return text
-    block = re.split(r"\n[A-Za-z_]++:", text[key.end() :], maxsplit=1)[0]
-    block = re.sub(r"(?<!\S)# .*|^ *+- ", "", block, flags=re.MULTILINE)
+    block = re.split(r"\n[A-Za-z_][\w-]*+:", text[key.end() :], maxsplit=1)[0]
+    block = re.sub(r"(?<!\S)# .*|^ *+#.*", "", block, flags=re.MULTILINE)
+    if block.lstrip().startswith(("[", "{")) and isinstance(literal(block), str):
+        raise LoadFailed("its `names` cannot be read; put quotes around each label in its brackets")
+    block = re.sub("^ *+- ", "", block, flags=re.MULTILINE)
     numbered = re.match(r"\s*+\d++:", block)
     return "\n" * text.count("\n", 0, key.start()) + block if numbered else block.strip()
 
