@@ -43,11 +43,7 @@ class FedBack:
         arrays = self._signature.check(inputs)
         if request is not None and (state := self._states.get(request.session)):
             return self._step(arrays, state, request)
-        *others, last = self._batch_sizes(arrays)
-        for size in others:
-            with suppress(InvalidInput):
-                return self._step(arrays, self._zeros(size), request)
-        return self._step(arrays, self._zeros(last), request)
+        return self._step(arrays, self._zeros(self._batch_size(arrays)), request)
 
     def forget(self, session: PluginSession) -> None:
         self._states.pop(session, None)
@@ -70,11 +66,19 @@ class FedBack:
             self._states[request.session] = following
         return [*map(results.__getitem__, self._shown)]
 
-    def _batch_sizes(self, arrays: Sequence[Any]) -> list[int]:
-        """What a state's free dimension may be. Some models put time before the batch."""
+    def _batch_size(self, arrays: Sequence[Any]) -> int:
+        """What a state's free dimension is. Some models put time before the batch.
+
+        The smallest size is tried first, because a batch of 1 would broadcast to a larger state.
+        """
         free = any(None in (spec.shape or ()) for spec in self._specs)
         first = getattr(arrays[0], "shape", ()) if free and arrays else ()
-        return [*dict.fromkeys([*first[:-1][:2], 1])]
+        sizes = sorted({1, *(first[:-1][:2] or first)})
+        for size in sizes if len(sizes) > 1 else ():
+            with suppress(InvalidInput):
+                self._step(arrays, self._zeros(size), None)
+                return size
+        return 1
 
     def _zeros(self, size: int) -> list[NDArray[Any]]:
         return [
