@@ -20,7 +20,7 @@ VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, METADATA, SIGNATURES = 0, 1, 2, 4, 
 TENSORS, INPUTS, OUTPUTS, NODES = range(4)  # of a subgraph
 SHAPE, TYPE, BUFFER, NAME, QUANTISATION, IS_VARIABLE, _, SHAPE_SIGNATURE = range(8)  # of a tensor
 HAS_RANK = 8  # of a tensor
-OPTIONS, CUSTOM_OPTIONS, OPTIONS_OFFSET = 4, 5, 9  # of an operator
+OPTIONS, CUSTOM_OPTIONS, OPTIONS_OFFSET, OPTIONS_2 = 4, 5, 9, 12  # of an operator
 SIGNATURE_INPUTS, SIGNATURE_OUTPUTS, SIGNATURE_KEY, _, SIGNATURE_SUBGRAPH = range(5)
 DATA, OFFSET, SIZE = range(3)  # of a buffer
 
@@ -90,15 +90,34 @@ def main_signature(model: Table) -> Table | None:
 
 
 def has_inner_state(model: Table) -> bool:
-    """Whether it has state beside the variable tensors of its main subgraph.
+    """Whether a run can change more than the variable tensors of its main subgraph.
 
-    If that calls no subgraph, the others belong to other signatures, and never run.
+    The subgraphs that it does not call belong to other signatures, and never run.
     """
-    names, (main, *others) = operator_names(model), model.tables(SUBGRAPHS)
-    inner = (tensor for each in others for tensor in each.tables(TENSORS))
-    calls = (names[each.number(0, "I")][0] in CALLS for each in main.tables(NODES))
-    assigns = ("ASSIGN_VARIABLE", False) in names
-    return assigns or (any(tensor.number(IS_VARIABLE, "B") for tensor in inner) and any(calls))
+    names, subgraphs = operator_names(model), model.tables(SUBGRAPHS)
+    waiting, seen = [0], {0}
+    while waiting:
+        subgraph = _item(subgraphs, index := waiting.pop(), "subgraph")
+        if index and any(each.number(IS_VARIABLE, "B") for each in subgraph.tables(TENSORS)):
+            return True
+        for node in subgraph.tables(NODES):
+            operator, _ = _item(names, node.number(0, "I"), "operator code")
+            if operator == "ASSIGN_VARIABLE":
+                return True
+            called = {*_called(operator, node)} - seen
+            waiting += called
+            seen |= called
+    return False
+
+
+def _called(operator: str, node: Table) -> Sequence[int]:
+    """The subgraphs that it may run in any request. CALL_ONCE only sets the first values."""
+    if operator not in CALLS or not (options := node.table(OPTIONS) or node.table(OPTIONS_2)):
+        return ()
+    if operator == "STABLEHLO_CASE":
+        return options.integers(0)
+    slots = {"CALL_ONCE": (), "STABLEHLO_COMPOSITE": (1,)}.get(operator, (0, 1))
+    return [options.number(slot, "i") for slot in slots]
 
 
 def unpacking(graph: Graph) -> set[Node]:

@@ -27,43 +27,66 @@ def carried_sum(path, dtype="float32", after_scale=None, **quantised):
     return graph.save(path, [before, x], [after, y])
 
 
-def sequence_sum(path, shape, time_major=False, signatures=()):
+def recurrent(graph, shape, time_major=False):
     """A fused recurrent layer whose state is the sum of its inputs."""
-    graph = Graph()
     x, y = graph.tensor("x", shape), graph.tensor("y", shape)
     state = graph.tensor("state", [shape[1 if time_major else 0], 1])
     graph.graph.tensors[state].isVariable = True
     one, zero = graph.tensor("one", [1, 1], value=[1]), graph.tensor("zero", [1], value=[0])
     inputs = [x, one, one, zero, state]
     graph.operator("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, [y], "SequenceRNN", timeMajor=time_major)
-    for index, key in enumerate(signatures):
-        graph.sign(key, index, {"x": x}, {"y": y})
-    graph.model.subgraphs *= max(len(signatures), 1)
-    return graph.save(path, [x], [y])
+    return [x], [y]
 
 
-def resource_sum(path):
-    """The sum lies in a resource variable, which a second subgraph sets to zero at first."""
+def sequence_sum(path, shape, time_major=False):
     graph = Graph()
-    main, start = graph.graph, schema.SubGraphT()
-    start.tensors, start.operators, start.inputs, start.outputs = [], [], [], []
-    graph.model.subgraphs.append(start)
+    return graph.save(path, *recurrent(graph, shape, time_major))
 
-    def handle():
-        tensor = graph.tensor("handle", [])
-        graph.graph.tensors[tensor].type = schema.TensorType.RESOURCE
-        graph.operator("VAR_HANDLE", [], [tensor], "VarHandle", container="", sharedName="sum")
-        return tensor
 
-    graph.graph = start
-    graph.operator("ASSIGN_VARIABLE", [handle(), graph.tensor("zero", [1, 1], value=[0])], [])
-    graph.graph = main
-    graph.operator("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
-    variable, (x, before, y) = handle(), (graph.tensor(n, [1, 1]) for n in ("x", "before", "y"))
+def subgraph(graph, build, *arguments):
+    """Adds one, with the inputs and outputs that `build` returns. Gives its index."""
+    outer, graph.graph = graph.graph, schema.SubGraphT(tensors=[], operators=[])
+    graph.graph.inputs, graph.graph.outputs = build(graph, *arguments)
+    graph.model.subgraphs.append(graph.graph)
+    graph.graph = outer
+    return len(graph.model.subgraphs) - 1
+
+
+def handle(graph):
+    tensor = graph.tensor("handle", [])
+    graph.graph.tensors[tensor].type = schema.TensorType.RESOURCE
+    graph.operator("VAR_HANDLE", [], [tensor], "VarHandle", container="", sharedName="sum")
+    return tensor
+
+
+def zeroing(graph):
+    graph.operator("ASSIGN_VARIABLE", [handle(graph), graph.tensor("zero", [1, 1], value=[0])], [])
+    return [], []
+
+
+def adding(graph, stores):
+    variable, (x, before, y) = handle(graph), (graph.tensor(n, [1, 1]) for n in ("x", "was", "y"))
     graph.operator("READ_VARIABLE", [variable], [before])
     graph.operator("ADD", [before, x], [y], "Add")
-    graph.operator("ASSIGN_VARIABLE", [variable, y], [])
-    return graph.save(path, [x], [y])
+    if stores:
+        graph.operator("ASSIGN_VARIABLE", [variable, y], [])
+    return [x], [y]
+
+
+def branch(graph, x, called):
+    yes, y = graph.tensor("yes", [1], "bool", [True]), graph.tensor("z", [1, 1])
+    graph.operator("IF", [yes, x], [y], "If", thenSubgraphIndex=called, elseSubgraphIndex=called)
+    return [x], [y]
+
+
+def resource_sum(path, stores=True, inside=False):
+    """The sum lies in a resource variable, which a second subgraph sets to zero at first."""
+    graph = Graph()
+    graph.operator("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=subgraph(graph, zeroing))
+    if inside:
+        called = subgraph(graph, adding, stores)
+        return graph.save(path, *branch(graph, graph.tensor("x", [1, 1]), called))
+    return graph.save(path, *adding(graph, stores))
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +141,24 @@ def test_a_state_finds_its_batch_behind_the_time_axis(tmp_path):
     assert model.run([np.ones((3, 2, 1), "float32")])[0].ravel().tolist() == [1, 1, 2, 2, 3, 3]
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 2), (1, 3, 2), (3, 2, 2)])
+def test_a_state_that_would_broadcast_still_has_the_size_of_the_batch(tmp_path, shape):
+    text = """g (float[T, N, 2] x, float[N, 2] h) => (float[N, 2] y, float[N, 2] next) {
+        time = Constant<value = int64[1] {0}>() sum = ReduceSum<keepdims = 0>(x, time)
+        y = Add(sum, h) next = Identity(y)
+    }"""
+    model = opened(onnx.save(tmp_path / "m.onnx", text), feedback={"next": "h"})
+    x = np.ones(shape, "float32")
+    np.testing.assert_array_equal(model.run([x])[0], x.sum(axis=0), strict=True)
+
+
+def test_an_input_may_be_nothing_but_a_batch(tmp_path):
+    model = opened(
+        onnx.save(tmp_path / "m.onnx", SUM.replace("N, 1", "N")), feedback={"after": "before"}
+    )
+    assert model.run([np.float32([1, 2, 3])])[0].tolist() == [1, 2, 3]
+
+
 def test_quantised_state_starts_at_its_zero_point(tmp_path):
     path = carried_sum(tmp_path / "m.tflite", "int8", scale=1, zero_point=-100)
     assert opened(path, feedback={"after": "before"}).run([np.int8([[-95]])]) == [-95]
@@ -166,13 +207,31 @@ def test_only_a_layer_over_a_whole_sequence_starts_afresh(tmp_path, shape, time_
     assert model.plan.notes[0].startswith(f'state = "{"keep" if kept else "reset"}"')
 
 
-@pytest.mark.parametrize("signature", ["first", "second"])
-def test_the_layer_of_another_signature_is_no_reason_to_keep_state(tmp_path, signature):
-    path = sequence_sum(tmp_path / "m.tflite", [1, 3, 1], signatures=["first", "second"])
-    model = opened(path, signature=signature)
+@pytest.mark.parametrize("others", [(recurrent, [1, 1, 1]), (adding, True)])
+def test_the_variables_of_another_signature_are_no_reason_to_keep_state(tmp_path, others):
+    def served(graph):
+        x = graph.tensor("unused", [1, 1], value=[0])
+        branch(graph, x, subgraph(graph, lambda graph: ([graph.tensor("same", [1, 1])],) * 2))
+        return recurrent(graph, [1, 3, 1])
+
+    graph = Graph()
+    ends = served(graph)
+    for key, index in (("first", 0), ("last", subgraph(graph, served))):
+        graph.sign(key, index, {"x": ends[0][0]}, {"y": ends[1][0]})
+    graph.sign("other", subgraph(graph, *others), {}, {})
+    path, x = graph.save(tmp_path / "m.tflite", *ends), np.ones((1, 3, 1), "float32")
     request = Request(1, 0, None, PluginSession(1, 0, 0), None)
-    for _ in range(2):
-        assert model.run([np.ones((1, 3, 1), "float32")], request)[0].ravel().tolist() == [1, 2, 3]
+    for model in (opened(path, signature=key) for key in ("first", "last")):
+        assert [model.run([x], request)[0].ravel().tolist() for _ in range(2)] == [[1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_resource_variable_is_state_only_if_requests_write_to_it(tmp_path, stores, inside):
+    model = opened(resource_sum(tmp_path / "m.tflite", stores, inside))
+    request = Request(1, 0, None, PluginSession(1, 0, 0), None)
+    assert [model.run([ONE], request)[0].item() for _ in range(2)] == [1, 1 + stores]
+    assert model.stateful == stores
 
 
 def test_variables_outlive_the_return_of_memory(tmp_path):
