@@ -45,7 +45,7 @@ class ModelPlugin(Plugin):
         for request in requests:
             with suppress(InferdError):
                 values = decode(request.msg)
-                if not request.dumping and (key := stacking_key(self._model, values)):
+                if key := stacking_key(self._model, values):
                     groups.setdefault(key, {})[request] = values
         results: dict[Request, Sequence[Any]] = {}
         for group in groups.values():

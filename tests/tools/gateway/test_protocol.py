@@ -108,6 +108,11 @@ def test_outputs_come_in_the_order_and_form_asked_for():
         inference.respond("m", 1, [1])
 
 
+def test_a_sequence_of_arrays_is_one_element_of_json():
+    (text,) = parse(data=[1, 2]).respond("m", 1, [1, [np.int8([1, 2]), np.float32([np.nan])]])
+    assert json.loads(text)["outputs"][1]["data"] == ["[[1,2],[null]]"]
+
+
 @settings(max_examples=150)
 @given(
     st.sampled_from(["bool", "uint8", "int64", "float16", "str", "bytes"]),
