@@ -6,6 +6,7 @@ from pathlib import Path
 from inferd.plugins.onnx import metadata, ort, reader, weights
 from inferd.plugins.onnx.kernel import OnnxKernel
 from inferd.plugins.onnx.session import library
+from inferd.plugins.tflite.reader import contents
 from inferd.sdk.kinds import (
     Backend,
     Framework,
@@ -27,7 +28,7 @@ class Onnx(Framework):
     def read(self, path: Path) -> Graph:
         """Only the operators. The backend describes the tensors."""
         with reader.reading():
-            messages = reader.nodes(memoryview(reader.mapped(path)))
+            messages = reader.nodes(contents(path))
             nodes = [reader.describe(index, each) for index, each in enumerate(messages)]
         return Graph("onnx", path, nodes, (), ())
 
@@ -47,7 +48,7 @@ class Ort(Framework):
 
     def read(self, path: Path) -> Graph:
         with reader.reading():
-            return Graph("ort", path, ort.nodes(memoryview(reader.mapped(path))), (), ())
+            return Graph("ort", path, ort.nodes(contents(path)), (), ())
 
 
 @register_backend(name="onnxruntime", api="1.0")

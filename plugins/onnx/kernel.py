@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from inferd.plugins.onnx import ort, reader, timing, weights
 from inferd.plugins.onnx.session import CPU, library, open_session, options_for
 from inferd.plugins.runtimes import one_line
+from inferd.plugins.tflite.reader import contents
 from inferd.sdk import InvalidInput, LimitExceeded, PluginError
 from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, LoadFailed, Profile, Target, TensorSpec
 
@@ -31,7 +32,7 @@ class OnnxKernel(Kernel):
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self._data = data = memoryview(reader.mapped(graph.path))
+        self._data = data = contents(graph.path)
         self._tables: list[Any] = []  # lent to the session, as that data is
         self._is_ort = graph.framework == "ort"
         options = options_for(target)

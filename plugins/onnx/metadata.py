@@ -4,7 +4,8 @@ from pathlib import Path
 
 from inferd.plugins import export_notes
 from inferd.plugins.onnx.protobuf import texts, values
-from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, mapped, shape
+from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, shape
+from inferd.plugins.tflite.reader import contents
 from inferd.sdk.labels import literal
 from inferd.sdk.metadata import Metadata
 
@@ -20,7 +21,7 @@ _RANGES = {
 
 
 def read(path: Path) -> Metadata:
-    model = memoryview(mapped(path))
+    model = contents(path)
     try:
         shapes = [shape(each) or () for each in values(model, GRAPH, GRAPH_OUTPUT)]
         notes = dict(texts(each, (1, 2)) for each in values(model, _PROPERTIES))

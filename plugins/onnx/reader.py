@@ -1,10 +1,8 @@
 """The graph of an ONNX file. The field numbers are those of onnx.proto."""
 
-import mmap
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from inferd.plugins.onnx.protobuf import field, texts, values, varint
 from inferd.sdk.kinds import LoadFailed, Node
@@ -24,11 +22,6 @@ def reading() -> Iterator[None]:
         yield
     except (ValueError, LookupError, RecursionError, struct.error):
         raise LoadFailed("it is not an ONNX model, or it is damaged or cut short") from None
-
-
-def mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
 
 def nodes(model: memoryview) -> list[memoryview]:

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.plugins.onnx.protobuf import amended, field, fields, head, texts, values, varint
-from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, mapped, names, nodes
+from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, names, nodes
+from inferd.plugins.tflite.reader import contents
 from inferd.sdk.kinds import LoadFailed
 
 _INITIALISER = 5  # of a graph
@@ -97,10 +98,10 @@ def unaligned_tables(model: memoryview) -> dict[str, NDArray[np.float32]]:
 
 def with_weights(path: Path, source: Path) -> list[Piece] | None:
     """The model with the tensors that it keeps beside `source`, or None if it keeps none there."""
-    data = mapped(path)
-    if data.find(b"location") < 0:
+    data = contents(path)
+    if data.obj.find(b"location") < 0:  # type: ignore[attr-defined]
         return None
-    pieces = _inlined(memoryview(data), "model", source)
+    pieces = _inlined(data, "model", source)
     return pieces if any(isinstance(piece, Outside) for piece in pieces) else None
 
 
