@@ -66,6 +66,13 @@ Files = Mapping[str, bytes]
 Empty = Callable[[tuple[int, ...], Any], NDArray[Any]]
 
 
+def describe(spec: TensorSpec) -> str:
+    """A tensor's type and shape, for a message."""
+    if spec.shape is None:
+        return f"{spec.dtype} of any shape"
+    return f"{spec.dtype} of shape {spec.shape}".replace("None", "any")
+
+
 @dataclass(eq=False)
 class Tensor:
     """One value of a graph. Nodes that share a tensor hold the same object."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from inferd.ipc.errors import InvalidInput, LoadFailed
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.model.pipeline import Pipeline
-from inferd.runtime.model.signature import describe
+from inferd.sdk.kinds import describe
 from inferd.sdk.plugin import PluginSession, Request, TensorSpec
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from inferd.ipc.errors import LoadFailed, PluginError
 from inferd.runtime.model.choice import LAYERS
-from inferd.runtime.model.signature import Signature, describe, fits
-from inferd.sdk.kinds import Empty, Graph, Kernel, Profile, Tensor
+from inferd.runtime.model.signature import Signature, fits
+from inferd.sdk.kinds import Empty, Graph, Kernel, Profile, Tensor, describe
 from inferd.sdk.plugin import Layer, Plan, PluginSession, Request, TensorSpec
 
 Values = Sequence[tuple[TensorSpec, NDArray[Any]]]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.ipc.codec import form_of
+from inferd.sdk.kinds import describe
 from inferd.sdk.plugin import InvalidInput, TensorSpec
 
 
@@ -115,12 +116,6 @@ def _strings(value: Any, spec: TensorSpec) -> Any:
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"input {spec.name!r} must hold strings in UTF-8: {error}") from None
     return array
-
-
-def describe(spec: TensorSpec) -> str:
-    if spec.shape is None:
-        return f"{spec.dtype} of any shape"
-    return f"{spec.dtype} of shape {spec.shape}".replace("None", "any")
 
 
 def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
