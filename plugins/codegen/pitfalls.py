@@ -46,6 +46,9 @@ class Pitfall(Enum):
     BATCHED_RESIZE = "the resizing of a batch"
 
 
+#: What Vela calls a tensor that has no name.
+UNNAMED = "<unnamed>"
+
 #: Those from SLICED_MATMUL on do not happen on the Ethos-U85.
 ON_U85 = frozenset(list(Pitfall)[: list(Pitfall).index(Pitfall.SLICED_MATMUL)])
 
@@ -73,12 +76,15 @@ def miscompiled(graph: Graph, model: bytes, accelerator: str) -> dict[Node, Pitf
 def misfed(source: Graph, compiled: Graph) -> Node | None:
     """An operator on the CPU that reads another shape than it did, since Vela dropped a reshape."""
 
-    def reads(node: Node) -> tuple[object, ...]:
-        shapes = (tuple(_shape(each)) for each in node.inputs if each and not each.data)
-        return node.operator, node.name, *shapes
+    def label(node: Node) -> tuple[str, ...]:
+        """Not `node.name`, which may hold an index, and Vela changes those."""
+        return node.operator, *(each.spec.name or UNNAMED for each in node.outputs[:1])
 
-    known, names = set(map(reads, source.nodes)), {(n.operator, n.name) for n in source.nodes}
-    kept = (n for n in compiled.nodes if n.outputs and (n.operator, n.name) in names)
+    def reads(node: Node) -> tuple[object, ...]:
+        return label(node), *(shape_of(each) for each in node.inputs if each and not each.data)
+
+    known, labels = set(map(reads, source.nodes)), set(map(label, source.nodes))
+    kept = (n for n in compiled.nodes if n.outputs and label(n) in labels)
     minding = (n for n in kept if n.operator != "RESHAPE" and n.operator not in BY_ELEMENT)
     return next((n for n in minding if reads(n) not in known), None)
 

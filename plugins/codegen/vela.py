@@ -14,7 +14,7 @@ import msgspec
 
 from inferd.plugins.codegen import checking, hiding, ini
 from inferd.plugins.codegen.forked import memory_file, run_forked
-from inferd.plugins.codegen.pitfalls import miscompiled, misfed
+from inferd.plugins.codegen.pitfalls import UNNAMED, miscompiled, misfed
 from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
 from inferd.plugins.tflite import flat, reader
 from inferd.plugins.tflite.litert import library
@@ -246,14 +246,14 @@ def _cpu_operators(
     for operator, name, why in _REFUSAL.findall(log):
         reasons.setdefault((_bare(operator), name), []).extend(why.strip().splitlines())
     origins = {row["id"]: row for row in tables["source"].rows()}
-    nodes = {(node.index, each.spec.name): node for node in source.nodes for each in node.outputs}
+    nodes = {(n.index, each.spec.name or UNNAMED): n for n in source.nodes for each in n.outputs}
     found = []
     for row in tables["perf"].rows():
         if row["operator"] != "Passthrough":
             continue
         origin, name = origins[row["source_id"]], row["name"]
         index = int(origin["ext_key"])
-        node = nodes.get((index, name))  # there is none for an operator inside a loop or a branch
+        node = nodes.get((index, name or UNNAMED))  # none for one inside a loop or a branch
         operator = node.operator if node else origin["operator"]
         kind = _bare("CUSTOM" if node and node.custom else operator)
         unsaid = "Unsupported opType" if kind == hiding.KIND else "no reason given"

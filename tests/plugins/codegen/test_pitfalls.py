@@ -212,6 +212,23 @@ def test_the_other_operators_of_the_kind_stay_on_the_npu(build):
     net.run_on(U65)
 
 
+def stripped(net, name):
+    for tensor in net.graph.graph.tensors:
+        tensor.name = name
+
+
+@pytest.mark.parametrize("name", [None, ""])
+def test_operators_are_told_apart_without_names(build, name):
+    def use(net):
+        x = convolved(net, convolved(net, convolved(net, image(net))))
+        mirrored(net, convolved(net, mirrored(net, x, 1)), 1)  # the second gets the first's index
+        stripped(net, name)
+
+    kept = build(use).compile_for(U65).report.cpu_operators
+    assert [(each.index, each.operator) for each in kept] == [(3, "MIRROR_PAD"), (5, "MIRROR_PAD")]
+    assert {each.reason for each in kept} == {"Vela compiles mirrored channels wrongly"}
+
+
 @pytest.mark.parametrize(
     ("pitfall", "words"),
     [
