@@ -12,9 +12,9 @@ import numpy as np
 
 from inferd.plugins.codegen import external
 from inferd.plugins.codegen.cache import Cache, key_of
-from inferd.plugins.codegen.vela import WrongBuild
+from inferd.plugins.codegen.vela import UNFINISHED, WrongBuild
 from inferd.sdk.kinds import Files, Jit
-from inferd.sdk.npu import Call, VelaSettings
+from inferd.sdk.npu import Call, Compilation, VelaSettings
 from inferd.sdk.plugin import (
     Context,
     InvalidInput,
@@ -80,9 +80,10 @@ class NpuCodegen(Plugin):
             limits = {"deadline": deadline, "caller": caller}
             try:
                 files = self._vela.compile({"model.tflite": bulk}, settings | limits)
+                final = not Compilation(files).report.check.startswith(UNFINISHED)
             except WrongBuild as error:
-                files = {_REFUSAL: str(error).encode()}
-            if self._cache:
+                files, final = {_REFUSAL: str(error).encode()}, True
+            if self._cache and final:
                 self._cache.put(key, files)
         if _REFUSAL in files:
             raise InvalidInput(files[_REFUSAL].decode())

@@ -39,6 +39,9 @@ _BATCH = re.compile(r"^Tensor '.*' has a dynamic signature in axis 0.*", re.MULT
 _MOST_NAMED = 8  # operators in one error message
 _CHECK_SECONDS = 60.0  # half of an engine's default `load_timeout`
 
+#: What a verdict starts with if the check was cut short, so that another try may give another.
+UNFINISHED = f"{UNCHECKED} this time"
+
 
 class WrongBuild(InvalidInput):
     """The check has refused what Vela made."""
@@ -129,8 +132,10 @@ def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
     except DeadlineExceeded:
         if limit == deadline:
             raise
-        return f"{UNCHECKED}: that takes more than {_CHECK_SECONDS:g} seconds on this machine"
-    except (InvalidInput, LimitExceeded, LoadFailed) as error:
+        return f"{UNFINISHED}: that took more than {_CHECK_SECONDS:g} seconds"
+    except (InvalidInput, LimitExceeded) as error:  # a crash may be for want of memory too
+        return f"{UNFINISHED}: {error}"
+    except LoadFailed as error:
         return f"{UNCHECKED}: {error}"
     usable, verdict = outcome
     if not usable:

@@ -1,12 +1,14 @@
 """The check after compiling. `test_pitfalls` has more of what it finds."""
 
 import math
+import re
+from signal import SIGKILL, raise_signal
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from inferd.plugins.codegen import NpuCodegen, Vela, vela
+from inferd.plugins.codegen import NpuCodegen, Vela, checking, vela
 from inferd.sdk import InvalidInput
 from inferd.sdk.npu import Compilation
 from tests.plugins.codegen.models import chain
@@ -48,22 +50,44 @@ def test_the_known_rounding_is_no_fault(codegen, data, name):
     assert codegen.compile(model, U85).report.check.startswith("agrees")
 
 
-def test_a_refusal_is_cached(tmp_path):
-    net, engine = Network(0), NpuCodegen()
-    reduced(net, image(net), "SUM", [1, 2])
-    call = {"bulk": net.save(tmp_path / "m.tflite").read_bytes(), "caller": 0}
-    options = NpuCodegen.Options()
+@pytest.fixture
+def cached(tmp_path):
+    """Compiles with a cache, in this process."""
+    engine, options = NpuCodegen(), NpuCodegen.Options()
     engine.load(SimpleNamespace(find=lambda *_: Vela(), cache_dir=tmp_path, options=options))
+
+    def compile_model(path, **settings):
+        call = {"bulk": path.read_bytes(), "caller": 0}
+        return Compilation(*engine._compile(U65, settings, math.inf, **call))
+
+    return compile_model
+
+
+def test_a_refusal_is_cached(cached, tmp_path):
+    net = Network(0)
+    reduced(net, image(net), "SUM", [1, 2])
+    model = net.save(tmp_path / "m.tflite")
     with plain_vela() as compiles:
         for _ in range(2):
             with pytest.raises(InvalidInput, match="not what the CPU computes: SUM"):
-                engine._compile(U65, {}, math.inf, **call)
+                cached(model)
         assert compiles.call_count == 1
-        assert engine._compile(U65, {"check": False}, math.inf, **call)
+        assert cached(model, check=False).model
 
 
-def test_a_check_that_takes_too_long_fails_no_build(tmp_path):
-    sources = {"m": chain(tmp_path / "m.tflite").read_bytes()}
-    with mock.patch.object(vela, "_CHECK_SECONDS", 0.0):
-        done = Compilation(Vela().compile(sources, {"accelerator": U65}))
-    assert done.report.check.startswith("not checked: that takes more than")
+def test_a_check_that_is_cut_short_fails_no_build_and_is_tried_again(cached, tmp_path):
+    model = chain(tmp_path / "m.tflite")
+    for shortage, words in [
+        (mock.patch.object(vela, "_CHECK_SECONDS", 0.0), "took more than"),
+        (mock.patch.object(checking, "check", lambda *_: raise_signal(SIGKILL)), "out of memory"),
+        (mock.patch.object(checking, "check", side_effect=MemoryError), "MemoryError"),
+    ]:
+        with shortage:
+            assert re.match(f"not checked this time: .*{words}", cached(model).report.check)
+    assert cached(model).report.check.startswith("agrees")
+    assert cached(model).cached
+
+
+def test_a_build_that_can_never_be_checked_is_cached(cached, tmp_path):
+    model = chain(tmp_path / "m.tflite", "CONV_2D", "Mine")
+    assert [cached(model).cached for _ in range(2)] == [False, True]
