@@ -10,7 +10,6 @@ from collections.abc import Collection
 from inferd.plugins.ethosu.editor import CODES, Editor
 from inferd.plugins.tflite.flat import Table
 from inferd.plugins.tflite.reader import OPERATOR_CODES, PLAN
-from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Graph, Node
 
 #: What `ignore_ops` has to name. Otherwise Vela crashes on a custom operator with such options.
@@ -23,14 +22,11 @@ def hide(model: bytes, graph: Graph, nodes: Collection[Node]) -> bytes:
     """A memory plan that the model has goes too, for Vela would keep it in place of its own."""
     if not nodes and PLAN not in graph.metadata:
         return model
-    try:
-        editor = Editor(model, additions=len(nodes))
-        editor.drop_plan()
-        for node in nodes:
-            editor.rename(node.index, _MARK + node.operator)
-        return editor.finish()
-    except (struct.error, ValueError) as error:
-        raise InvalidInput(f"the model is damaged or cut short: {error}") from None
+    editor = Editor(model, additions=len(nodes))
+    editor.drop_plan()
+    for node in nodes:
+        editor.rename(node.index, _MARK + node.operator)
+    return editor.finish()
 
 
 def reveal(compiled: bytes) -> bytes:

@@ -6,7 +6,8 @@ This makes the calls that the `vela` command makes, on buffers instead of files.
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,10 @@ class Vela(Jit):
         source = read_model(model)
         if any(node.operator == OPERATOR for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
-        _check_options(model)
-        avoided = miscompiled(source, model, accelerator)
-        given = hiding.hide(model, source, avoided)
+        with _reading(model):
+            _check_options(model)
+            avoided = miscompiled(source, model, accelerator)
+            given = hiding.hide(model, source, avoided)
         used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
         if checked.config:
             checked = msgspec.structs.replace(checked, config=ini.plain(checked.config, *used))
@@ -147,20 +149,22 @@ def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
 
 
 def read_model(model: bytes) -> Graph:
-    try:
+    with _reading(model):
         return reader.parse(model)
+
+
+@contextmanager
+def _reading(model: bytes) -> Iterator[None]:
+    try:
+        with reader.reading(model):
+            yield
     except LoadFailed as error:
         raise InvalidInput(f"cannot read the model: {error}") from None
 
 
 def _check_options(model: bytes) -> None:
-    try:
-        with reader.reading(model):
-            subgraphs = flat.Table.root(memoryview(model)).tables(reader.SUBGRAPHS)
-            apart = any(reader.has_options_apart(each.tables(reader.NODES)) for each in subgraphs)
-    except LoadFailed as error:
-        raise InvalidInput(f"cannot read the model: {error}") from None
-    if apart:
+    subgraphs = flat.Table.root(memoryview(model)).tables(reader.SUBGRAPHS)
+    if any(reader.has_options_apart(each.tables(reader.NODES)) for each in subgraphs):
         raise InvalidInput("it keeps a custom operator's options after its tables; Vela loses them")
 
 

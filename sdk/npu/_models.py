@@ -108,7 +108,7 @@ class Report(Struct, frozen=True):
     seconds: float
     warnings: list[str]
     #: What came of comparing it with the CPU, or why that was not done.
-    check: str = UNCHECKED
+    check: str
 
 
 class Table(Struct, frozen=True):
