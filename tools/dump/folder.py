@@ -44,6 +44,12 @@ def open_run(given: Path, operations: bool) -> Run:
         )
     ((only, paths),) = found.items()
     layers = sorted(map(open_layer, paths), key=lambda each: (each.record.index, each.record.time))
+    own = [each.record.index for each in layers if each.record.kernels]  # not Ascend's files
+    if len(set(own)) < len(own):
+        raise InvalidInput(
+            f"{only} mixes the requests of processes that started to dump in the same second. Move "
+            "the files of one to another folder: its PID is the last number but one in their names"
+        )
     whole = [each for each in layers if not each.record.part_of]
     return Run(only, layers if operations else whole)
 

@@ -203,7 +203,10 @@ def test_what_cannot_be_compared_exits_2(tmp_path):
     z = write_dump(tmp_path / "two/z", layer(tensor("z", [1])))
     (tmp_path / "stats").mkdir()
     (tmp_path / "stats/ADD.y.0.1.2.csv").touch()
+    (first,) = write_dump(tmp_path / "mixed", layer(tensor("y", [1]))).iterdir()
+    first.with_name(first.name.replace(".0.1.", ".0.2.")).write_bytes(first.read_bytes())
     for arguments, message in [
+        ((y, first.parent), "mixes the requests of processes"),
         ((y, z), "no output has the same name"),
         ((y, tmp_path / "two"), "holds 2 dumped requests"),
         ((y, tmp_path / "stats"), "only statistics"),
