@@ -1,8 +1,7 @@
 """Receiving the dumps of one session.
 
-The client's I/O thread only queues them. A thread named `inferd-dump` hands
-them on, and exists while there is something to hand on. It is no daemon, so a program that ends
-writes its files first.
+The client's I/O thread only queues them. A thread named `inferd-dump` hands them on, and exists
+while there is something to hand on. It is no daemon, so a program that ends writes its files first.
 """
 
 import itertools

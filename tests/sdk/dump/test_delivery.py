@@ -66,9 +66,6 @@ class Files(defaultdict):
         self.finished += [chunk.file_name] * chunk.is_last_chunk
         return 0
 
-    def __bool__(self):
-        return True
-
     def places(self):
         """The engine, step and layer of each whole file."""
         return [
@@ -357,7 +354,7 @@ def test_a_workers_death_loses_a_dump_loudly_and_dumping_goes_on(service):
 def test_a_program_that_just_ends_still_writes_its_files(service, tmp_path):
     script = (
         "import sys; from inferd.sdk import Client\n"
-        "assert not [name for name in sys.modules if 'protobuf' in name or 'dump_f' in name]\n"
+        "assert not [name for name in sys.modules if 'protobuf' in name or 'sdk.dump' in name]\n"
         "client = Client(sys.argv[1], dump={'dump': {'dump_path': sys.argv[2]}})\n"
         "session = client.prepare('tight'); session.infer('large', 2**23)"
     )
