@@ -26,13 +26,14 @@ from inferd.plugins.ethosu import variables
 from inferd.plugins.ethosu.adapting import adapted, has_inner_parts
 from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
 from inferd.plugins.ethosu.devices import Emulated
+from inferd.plugins.ethosu.editor import Editor
 from inferd.plugins.ethosu.kernel import Part
 from inferd.plugins.ethosu.tracing import Origin
 from inferd.plugins.tflite import cutter
 from inferd.plugins.tflite.litert import LiteRtReference
 from inferd.plugins.tflite.reader import parse
 from inferd.sdk import InferdError, InvalidInput
-from inferd.sdk.kinds import Kernel, Node, Target, Tensor
+from inferd.sdk.kinds import Graph, Kernel, Node, Target, Tensor
 from inferd.sdk.npu import UNCHECKED, Compilation
 
 Array = NDArray[Any]
@@ -55,6 +56,19 @@ _OUT_OF_BOUNDS = re.compile(r"it (reads|writes) bytes|lies outside the arena")
 
 class _Diverges(Exception):
     pass
+
+
+def with_names(source: bytes, graph: Graph) -> bytes | None:
+    """A copy in which each layer can be found by its name. None if that holds for `source`."""
+    made = [tensor for node in graph.nodes for tensor in node.outputs]
+    names = Counter(tensor.spec.name for tensor in made)
+    unclear = [t for t in made if not t.spec.name or names[t.spec.name] > 1]
+    if set(unclear) <= set(graph.outputs):
+        return None
+    editor = Editor(source, additions=len(unclear))
+    for tensor in unclear:
+        editor.name_tensor(tensor.index, f"tensor {tensor.index}")
+    return editor.finish()
 
 
 def check(source: bytes, build: Compilation) -> tuple[bool, str]:

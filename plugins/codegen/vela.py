@@ -119,18 +119,25 @@ class Vela(Jit):
             "debug.json": msgspec.json.encode(tables),
         }
         if checked.check:
-            report = msgspec.structs.replace(report, check=_verdict(model, files, deadline, caller))
+            builds: list[tuple[bytes, Files]] = [(model, files)]
+            with _reading(model):
+                named = checking.with_names(model, source)
+            if named:  # names do not change what Vela makes of a layer
+                builds.insert(0, (named, self.compile({"": named}, {**settings, "check": False})))
+            report = msgspec.structs.replace(report, check=_verdict(builds, deadline, caller))
         return files | {"report.json": msgspec.json.encode(report)}
 
 
-def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
-    """The check runs in a fork too, since LiteRT aborts on some models."""
+def _verdict(builds: Sequence[tuple[bytes, Files]], deadline: float, caller: int) -> str:
+    """That of the first build, if none is refused. In a fork, for LiteRT aborts on some models."""
+
+    def check_all() -> list[tuple[bool, str]]:
+        return [checking.check(source, Compilation(files)) for source, files in builds]
+
     limit = min(deadline, time.monotonic() + _CHECK_SECONDS)
     try:
         library()
-        outcome, _ = run_forked(
-            lambda: checking.check(model, Compilation(files)), limit, caller, "the check"
-        )
+        outcomes, _ = run_forked(check_all, limit, caller, "the check")
     except DeadlineExceeded:
         if limit == deadline:
             raise
@@ -139,13 +146,12 @@ def _verdict(model: bytes, files: Files, deadline: float, caller: int) -> str:
         return f"{UNFINISHED}: {error}"
     except LoadFailed as error:
         return f"{UNCHECKED}: {error}"
-    usable, verdict = outcome
-    if not usable:
+    if faults := [verdict for usable, verdict in outcomes if not usable]:
         raise WrongBuild(
-            f"on the emulator, Vela's result is not what the CPU computes: {verdict}. Leave such "
-            "operators on the CPU with `ignore_ops`"
+            f"on the emulator, Vela's result is not what the CPU computes: {faults[0]}. Leave "
+            "such operators on the CPU with `ignore_ops`"
         )
-    return str(verdict)
+    return str(outcomes[0][1])
 
 
 def read_model(model: bytes) -> Graph:

@@ -12,7 +12,15 @@ from inferd.plugins.codegen import NpuCodegen, Vela, checking, vela
 from inferd.sdk import InvalidInput
 from inferd.sdk.npu import Compilation
 from tests.plugins.codegen.models import chain
-from tests.plugins.codegen.test_pitfalls import U65, U85, convolved, image, plain_vela, reduced
+from tests.plugins.codegen.test_pitfalls import (
+    U65,
+    U85,
+    convolved,
+    image,
+    plain_vela,
+    reduced,
+    stripped,
+)
 from tests.plugins.ethosu.networks import Network
 from tests.plugins.ethosu.test_parts import streaming
 
@@ -29,13 +37,15 @@ def test_a_build_says_whether_it_was_checked(codegen, tmp_path):
     assert "Mine" in verdict
 
 
-def test_tensors_that_share_a_name_do_not_stop_the_check(codegen, tmp_path):
+@pytest.mark.parametrize("name", [None, "same"])
+def test_layers_are_compared_without_names_of_their_own(codegen, tmp_path, name):
     net = Network(0)
     convolved(net, convolved(net, image(net)))
-    for tensor in net.graph.graph.tensors:
-        tensor.name = "same"
+    stripped(net, name)
     model = net.save(tmp_path / "m.tflite").read_bytes()
-    assert codegen.compile(model, U65).report.check.startswith("agrees")
+    done = codegen.compile(model, U65)
+    assert done.report.check.startswith("agrees with the CPU in 2 layers")
+    assert done.model == codegen.compile(model, U65, {"check": False}).model
 
 
 @pytest.mark.parametrize("accelerator", [U65, U85])

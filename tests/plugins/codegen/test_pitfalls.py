@@ -245,10 +245,14 @@ def test_the_check_would_find_it_without_its_rule(build, pitfall, words):
         net.compile_for(U65, check=True)
 
 
-def test_the_check_names_a_wrong_layer_in_the_middle(build):
+@pytest.mark.parametrize(("names", "prefix"), [(True, "t"), (False, "tensor ")])
+def test_the_check_names_a_wrong_layer_in_the_middle(build, names, prefix):
     def use(net):
         x = multiplied(net, sliced(net, net.input((1, 10, 9, 4), (0.05, 0))))
         networks.fully_connected(net, convolved(net, convolved(net, x)))
+        if not names:
+            stripped(net, None)
 
-    with plain_vela(), pytest.raises(vela.WrongBuild, match=r"CONV_2D 't9' .* takes in .*_2D 't6'"):
+    words = f"CONV_2D '{prefix}9' .* takes in .*_2D '{prefix}6'"
+    with plain_vela(), pytest.raises(vela.WrongBuild, match=words):
         build(use).compile_for(U65, check=True)
