@@ -83,8 +83,8 @@ def _engines(targets: tuple[str, ...], config: str | None) -> Iterator[tuple[str
         for name in dict.fromkeys(names):
             engines = settings["engines"]
             users = [each for each in engines if engines[each]["plugin"] == name]
-            engine = name if name == target and name in engines else next(iter(users), name)
-            table = engines[engine] if engine == target or users else {"plugin": name}
+            users = [target] if target in engines else users
+            engine, table = (users[0], engines[users[0]]) if users else (name, {"plugin": name})
             table = {**table, "workers": 1, "idle_unload": None, "channels": ["zmq", "lane"]}
             yield engine, {**settings, "plugin_path": path, "engines": {**engines, engine: table}}
 

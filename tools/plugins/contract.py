@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 import psutil
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from inferd.ipc.messages import ChannelName
 from inferd.sdk import (
@@ -25,11 +26,12 @@ from inferd.sdk import (
     LimitExceeded,
     PluginError,
     Session,
+    TensorSpec,
     decode,
     encode,
 )
 from inferd.sdk.vision import to_frame
-from inferd.tools.inputs import read_request
+from inferd.tools.inputs import made_up, read_request
 
 ROUNDS = 8
 SETTLE_TIME = 3.0
@@ -194,8 +196,7 @@ class Contract:
             with read_request(session, self._inputs) as request:
                 return [_contents(request)]
         if session.inputs:
-            shapes = [[size or 1 for size in spec.shape or ()] for spec in session.inputs]
-            return [encode(*map(np.zeros, shapes, (spec.dtype for spec in session.inputs)))]
+            return [encode(*map(_guess, session.inputs))]
         values = (*(np.ones(16, dtype) for dtype in ("float32", "int16", "uint8")), "some text", 1)
         frame = to_frame(np.zeros((64, 64, 3), "uint8"))
         return [*map(encode, values), b"some text", bytes(2**16), b"", encode(*frame.values())]
@@ -222,6 +223,13 @@ class Contract:
     def _holdings(self) -> tuple[int, int]:
         process = psutil.Process(self._worker())
         return process.num_fds(), process.num_threads()
+
+
+def _guess(spec: TensorSpec) -> NDArray[Any]:
+    """Any answer will do, so digits stand for text, and a scalar for an unknown shape."""
+    dtype = "uint8" if spec.dtype in ("bytes", "str") else spec.dtype
+    numbers = TensorSpec(spec.name, dtype, spec.shape or ())
+    return made_up(numbers, np.random.default_rng(0)).astype(spec.dtype)
 
 
 def _ask(session: Session, data: bytes) -> bytes:

@@ -2,9 +2,10 @@ import json
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from inferd.sdk import Client, Service
-from inferd.tools.plugins import contract
+from inferd.tools.plugins import check, contract
 from tests.support import inferd
 from tests.support.plugins import algorithm
 
@@ -49,6 +50,16 @@ CAMERA = """
         from inferd.sdk.vision.steps import read_frame
         return Response(request.encode(read_frame(request).width))
 """
+TENSORS = """
+    from inferd.sdk import TensorSpec as Spec
+    stateless = True
+    inputs = [Spec("a", "str", (None, 2)), Spec("b", "int32", None), Spec("c", "float32", (0,))]
+    def sync_process(self, request):
+        assert [(x.dtype.kind, x.shape) for x in decode(request.msg)] == [
+            ("U", (1, 2)), ("i", ()), ("f", (0,))
+        ]
+        return Response()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +68,8 @@ def service(tmp_path_factory):
     for rule, body in FAULTS.items():
         (folder / f"{rule}.py").write_text(algorithm(rule, body=body))
     (folder / "camera.py").write_text(algorithm("camera", body=CAMERA))
-    engines = {name: {"plugin": name} for name in (*FAULTS, "camera")}
+    (folder / "tensors.py").write_text(algorithm("tensors", body=TENSORS))
+    engines = {name: {"plugin": name} for name in (*FAULTS, "camera", "tensors")}
     with Service(config={"plugin_path": [folder], "engines": engines}) as service:
         yield service
 
@@ -69,10 +81,17 @@ def test_a_fault_fails_its_own_rule_and_no_other(service, rule):
     assert [each.rule[: len(rule)] for each in verdicts if each.outcome == "failed"] == [rule]
 
 
-def test_a_plugin_that_takes_frames_needs_no_input(service):
+@pytest.mark.parametrize("engine", ["camera", "tensors"])
+def test_a_plugin_that_takes_frames_or_lists_its_tensors_needs_no_input(service, engine):
     with Client(service.dir) as client:
-        verdicts = list(contract.Contract(client, "camera", [], b"").run())
+        verdicts = list(contract.Contract(client, engine, [], b"").run())
     assert {each.outcome for each in verdicts} == {"ok"}, verdicts
+
+
+def test_a_name_that_is_no_engine_is_taken_for_an_installed_plugin():
+    ended = CliRunner().invoke(check.command, ["prboe"], catch_exceptions=False)
+    assert ended.exit_code == 1
+    assert "there is no plugin 'prboe'" in ended.stdout
 
 
 def test_a_choosy_plugin_passes_once_it_is_given_input(tmp_path):
