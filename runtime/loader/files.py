@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from numpy.lib.npyio import DataSource
 
 from inferd.ipc.errors import LoadFailed
 from inferd.runtime import sealed
@@ -72,10 +73,10 @@ class Files:
         An audit hook would see more, but it stays for good and every request would pay for it.
         """
         real, read, written = io.open, dict[str, str | None](), set[str]()
+        real_numpy = DataSource.open  # behind `loadtxt`; it has kept the real `open` for itself
         others = tuple(f"{folder}/" for folder in ("/dev/fd", "/proc", "/sys", *except_in))
 
-        def noting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-            opened = real(file, mode, *arguments, **keywords)
+        def note(opened: Any, file: Any, mode: str) -> Any:
             if io.open is ours and isinstance(file, str | Path):  # a module may keep this
                 path = str(Path(file).absolute())
                 if set(mode) & set("wax+"):
@@ -85,13 +86,21 @@ class Files:
                     read[path] = sealed.digest_if_any(path)  # now, as it may change during the load
             return opened
 
+        def noting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+            return note(real(file, mode, *arguments, **keywords), file, mode)
+
+        def noting_numpy(source: Any, path: Any, mode: Any = "r", *more: Any, **named: Any) -> Any:
+            return note(real_numpy(source, path, mode, *more, **named), path, mode)
+
         # Like the real `open`, it must not become a method when a class keeps it.
         ours: Any = staticmethod(noting) if self.is_new else real
         builtins.open = io.open = ours
+        DataSource.open = noting_numpy if self.is_new else real_numpy  # type: ignore[method-assign]
         try:
             yield
         finally:
             builtins.open = io.open = real
+            DataSource.open = real_numpy  # type: ignore[method-assign]
         for path, sha256 in read.items():
             if sha256 and path not in written and Path(path).is_file():
                 self.snapshot.digests.setdefault(path, sha256)

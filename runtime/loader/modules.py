@@ -24,6 +24,10 @@ class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self._text, self.path)
 
+    def get_data(self, path: str) -> bytes:
+        """For `pkgutil.get_data`. The inherited one opens files where a reload does not see it."""
+        return Path(path).read_bytes()
+
 
 class OwnModules:
     """A finder for `sys.meta_path`. Make it before `plugin_path` is added to `sys.path`."""
