@@ -4,7 +4,6 @@
 #include "error.h"
 
 const struct dtype aie__dtypes[DTYPES] = {
-    [AIE_DTYPE_UNKNOWN] = {"", '?', 1},
     [AIE_BOOL] = {"bool", 'b', 1},
     [AIE_INT8] = {"int8", 'i', 1},
     [AIE_INT16] = {"int16", 'i', 2},
