@@ -26,13 +26,10 @@ _open: dict[int, "Call"] = {}  # by the address of the response
 
 
 class _Private(Allocator):
-    """For the hooks that have no pool."""
+    """For the hooks that have no pool. It encodes only its own arrays, which are never shared."""
 
     def _block(self, length: int) -> Block:
         return Block.private(length)
-
-    def _shareable(self, block: Block) -> bool:
-        return False
 
 
 _PRIVATE = _Private()

@@ -69,11 +69,29 @@ static int set_option(aie_response *response, const aie_request *request)
     return AIE_SUCCESS;
 }
 
+static int add_tensors(aie_response *response)
+{
+    aie_data numbers, text, none;
+    aie_tensor forms[] = {{.dtype = AIE_INT16, .rank = 2, .shape = (int64_t[]){2, 5000}},
+                          {.dtype = AIE_CHARS, .item_size = 3},
+                          {.dtype = AIE_UTF32, .rank = 1, .shape = (int64_t[]){0}, .item_size = 8}};
+    if (aie_response_add_tensor(&numbers, response, &forms[0]) ||
+        aie_response_add_tensor(&text, response, &forms[1]) ||
+        aie_response_add_tensor(&none, response, &forms[2]))
+        return AIE_FAILURE;
+    for (size_t i = 0; i < numbers.length / 2; i++)
+        ((int16_t *)numbers.data)[i] = (int16_t)i;
+    memcpy(text.data, "abc", text.length);
+    return AIE_SUCCESS;
+}
+
 static int get_option(aie_response *response, const aie_request *request)
 {
     const char *name = request->option.name;
     if (!name)
         return SAY("%s", request->option.number ? released : (char *)request->session->state);
+    if (!strcmp(name, "tensors"))
+        return add_tensors(response);
     if (!strcmp(name, "options"))
         return aie_response_copy(response, context->options.data, context->options.length);
     char model[16] = "none";
@@ -95,22 +113,6 @@ static const char *place(char *line, int size, const void *address)
             break;
     fclose(maps);
     return strstr(line, "memfd:inferd") ? "shared" : "private";
-}
-
-static int add_tensors(aie_response *response)
-{
-    aie_data numbers, text, none;
-    aie_tensor forms[] = {{.dtype = AIE_INT16, .rank = 2, .shape = (int64_t[]){2, 5000}},
-                          {.dtype = AIE_CHARS, .item_size = 3},
-                          {.dtype = AIE_UTF32, .rank = 1, .shape = (int64_t[]){0}, .item_size = 8}};
-    if (aie_response_add_tensor(&numbers, response, &forms[0]) ||
-        aie_response_add_tensor(&text, response, &forms[1]) ||
-        aie_response_add_tensor(&none, response, &forms[2]))
-        return AIE_FAILURE;
-    for (size_t i = 0; i < numbers.length / 2; i++)
-        ((int16_t *)numbers.data)[i] = (int16_t)i;
-    memcpy(text.data, "abc", text.length);
-    return AIE_SUCCESS;
 }
 
 static int process(aie_response *response, const aie_request *request)

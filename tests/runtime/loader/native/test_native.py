@@ -140,6 +140,7 @@ def test_it_writes_tensors_in_place(session):
     assert numbers.dtype == "int16"
     assert np.array_equal(numbers, np.arange(10_000).reshape(2, 5000))
     assert (text.item(), none.dtype, none.shape) == (b"abc", "U2", (0,))
+    assert np.array_equal(decode(option(session, "tensors"))[0], numbers)  # a hook with no pool
 
 
 @pytest.mark.parametrize(
