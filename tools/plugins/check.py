@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from inferd.runtime.loader import sources
+from inferd.runtime.loader.inspection import inspect
 from inferd.runtime.log import printable
 from inferd.sdk import Client, InvalidInput, Service
 from inferd.tools import options
@@ -72,7 +73,7 @@ def _engines(targets: tuple[str, ...], config: str | None) -> Iterator[tuple[str
         raise InvalidInput(f"{config} has no engine to check")
     for target in targets or own:
         path, names = list(settings["plugin_path"]), [target]
-        if target.endswith((".py", ".so")):
+        if is_file := target.endswith((".py", ".so")):
             file = Path(target).absolute()
             path.insert(0, str(file.parent))
             claims = [c for s in sources.files(path[:1]) if s.place == str(file) for c in s.claims]
@@ -84,9 +85,25 @@ def _engines(targets: tuple[str, ...], config: str | None) -> Iterator[tuple[str
             engines = settings["engines"]
             users = [each for each in engines if engines[each]["plugin"] == name]
             users = [target] if target in engines else users
-            engine, table = (users[0], engines[users[0]]) if users else (name, {"plugin": name})
+            engine = users[0] if users else name
+            table: dict[str, Any] = engines[engine] if users else {"plugin": name}
+            if is_file:
+                _refuse_if_hidden(file, name, table.get("version"), path)
             table = {**table, "workers": 1, "idle_unload": None, "channels": ["zmq", "lane"]}
             yield engine, {**settings, "plugin_path": path, "engines": {**engines, engine: table}}
+
+
+def _refuse_if_hidden(file: Path, name: str, version: int | None, path: list[str]) -> None:
+    """A worker takes the first file with the highest version, which may be a forgotten copy."""
+    holders = [each for each in sources.files(path) if each.may_hold(sources.ALGORITHM, name)]
+    if len(holders) < 2:
+        return
+    found = (each for source in holders for each in inspect(source, path).plugins)
+    named = (each for each in found if (each.kind, each.name) == (sources.ALGORITHM, name))
+    usable = (each for each in named if not each.reason and version in (None, each.version))
+    taken = max(usable, key=lambda each: each.version or 0, default=None)
+    if taken and not file.samefile(taken.source):
+        raise InvalidInput(f"a worker would take {name!r} from {taken.source}, and not from {file}")
 
 
 @contextmanager

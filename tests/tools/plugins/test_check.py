@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from inferd.sdk import Client, Service
+from inferd.sdk import Client, InvalidInput, Service
 from inferd.tools.plugins import check, contract
 from tests.support import inferd
 from tests.support.plugins import algorithm
@@ -92,6 +92,13 @@ def test_a_name_that_is_no_engine_is_taken_for_an_installed_plugin():
     ended = CliRunner().invoke(check.command, ["prboe"], catch_exceptions=False)
     assert ended.exit_code == 1
     assert "there is no plugin 'prboe'" in ended.stdout
+
+
+def test_another_file_is_not_checked_in_the_place_of_the_one_that_is_named(tmp_path):
+    for stem in ("backup", "edited"):
+        (tmp_path / f"{stem}.py").write_text(algorithm("a"))
+    with pytest.raises(InvalidInput, match=r"from .*backup\.py, and not from .*edited\.py"):
+        CliRunner().invoke(check.command, [str(tmp_path / "edited.py")], catch_exceptions=False)
 
 
 def test_a_choosy_plugin_passes_once_it_is_given_input(tmp_path):
