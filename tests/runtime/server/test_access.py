@@ -79,6 +79,7 @@ def test_a_group_and_an_allow_list_widen_access(tmp_path):
         guest = as_user(folder, GUEST)
         assert (guest["open"], guest["sees"]) == ([GUEST, GUEST], ["open"])
         assert all("is not in the `allow` of engine 'closed'" in each for each in guest["closed"])
+        assert as_user(folder, MEMBER, [GROUP])["open"] == [MEMBER, MEMBER]
         stranger = as_user(folder, STRANGER)
         assert all(f"user {STRANGER} is not in" in each for each in stranger["open"])
         assert f"user {STRANGER} is not in" in stranger["sees"]
