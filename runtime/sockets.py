@@ -2,14 +2,17 @@
 
 import fcntl
 import os
+import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.folder import SERVER_SOCKET
 from inferd.runtime.config.settings import Config
+
+SCRATCH = ".inferd-scratch"  # the suffix of a worker's temporary folder, named like its sockets
 
 _MAX_PATH = 107  # sun_path, less its terminator
 _MAX_NAME = len("w4194304-0123abcd.sock")
@@ -18,12 +21,6 @@ _MAX_NAME = len("w4194304-0123abcd.sock")
 def worker_socket(folder: Path) -> Path:
     """A path that no other worker has had, even one with the same pid."""
     return folder / f"w{os.getpid()}-{os.urandom(4).hex()}.sock"
-
-
-def remove_worker_sockets(folder: Path, pid: int) -> None:
-    for path in folder.glob("w*.sock"):  # a pattern for each pid would fill the cache of `re`
-        if path.name.startswith(f"w{pid}-"):
-            path.unlink(missing_ok=True)
 
 
 def claim(folder: Path) -> int:
@@ -52,10 +49,14 @@ def claim(folder: Path) -> int:
     return fd
 
 
-def sweep(folder: Path) -> None:
-    """Remove the sockets of processes that are gone."""
-    for path in _our_sockets(folder):
-        path.unlink(missing_ok=True)
+def sweep(folder: Path, pid: int | None = None) -> None:
+    """Remove what a worker that is gone has left, or else what all processes have."""
+    for path in (folder / SERVER_SOCKET, *folder.glob("w*-????????.*")):
+        if pid is None or path.name.startswith(f"w{pid}-"):
+            if path.suffix == SCRATCH:
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.suffix == ".sock" and path.is_socket():
+                path.unlink(missing_ok=True)
 
 
 def has_guests(config: Config) -> bool:
@@ -98,15 +99,6 @@ def private_umask() -> Iterator[None]:
         os.umask(before)
 
 
-def _our_sockets(folder: Path) -> set[Path]:
-    found = set()
-    for path in (folder / SERVER_SOCKET, *folder.glob("w*-????????.sock")):
-        with suppress(FileNotFoundError):
-            if stat.S_ISSOCK(path.lstat().st_mode):
-                found.add(path)
-    return found
-
-
 def _is_opened_by_systemd(folder: Path) -> bool:
     """Before each command of a unit, a reload's too, systemd puts this folder's mode back.
 
@@ -121,4 +113,4 @@ def _is_opened_by_systemd(folder: Path) -> bool:
 def _is_ours_alone(folder: Path) -> bool:
     """A folder with anything else in it, such as a home or /tmp, keeps its permissions."""
     sticky = folder.stat().st_mode & stat.S_ISVTX
-    return not sticky and all(map(Path.is_socket, folder.iterdir()))
+    return not sticky and all(p.is_socket() or p.suffix == SCRATCH for p in folder.iterdir())

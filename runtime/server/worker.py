@@ -101,7 +101,7 @@ class WorkerRecord:
         if self._budget is not None:
             self._budget.close()
         if self.pid is not None:
-            sockets.remove_worker_sockets(self._context.folder, self.pid)
+            sockets.sweep(self._context.folder, self.pid)
         self._hand_back_waiting()
         if why := self.life.hang or self._killed_for:
             cause = f"{why} and {cause}"
@@ -134,7 +134,7 @@ class WorkerRecord:
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         if isinstance(message, c.Share | c.Loaded) and descriptors.shortage(descriptors.LOADING):
             packets.close_all(fds)
-            self.kill("could not load, as the server is near its limit on open files (ulimit -n),")
+            self.kill("found the server near its limit on open files (ulimit -n)")
             return
         match message:
             case c.Share():
