@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -73,7 +74,24 @@ def test_engines_that_hold_each_other_do_not_delay_the_stop(tmp_path):
             wait_until(lambda: is_gone(supervisor))
 
 
-def test_a_server_that_is_short_of_descriptors_refuses_and_goes_on(tmp_path):
+def test_a_reload_that_is_under_way_does_not_delay_the_stop(tmp_path, gate):
+    on_load = tmp_path / "on-load"
+    settings = config({"drain_timeout": 100.0}, rig={"options": {"on_load": on_load}})
+    on_load.write_text(gate.path)
+    with (
+        ThreadPoolExecutor(1) as pool,
+        Service(config=settings) as service,
+        Client(service.dir) as client,
+    ):
+        reloading = pool.submit(client.reload, engines=["rig"])
+        gate.wait_reached()
+        supervisor = psutil.Process(service.pid)
+        supervisor.terminate()
+        wait_until(lambda: is_gone(supervisor))
+        assert isinstance(reloading.exception(), ServiceDead)
+
+
+def test_a_server_that_is_short_of_descriptors_refuses_and_goes_on(tmp_path, capfd):
     model = add_constant(tmp_path / "add.tflite", 1)
     engines = config(rig={}, add={"plugin": "model", "model": str(model)})
     with Service(config=engines) as service, Listening(service.dir) as client:
@@ -97,6 +115,11 @@ def test_a_server_that_is_short_of_descriptors_refuses_and_goes_on(tmp_path):
                 for attempt in (lambda: client.prepare("add"), client.reload):
                     with pytest.raises(LimitExceeded, match="ulimit -n"):
                         attempt()
-        leave(100)
+        resource.prlimit(server, resource.RLIMIT_NOFILE, (3, most))
+        with Client(service.dir) as late, ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(late.status)
+            wait_until(lambda: "cannot accept a client" in capfd.readouterr().err)
+            leave(100)
+            assert asking.result()["healthy"]
         assert client.prepare("add").inputs
         assert client.status()["server"] == {"pid": server, "restarts": 0}

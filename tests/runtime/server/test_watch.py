@@ -1,9 +1,10 @@
 """Leaks under default settings."""
 
 import os
+import re
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ from inferd.ipc.segment import Segment
 from inferd.runtime.server.growth import Growth, OpenFiles, Work
 from inferd.runtime.server.usage import Room, descriptors_of
 from inferd.runtime.server.watch import SHORTEST
-from inferd.sdk import Client, PluginError, Service
+from inferd.sdk import Client, PluginError, Service, WorkerDied
 from tests.support import wait_until, worker_pid
 from tests.support.rig import Listening, config, engine_status
 from tests.support.served import serve, socket_folder, write_config
@@ -115,31 +116,41 @@ def test_a_leak_is_judged_by_the_cgroup(tmp_path, controller, limit, use, prefix
             time.sleep(0.02)  # the leak's pace
         assert used > 300 * MB
         assert "400 MB of the service's cgroup" in engine_status(client, "rig")["error"]
+        second = session.infer("pid")
+        use_now(390 * MB)  # now there is no time to finish requests
+        with suppress(WorkerDied):
+            while session.infer("leak", 3 * MB) == second:
+                time.sleep(0.02)
+        assert re.search("grew from .* 10 MB left .* SIGKILL", client.next_event().cause)
         assert steady.infer("pid") == large
         assert client.no_more_events()
 
 
-def test_a_worker_that_has_run_out_of_address_space_is_replaced(tmp_path):
-    with limited(tmp_path, ["prlimit", f"--as={600 * MB}"]) as client:
-        session = client.prepare("rig", channel="lane")
-        first = session.infer("pid")
+def sampled(client):
+    """A session on a worker of which the server has taken its first sample."""
+    session = client.prepare("rig", channel="lane")
+    time.sleep(SHORTEST)
+    client.status()
+    return session
 
-        def is_replaced():
-            try:
-                return session.infer("leak", 100 * MB) != first
-            except PluginError as error:
-                assert "MemoryError" in str(error)
-                return False
 
-        wait_until(is_replaced)
-        assert engine_status(client, "rig")["restarts"] == 1
+def test_a_worker_that_has_run_out_of_address_space_is_replaced():
+    with Service(config=config(rig={})) as service, Listening(service.dir) as client:
+        session = sampled(client)
+        worker = psutil.Process(session.infer("pid"))
+        worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + 100 * MB,) * 2)
+        for size in (40 * MB, 20 * MB):  # the plugin needs twice as much for a moment
+            session.infer("leak", size)
+        with pytest.raises(PluginError, match="MemoryError"):
+            session.infer("leak", 50 * MB)
+        wait_until(lambda: session.infer("pid") != worker.pid)
+        assert "ran out of memory" in engine_status(client, "rig")["error"]
+        assert client.no_more_events()
 
 
 def test_a_worker_that_leaks_descriptors_is_replaced_before_it_runs_out(tmp_path):
     with limited(tmp_path, ["prlimit", "--nofile=1024"]) as client:
-        session = client.prepare("rig")
-        time.sleep(SHORTEST)
-        client.status()  # by which the server has taken its first sample
+        session = sampled(client)
         first = session.infer("leak_files", 900)
         wait_until(lambda: session.infer("leak_files", 0) != first)
         assert "has not closed them" in engine_status(client, "rig")["error"]

@@ -215,15 +215,18 @@ def test_a_service_outlives_the_thread_that_started_it():
         assert client.status()["engines"]["rig"]["restarts"] == 0
 
 
-def test_deleted_sockets_are_reported_and_made_again(capfd):
-    with Service(config=ENGINES) as service, Client(service.dir) as client:
+def test_deleted_sockets_are_reported_and_made_again(capfd, request, folder):
+    supervisor = request.getfixturevalue("impatient")  # only now does `capfd` see its log
+    with Client(folder) as client:
         session = client.prepare("stateful")
-        for path in service.dir.iterdir():
+        for path in folder.iterdir():
             path.unlink()
         assert session.infer("count") == 1
-        with Client(service.dir) as newcomer:
+        with Client(folder) as newcomer:
             newcomer.prepare("stateful").close()
         assert session.infer("count") == 2
+    supervisor.terminate()
+    supervisor.wait()
     assert "server.sock was deleted" in capfd.readouterr().err
 
 

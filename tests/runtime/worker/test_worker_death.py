@@ -368,14 +368,17 @@ def unable_to_exit(pid):
 
 
 def test_a_worker_that_cannot_exit_is_reported_keeps_its_loans_and_holds_up_no_reload(
-    tmp_path, gate
+    tmp_path, monkeypatch, gate
 ):
-    """Two old workers and a reload's new one are stuck together, since each takes 5 s."""
+    """Two old workers and a reload's new one are stuck together."""
+    patch = "from inferd.runtime.server import worker_life; worker_life.STUCK_AFTER = 0.2"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     on_load, loading = tmp_path / "on-load", Gate(tmp_path / "loading")
     engines = {
         "rig": {"hang_timeout": 0.3},
         "npu": {"hang_timeout": 0.3, "exclusive": True},
-        "other": {"load_timeout": 2, "options": {"on_load": on_load}},
+        "other": {"load_timeout": 1, "options": {"on_load": on_load}},
     }
     with (
         concurrent.futures.ThreadPoolExecutor(1) as pool,
