@@ -66,7 +66,10 @@ class Up(Message, tag=True):
 
 
 class ReloadNow(Message, tag=True):
-    """The server sends it back, or else the next server gets it."""
+    """The server sends it back, or else the next server gets it.
+
+    It does so before it reloads, or a reload that kills it would kill every later one too.
+    """
 
 
 class Adopted(Message, tag=True):

@@ -22,7 +22,7 @@ class State(Enum):
     IDLE = auto()  # it starts when it is asked for
     RUNNING = auto()
     PARKED = auto()  # it does not load
-    RETIRED = auto()  # a reload has replaced it, or the service is stopping
+    RETIRED = auto()  # a reload has replaced or removed it, or has given up this candidate
 
 
 class EngineLife:

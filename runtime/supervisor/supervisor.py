@@ -19,13 +19,13 @@ from inferd.runtime import forking, sockets
 from inferd.runtime.children import Tethered, describe_exit
 from inferd.runtime.log import log
 from inferd.runtime.server.__main__ import main as run_server
+from inferd.runtime.server.worker_life import STUCK_AFTER
 from inferd.runtime.supervisor.spawner import Launch, Template
 from inferd.runtime.supervisor.systemd import Notifier
 from inferd.runtime.watchdog import Watchdog, cpu_waits
 
 PING_INTERVAL = 5.0
 HANG_TIMEOUT = 10.0  # from when a ping is found unanswered
-STUCK_AFTER = 5.0  # a killed process that is still there after this long is stuck in the kernel
 STABLE_AFTER = 1.0
 MAX_DELAY = 5.0  # before the next server
 
