@@ -25,18 +25,18 @@ def take(path: str) -> SealedFile:
         raise OSError(errno.EINVAL, "It is not a file", path)
     if found.st_size > physical_memory() // 2:
         raise OSError(errno.EFBIG, "It is larger than half of the machine's memory", path)
-    with Path(path).open("rb") as source, _blank() as copy:
+    with Path(path).open("rb") as source, blank() as copy:
         shutil.copyfileobj(source, copy)
         return _seal(copy)
 
 
 def hold(chunks: Iterable[bytes | memoryview]) -> SealedFile:
-    with _blank() as copy:
+    with blank() as copy:
         copy.writelines(chunks)
         return _seal(copy)
 
 
-def _blank() -> BinaryIO:
+def blank() -> BinaryIO:
     return os.fdopen(os.memfd_create("inferd-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb")
 
 
