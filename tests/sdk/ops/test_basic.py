@@ -151,6 +151,13 @@ def test_a_sum_is_as_wide_as_its_destination_and_halves_are_rounded_once():
     assert (wide[0], half[0]) == (90_000, 20_000)
 
 
+@pytest.mark.parametrize("number", [np.uint8, np.uint64])
+def test_a_count_may_be_an_unsigned_number_of_numpy(number):
+    sums = np.zeros(3, "float32")
+    basic.whole_reduce_sum(sums, np.ones(512, "float32"), number(100))
+    assert sums.tolist() == [64, 36, 0]
+
+
 def test_a_repeat_stride_of_0_accumulates():
     rows, total = numbers((10, 64), "int32"), np.zeros(64, "int32")
     basic.add(total, rows, total, repeat=10, repeat_stride=(0, 8, 0))
