@@ -279,7 +279,7 @@ class Computation(Operation):
         yield "block", _by(self.block)
 
     def operands(self) -> Iterator[tuple[str, object]]:
-        return iter(())
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

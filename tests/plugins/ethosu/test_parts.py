@@ -170,6 +170,14 @@ def test_each_session_has_its_own_variables(tmp_path, accelerator):
             assert feed(later, 6) == [7, 7, 6]
 
 
+def test_a_dump_shows_what_a_variable_held_and_leaves_it_alone(on_npu, tmp_path):
+    model, request = on_npu(streaming(tmp_path / "m.tflite"), U65), Watched()
+    for value in (1, 2, 3):
+        model.run([np.full((1, 1), value, "int8")], request)
+    reads = [each for each in request.layers if each.operator == "ethos-u-variable"]
+    assert [each.outputs[0][1].tolist() for each in reads] == [[[7, 7]], [[7, 1]], [[1, 2]]]
+
+
 @pytest.mark.parametrize("accelerator", ["ethos-u55-128", "ethos-u85-256"])
 def test_a_wake_word_streams_as_on_tflite_micro(on_npu, data, accelerator):
     right, session = np.load(data / "public/npu/alexa_stream.npz"), Session()
