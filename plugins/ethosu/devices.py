@@ -130,6 +130,7 @@ class EmulatedJob:
     def __init__(self, program: Program, arena: NDArray[np.uint8]) -> None:
         self.arena, self.earlier, self._program = arena, arena.copy(), program
         self._emulator = self._on(arena)
+        self._emulator.prepare()  # so that damage shows now, and no request is slow
 
     def run(self) -> None:
         self.earlier[:] = self.arena
@@ -160,10 +161,7 @@ class Emulated(Npu):
 
     def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
         arena = np.zeros(programs[0].arena_size, np.uint8)
-        jobs = [EmulatedJob(program, arena) for program in programs]
-        for job in jobs:  # decodes the weights, so that damage shows now and no request is slow
-            job.run()
-        return jobs
+        return [EmulatedJob(program, arena) for program in programs]
 
 
 @register_device(name="ethos-u", api="1.0")

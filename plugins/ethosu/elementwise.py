@@ -79,7 +79,7 @@ def _operand(scaling: tuple[Scale, Rounding] | None, bound: int) -> tuple[Functi
 
 
 def _divided(a: Array, b: Array) -> Array:
-    """Towards zero. A divisor of zero gives zero, as a model meets one in its trial run."""
+    """Towards zero. A divisor of zero gives zero."""
     quotient: Array = np.abs(a) // np.maximum(np.abs(b), 1) * np.sign(a) * np.sign(b)
     return quotient
 

@@ -65,11 +65,20 @@ class Emulator:
         self.weights = lru_cache(convolutions)(lambda *key: sliding.Weights.of(unpack(*key)))
         self._plans: dict[object, Function] = {}
         self._steps: list[tuple[Operation, Sequence[_Read], Callable[[], Array]]] = []
+        self._preparations: list[tuple[Operation, Callable[[], object]]] = []
         try:
             for op in self.operations:
                 self._add(op)
         except InvalidInput as error:
             raise _blamed(op, error) from None
+
+    def prepare(self) -> None:
+        """Fetch and decode the weights. A run on made-up inputs could fail, as a gather does."""
+        for op, preparation in self._preparations:
+            try:
+                preparation()
+            except InvalidInput as error:
+                raise _blamed(op, error) from None
 
     def run(self) -> None:
         try:
@@ -97,7 +106,9 @@ class Emulator:
         if isinstance(op, Dma):
             if op.count != (1, 1):
                 _check_size((*op.count, op.source.length))
-            self._steps.append((op, (), self.memory.copier(op)))
+            self._steps.append((op, (), copy := self.memory.copier(op)))
+            if op.index is None:
+                self._preparations.append((op, copy))
         elif isinstance(op, Computation):
             _check_size(op.shape)
             seen = op.window.span(op.shape) if isinstance(op, Sliding) else op.ifm.shape[:2]
@@ -139,14 +150,15 @@ class Emulator:
         changing = [each for each in records + streams if each.flags.writeable]
         planned: tuple[list[bytes], Function] | None = None
 
-        def compute(*inputs: Array) -> Array:
+        def current() -> Function:
             nonlocal planned
             content = [each.tobytes() for each in changing]
             if planned is None or planned[0] != content:
                 planned = content, self._plan(op, streams, records, table)
-            return planned[1](*inputs)
+            return planned[1]
 
-        return compute
+        self._preparations.append((op, current))
+        return lambda *inputs: current()(*inputs)
 
     def _plan(
         self, op: Computation, streams: list[Array], records: list[Array], table: Array | None

@@ -81,6 +81,20 @@ def test_a_dump_shows_the_layers_inside_a_chain(check):
     assert shown == {outputs[0].name for _, _, outputs, *_ in net.steps}
 
 
+def test_a_gather_loads_although_zeros_would_give_it_a_row_outside_its_table(on_npu, tmp_path):
+    net = Network(0)
+    length, table = net.input((1,), (1, 0)), net.value(net.noise((8, 4)), 0.1, 0, True)
+    length.sample[...] = 3
+    real = net.other("DEQUANTIZE", [length], (1,), (), dtype="float32")
+    whole = net.other("CAST", [real], (1,), (), dtype="int32")
+    last = net.other("SUB", [whole, net.numbers([1])], (1,), (), "Sub", dtype="int32")
+    net.other("GATHER", [table, last], (1, 4), networks.like(table), "Gather")
+    model = on_npu(net.save(tmp_path / "m.tflite"), "ethos-u85-256")
+    np.testing.assert_array_equal(model.run([length.sample])[0], table.sample[2:3])
+    with pytest.raises(InvalidInput, match="asks for row 8, and the last is 7"):
+        model.run([np.int8([9])])
+
+
 def stream(*commands):
     names = {**U85.actions, **U85.registers}
     words = b"".join(encode(name, value, names) for name, value in (*commands, ("STOP", 0)))
