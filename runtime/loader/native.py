@@ -16,7 +16,7 @@ from inferd.ipc.codec import encode_spans
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LoadFailed
 from inferd.ipc.messages import TensorSpec
-from inferd.runtime import sealed
+from inferd.runtime import sealed, sockets
 from inferd.runtime.loader import native_abi as abi
 from inferd.runtime.loader.native_call import Call, address_of, send
 from inferd.sdk.plugin import (
@@ -65,7 +65,7 @@ def load_copy(
     `scratch`. A plugin may open more files beside itself later. So the tree's root is a descriptor,
     which stays open and afterwards stands for the real root.
     """
-    with TemporaryDirectory(dir=scratch) as tree:
+    with TemporaryDirectory(sockets.SCRATCH, f"w{os.getpid()}-", scratch) as tree:
         root_fd = os.open(tree, os.O_PATH)
         root = str(sealed.path_of(root_fd))
         for each in (path, *libraries):

@@ -316,3 +316,18 @@ def test_a_crash_brings_in_neither_a_new_plugin_nor_its_new_library(tmp_path):
         assert client.reload()["replaced"] == ["bare"]
         with client.prepare("bare") as session:
             assert ask(session) == b"b"
+
+
+def test_a_worker_that_dies_while_it_loads_a_copy_leaves_nothing_in_the_socket_folder(tmp_path):
+    c.require("gcc", "g++")
+    crash = f'static int once = unlink("{tmp_path}/crash") || raise(SIGKILL);'
+    build_bare(tmp_path, "bare", source=f"#include <signal.h>\n#include <unistd.h>{BARE}{crash}")
+    config = {"plugin_path": [str(tmp_path)], "engines": {"bare": {"plugin": "bare"}}}
+    with Service(config=config) as service, Listening(service.dir) as client:
+        client.prepare("bare", channel="lane").close()
+        for name in ("bare.so", "crash"):
+            (tmp_path / name).write_bytes(b"")
+        os.kill(worker_pid(client, "bare"), signal.SIGKILL)
+        wait_until(lambda: client.status()["engines"]["bare"]["restarts"] == 2)
+        assert ask(client.prepare("bare", channel="lane")) == b"a"
+        assert [path.name for path in service.dir.iterdir()] == ["server.sock"]
