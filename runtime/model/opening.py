@@ -1,6 +1,5 @@
 """From a model file to a `Model`: read, rewrite, choose, cut and load."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
 from inferd.runtime.model.feedback import FedBack
 from inferd.runtime.model.pipeline import Part, Pipeline
 from inferd.runtime.model.surplus import trim_heap
-from inferd.runtime.sealed import path_of
+from inferd.runtime.sealed import blank, path_of
 from inferd.sdk.kinds import Device, Framework, Graph, Kernel, Node, Target, Tensor
 from inferd.sdk.plugin import Model, Placement, Plan
 
@@ -176,8 +175,7 @@ def _loader(name: str, graph: Graph, choice: BackendChoice, target: Target) -> C
 
 def _store(files: ExitStack, write: Callable[[BinaryIO], object]) -> Path:
     """A file in memory. It lasts as long as the model, whose kernels may be loaded again."""
-    fd = os.memfd_create("inferd-model")
-    files.callback(os.close, fd)
-    with os.fdopen(fd, "wb", closefd=False) as file:
-        write(file)
-    return path_of(fd)
+    file = files.enter_context(blank())
+    write(file)
+    file.flush()
+    return path_of(file.fileno())
