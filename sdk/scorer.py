@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.sdk import ops
-from inferd.sdk.kinds import Framework, LoadFailed
+from inferd.sdk.kinds import Framework, LoadFailed, describe
 from inferd.sdk.labels import read_labels, scored
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import Context, Model, PluginError, Request, TensorSpec
 
-__all__ = ["Labels", "Scorer", "choose_labels", "describe", "open_described", "quantised", "real"]
+__all__ = ["Labels", "Scorer", "choose_labels", "open_described", "quantised", "real"]
 
 #: The option `labels`: a list, or the name of a file.
 Labels = str | list[str] | None
@@ -119,11 +119,6 @@ def quantised(values: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
 @cache
 def _limits(dtype: str) -> tuple[int, int] | None:
     return None if np.dtype(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-def describe(spec: TensorSpec) -> str:
-    """A tensor's type and shape, for a message."""
-    return f"{spec.dtype} of shape {spec.shape}".replace("None", "any")
 
 
 def _classes(spec: TensorSpec) -> int:

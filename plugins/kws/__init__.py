@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from inferd.plugins.kws.mfcc import DcOffset, Features, Mfcc, SlidingWindow
 from inferd.plugins.kws.micro_wake_word import WakeWord
 from inferd.sdk import LimitExceeded, LoadFailed
+from inferd.sdk.kinds import describe
 from inferd.sdk.kws import BEGIN, END, LIVE_CHUNK, PLUGIN, Detection
 from inferd.sdk.labels import scored
 from inferd.sdk.plugin import (
@@ -34,7 +35,7 @@ from inferd.sdk.plugin import (
     encode,
     plugin_interface_impl,
 )
-from inferd.sdk.scorer import Labels, Scorer, choose_labels, describe, quantised
+from inferd.sdk.scorer import Labels, Scorer, choose_labels, quantised
 
 MAX_CHUNK = 10  # seconds, so that one request holds up other sessions only briefly
 MLPERF_TINY = "down go left no off on right stop up yes silence unknown"

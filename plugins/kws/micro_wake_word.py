@@ -14,9 +14,10 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from inferd.sdk import LoadFailed
+from inferd.sdk.kinds import describe
 from inferd.sdk.kws import Detection
 from inferd.sdk.plugin import Context, Model, Request
-from inferd.sdk.scorer import describe, quantised
+from inferd.sdk.scorer import quantised
 
 RATE = 16_000
 STEP = 160  # samples, which the front end takes at a time

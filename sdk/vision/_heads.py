@@ -16,10 +16,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk.kinds import LoadFailed
+from inferd.sdk.kinds import LoadFailed, describe
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import PluginError, TensorSpec
-from inferd.sdk.scorer import describe, real
+from inferd.sdk.scorer import real
 
 Family = Literal["ssd", "yolov5", "yolov8", "end-to-end"]
 Outputs = Sequence[NDArray[Any]]

@@ -13,9 +13,8 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from inferd.sdk.kinds import LoadFailed, TensorSpec
+from inferd.sdk.kinds import LoadFailed, TensorSpec, describe
 from inferd.sdk.metadata import Metadata
-from inferd.sdk.scorer import describe
 from inferd.sdk.vision._frames import Box, Frame, planes_of
 from inferd.sdk.vision._resizing import Floats, average, sample
 
