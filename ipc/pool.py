@@ -136,6 +136,7 @@ class Pool:
     def close(self, why: str = "cannot allocate: the owner of this pool is closed") -> None:
         """Let go of every segment. Blocks that are still held stay valid."""
         self._closed = why
+        self._lock = threading.RLock()  # after a fork, the old one's holder may be gone
         arenas, self._arenas = self._arenas, {}
         for arena in (*arenas.values(), *self._retired):
             arena.leases.clear()

@@ -67,7 +67,7 @@ class Client(Allocator):
         quota = min(2**30, physical_memory() // 4) if quota is None else quota
         descriptors.check_room(descriptors.FOR_A_SESSION, "a client")
         self._connection = Connection(candidates(dir), on_service_dead, quota, trace)
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._sessions: set[weakref.ref[Session]] = set()  # a WeakSet is not safe across threads
         self._finalizer = weakref.finalize(self, _on_forgotten, self._connection)
         self._finalizer.atexit = False
 
@@ -122,7 +122,7 @@ class Client(Allocator):
         except BaseException:
             driver.abort()
             raise
-        self._sessions.add(session)
+        self._sessions.add(weakref.ref(session, self._sessions.discard))
         if self._dump is not None:
             self._dump.warn_of_unknown(session.engine, lambda: self.status()["engines"])
         return session
@@ -153,8 +153,8 @@ class Client(Allocator):
 
     def status(self, timeout: float | None = None) -> dict[str, Any]:
         """What `inferd status --json` prints."""
-        question = GetStatus(next(self._connection.ids))
-        return self._connection.query(question, self.timeout if timeout is None else timeout)
+        timeout = self.timeout if timeout is None else seconds(timeout)
+        return self._connection.query(GetStatus(next(self._connection.ids)), timeout)
 
     def reload(
         self,
@@ -174,14 +174,14 @@ class Client(Allocator):
         """
         names = (engines,) if isinstance(engines, str) else tuple(engines)
         question = Reload(next(self._connection.ids), check_only, force, names)
-        return self._connection.query(_checked(question, "reload"), timeout)
+        return self._connection.query(_checked(question, "reload"), seconds(timeout))
 
     def close(self) -> None:
         """Close every session and disconnect. Buffers and arrays stay readable."""
         if self._finalizer.detach() is None or self._connection.forked:
             return
         try:
-            for session in tuple(self._sessions):
+            for session in filter(None, [each() for each in tuple(self._sessions)]):
                 with suppress(PluginError):  # the worker has logged it
                     session.close()
         finally:

@@ -179,7 +179,7 @@ class Session:
         if self._finalizer.detach() is None or driver.connection.forked:
             return
         self._memory.slots.pop(self._key, None)
-        if interrupted():
+        if interrupted() or driver.connection.stalled():
             driver.close(spans, timeout, ending.put)
             return
         try:

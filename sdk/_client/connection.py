@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import stat
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -62,7 +63,7 @@ Asker = SessionDriver | SimpleQueue[dict[str, Any] | InferdError]
 
 
 class Connection:
-    """`check_open`, `add`, `query` and `close` are for any thread, and the rest for its own."""
+    """`check_open`, `stalled`, `add`, `query` and `close` are for any thread, the rest its own."""
 
     def __init__(
         self, folders: list[Path], on_dead: OnServiceDead | None, quota: int, trace: bool
@@ -104,8 +105,12 @@ class Connection:
         where = " or ".join(map(str, self._folders))
         return ServiceDead(f"no inferd service in {where} after {waited:g} s: {self._trouble}")
 
-    def on_io_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+    def stalled(self) -> bool:
+        """Whether the I/O thread cannot run before the caller returns.
+
+        A user's finalizer may run on that very thread, or as Python exits and has stopped it.
+        """
+        return sys.is_finalizing() or threading.current_thread() is self._thread
 
     def add(self, session: SessionDriver) -> None:
         self._sessions.add(session)  # first: `close` marks, and then looks at what there is
@@ -122,7 +127,7 @@ class Connection:
             self._reports.add(answers)
             self.check_open()
             self.loop.post(partial(self.ask, question, answers))
-            answer = answers.get(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX / 2))
+            answer = answers.get(timeout=min(timeout, threading.TIMEOUT_MAX / 2))
         except Empty:
             self.loop.post(partial(self._drop_questions, answers))
             late = DeadlineExceeded(f"the server did not answer in {timeout:g} s")
@@ -177,7 +182,7 @@ class Connection:
         for answers in tuple(self._reports):
             answers.put(Closed("this client was closed"))
         self.loop.post(lambda: None)
-        if wait:
+        if wait and not self.stalled():
             self._thread.join()
             self.callbacks.join(5.0)
 

@@ -119,13 +119,13 @@ class Driver:
             lend(call, lent)
             if self._send_from_here(call):
                 return call
-            if interrupted(self) or self.connection.on_io_thread():
+            if interrupted(self) or self.connection.stalled():
                 self._leave(call)
                 self._check_open(call)
                 return call
             call.admitted = admitted = SimpleQueue[InferdError | None]()
             self._leave(call)
-            self._check_open()
+            self._check_open(call)
             refusal = admitted.get()
         except BaseException:
             call.withdrawn = call.handed_over = True
@@ -172,15 +172,17 @@ class Driver:
     def _wait_for(self, call: Call) -> Outcome:
         if self._turn.get(0) is not call and interrupted(self):
             raise InferdError("a signal handler cannot wait for the session it has interrupted")
+        if self.connection.stalled():
+            raise InferdError("a finalizer cannot wait on the client's own thread, or at exit")
         ending = SimpleQueue[Outcome]()
         call.on_end = ending.put
         self._leave(call)
         self._check_open(call)
         return ending.get()
 
-    def _check_open(self, call: Call | None = None) -> None:
+    def _check_open(self, call: Call) -> None:
         """After leaving a call: a session that is closed may have no thread left to end it."""
-        closed = self.rules.state is State.CLOSED and not (call and call.known)
+        closed = self.rules.state is State.CLOSED and not call.known
         if closed or self.connection.forked:
             self.connection.check_open()
             raise Closed(f"this session of engine {self.rules.engine!r} is closed")
@@ -247,7 +249,8 @@ class Driver:
     def _serve(self) -> None:
         """Take the turn, or ask its holder for it, and let the rules see all that has happened."""
         holder = self._turn.setdefault(0, self)
-        if holder is not self and not holder.handed_over:
+        # Since that look, a call may have given up the turn and then been withdrawn.
+        if holder is not self and not (holder.handed_over and holder in self._turn.values()):
             if self._waker is not None and self._alone is not None:
                 self._waker.wake()
             return

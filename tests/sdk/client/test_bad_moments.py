@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
@@ -18,6 +19,7 @@ from inferd.sdk import (
     PluginError,
     Service,
     ServiceDead,
+    Session,
     WorkerDied,
     encode,
 )
@@ -234,3 +236,111 @@ def test_the_error_of_a_release_that_outruns_its_caller_is_raised(client):
     driver.close = lambda *arguments: (close(*arguments), returned.set())
     with pytest.raises(PluginError):
         session.close(b"raise")
+
+
+def test_a_request_that_was_answered_as_its_session_closed_has_its_result(client):
+    session = client.prepare("rig", channel="lane")
+    post = session._driver._post
+
+    def post_and_close(event):
+        del session._driver._post
+        post(event)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(session.close).result()
+
+    session._driver._post = post_and_close
+    assert answer(submit(session, "echo", "served")) == "served"
+
+
+def test_a_cancelled_call_does_not_give_away_the_next_callers_turn(client, gate):
+    session = client.prepare("rig", channel="lane")
+    driver, loop = session._driver, client._connection.loop
+    gate.hold(session).cancel()
+    wait_until(lambda: not driver._inbox)
+    client.status()  # so that the thread has nothing more to do
+    (cancelled,), caller = driver.rules.calls.values(), SimpleNamespace(handed_over=False)
+
+    class Turn(dict):
+        def setdefault(self, key, taker):
+            return cancelled  # which had the turn when the thread looked, before it was held up
+
+    turn, driver._turn = driver._turn, Turn({0: caller})
+    loop.post(driver._serve)
+    client.status()
+    held, driver._turn = driver._turn, turn
+    gate.open()
+    assert held == {0: caller}
+
+
+def test_a_client_closes_while_another_thread_opens_a_session(service):
+    client = Client(service.dir)
+    sessions = [client.prepare("rig", channel="lane") for _ in range(2)]
+
+    def switch(frame, event, result):
+        if event == "return" and isinstance(result, Session):  # as it lists them
+            sys.setprofile(None)
+            sessions.append(client.prepare("rig", channel="lane"))
+
+    sys.setprofile(switch)
+    try:
+        client.close()
+    finally:
+        sys.setprofile(None)
+    assert all(each._rules.state is State.CLOSED for each in sessions)
+
+
+def test_a_finalizer_on_the_io_thread_may_close_but_not_wait(service):
+    code = """
+class Owner:
+    def __del__(self):
+        try:
+            session.reset()
+        except InferdError as error:
+            print(error)
+        client.close()
+
+client = Client(dir)
+session = client.prepare("rig", channel="lane")
+client._connection.loop.post(Owner)
+client._connection._thread.join(10)
+print(client._connection._thread.is_alive())
+"""
+    with script(code, service.dir) as caller:
+        said = caller.stdout.read()
+        assert said.startswith("a finalizer cannot wait") and said.endswith("\nFalse\n")
+
+
+def test_a_program_exits_although_a_generator_is_left_to_close_its_client(service, tmp_path):
+    (tmp_path / "camera.py").write_text("""
+from inferd.sdk import Client
+
+def results(folder):
+    with Client(folder) as client, client.prepare("rig", channel="lane") as session:
+        yield session.infer("echo", 1)
+""")
+    code = "sys.path.append(sys.argv[2])\nimport camera\nnext(results := camera.results(dir))"
+    with script(code, service.dir, tmp_path) as caller:
+        assert caller.wait(20) == 0
+
+
+def test_a_child_that_was_forked_during_an_allocation_is_told_so(service):
+    code = """
+import signal, threading
+import numpy as np
+with Client(dir) as client, client.prepare("rig", channel="lane") as session:
+    lock, turn = client._connection.memory.pool._lock, threading.Barrier(2)
+    allocate = lambda: (lock.acquire(), turn.wait(), turn.wait(), lock.release())
+    threading.Thread(target=allocate).start()
+    turn.wait()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        try:
+            session.infer(np.zeros(3))
+        except Closed as error:
+            print(error)
+        os._exit(0)
+    turn.wait()
+    os.waitpid(child, 0)
+"""
+    with script(code, service.dir) as parent:
+        assert "make a new Client after a fork" in parent.stdout.read()

@@ -300,6 +300,9 @@ def test_a_wrong_argument_costs_no_session_its_state(client):
         for name, value in [("check_only", 1), ("force", None), ("engines", ["\udc80"])]:
             with pytest.raises(InvalidInput, match=f"bad {name[:6]}.* for reload"):
                 client.reload(timeout=5, **{name: value})
+        for ask, timeout in [(client.status, -1), (client.reload, float("nan"))]:
+            with pytest.raises(InvalidInput, match="a timeout is a number"):
+                ask(timeout=timeout)
         assert session.infer("count") == 2
 
 
