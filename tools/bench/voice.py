@@ -10,7 +10,6 @@ import os
 import runpy
 import time
 import tomllib
-import wave
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -23,6 +22,7 @@ from numpy.typing import NDArray
 
 from inferd.runtime.server.usage import cpu_seconds
 from inferd.sdk import Client, Service, kws
+from inferd.sdk.kws._sound_files import read_audio
 from inferd.tools.bench.measure import Figure, Settings, pids_of, skip
 from inferd.tools.bench.runtimes import open_onnx, open_tflite
 
@@ -37,9 +37,8 @@ def measure(settings: Settings) -> Iterator[Figure]:
     if settings.data is None or not EXAMPLE.is_dir():
         skip("the voice figures", "give --data, and run inferd from its source tree")
         return
-    if not all(
-        map(importlib.util.find_spec, ("ai_edge_litert", "onnxruntime", "pymicro_features"))
-    ):
+    needed = ("ai_edge_litert", "onnxruntime", "pymicro_features", "soundfile")
+    if not all(map(importlib.util.find_spec, needed)):
         skip("the voice figures", "run: pip install 'inferd[tflite,onnx,voice]'")
         return
     folder = settings.data.absolute() / "public/voice"
@@ -146,10 +145,7 @@ def _open(files: dict[str, Path]) -> dict[str, Any]:
 
 def _audio(folder: Path, rounds: int, each: int) -> NDArray[np.int16]:
     """By round, chunk and microphone. All play the clips, and each starts at another place."""
-    pcm = b""
-    for clip in sorted(folder.glob("*.wav")):
-        with wave.open(str(clip)) as file:
-            pcm += file.readframes(file.getnframes())
+    pcm = b"".join(part for clip in sorted(folder.glob("*.wav")) for part in read_audio(clip, RATE))
     clips = np.frombuffer(pcm, "<i2")
     starts = np.arange(MICROPHONES) * len(clips) // MICROPHONES
     streams = [np.resize(np.roll(clips, -start), (rounds, each, CHUNK)) for start in starts]
