@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import Client, DataInfo, InvalidInput, LimitExceeded, Session, TensorSpec, vision
+from inferd.sdk import (
+    Client,
+    DataInfo,
+    InvalidInput,
+    LimitExceeded,
+    Session,
+    TensorSpec,
+    kws,
+    vision,
+)
 
 MAX_FILE = 2**30
 
@@ -21,7 +30,7 @@ MAX_MADE_UP = 2**26  # elements of one input
 def plugin_for(path: Path) -> str | None:
     """The plugin that takes a file of this kind, if it is audio or an image."""
     if path.suffix.lower() in _AUDIO.split():
-        return "keyword-spotting"
+        return kws.PLUGIN
     return vision.PLUGIN if vision.is_picture(path) else None
 
 
