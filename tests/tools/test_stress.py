@@ -2,10 +2,18 @@ import json
 import os
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
+from inferd.tools.stress.chaos import Chaos
+from inferd.tools.stress.crowd import Member
+from inferd.tools.stress.run import SAMPLES, calm_time
+from inferd.tools.stress.usage import History, Usage
+from inferd.tools.stress.workload import Plan, chaos_explains
 from tests.support import inferd
 from tests.support.rig import config
 from tests.support.served import write_config
@@ -30,15 +38,70 @@ def test_the_service_passes_under_chaos(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "problem"),
-    [("memory", "private memory"), ("descriptors", "descriptors"), ("answers", "wrong answers")],
+    ("fault", "seconds", "problem"),
+    [
+        ("memory", 3, "private memory"),
+        ("descriptors", 3, "descriptors"),
+        ("answers", 0.5, "wrong answers"),
+    ],
 )
-def test_a_faulty_plugin_fails(tmp_path, fault, problem):
+def test_a_faulty_plugin_fails(tmp_path, fault, seconds, problem):
     engine = {"plugin": "faulty", "options": {"fault": fault}}
     path = write_config(tmp_path / "inferd.toml", config(faulty=engine))
-    report = stress("faulty", "--config", path, "--duration", 3, "--clients", 1)
+    report = stress("faulty", "--config", path, "--duration", seconds, "--clients", 1)
     assert report["problems"]
     assert all(problem in each for each in report["problems"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "lines"),
+    [
+        ("worker", ["reload engine: 1", "'faulty' exited with status 3"]),
+        ("server", ["deaths of the server that no blow explains: 1"]),
+    ],
+)
+def test_chaos_does_not_excuse_a_crash(tmp_path, fault, lines):
+    (fuse := tmp_path / "fuse").touch()
+    engine = {"plugin": "faulty", "options": {"fault": fault, "fuse": fuse}}
+    path = write_config(tmp_path / "inferd.toml", config(faulty=engine))
+    one_reload = ["--chaos", "--seed", 26, "--interval", 10**6]
+    done = inferd(
+        "stress", "faulty", "--config", path, *one_reload, "--duration", 1, "--clients", 1
+    )
+    assert all(line in done.stdout for line in lines), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "FAIL")
+
+
+@pytest.mark.parametrize(
+    ("cause", "explained"),
+    [
+        ("was killed by SIGKILL", True),
+        ("was killed by SIGSEGV", False),
+        ("hung for 2 s (hang_timeout) and was killed by SIGKILL", True),
+        ("hung for 10 s (hang_timeout) and was killed by SIGKILL", False),
+    ],
+)
+def test_chaos_explains_only_the_deaths_that_it_can_cause(cause, explained):
+    assert chaos_explains(f"the worker of engine 'a' {cause}") == explained
+
+
+def test_no_blow_hides_a_request_that_is_stuck():
+    stuck, busy = members = [Member(None, 0.0, answered=time.monotonic()) for _ in range(2)]
+    crowd = SimpleNamespace(members=members, kill=lambda member: None)
+    plan = Plan("", True, seed=9, timeout=1, chaos=True)  # whose first blow kills a client
+    chaos = Chaos(psutil.Process(), None, crowd, plan, interval=1)
+    for member, blows in ((busy, 0), (stuck, 1)):
+        member.answered = time.monotonic()
+        chaos.step()
+        assert chaos.dealt.total() == blows
+
+
+@pytest.mark.parametrize("duration", [30, 3600, 86400])
+def test_the_calm_of_any_run_shows_a_leak(duration):
+    history, calm = History(), calm_time(duration)
+    for number, when in enumerate(np.arange(0, calm, duration / SAMPLES)):
+        history.add(when, {("worker", 1): Usage(0, number * 2**20, 0, 0, 0, 1)})
+    assert list(history.growth(shortest_life=calm / 2))
 
 
 @pytest.mark.parametrize(("expected", "verdict"), [(1, "pass"), (2, "fail")])

@@ -13,9 +13,9 @@ from contextlib import suppress
 import psutil
 
 from inferd.sdk import Client, InferdError, LoadFailed, ServiceDead
-from inferd.tools.stress.crowd import Crowd
+from inferd.tools.stress.crowd import Crowd, Member
 from inferd.tools.stress.usage import service_processes
-from inferd.tools.stress.workload import Plan
+from inferd.tools.stress.workload import LONGEST_STOP, Plan
 
 RELOAD_TIME = 300.0
 
@@ -45,26 +45,26 @@ class Chaos:
         self._random = random.Random(plan.seed)
         self._interval = interval
         self._due = time.monotonic()
-        self._needs_answers = 1
+        self._hasty = False  # the next blow does not wait for the recovery
         self._stopped: list[tuple[float, psutil.Process]] = []
 
     def step(self) -> None:
-        """Deal the next blow if it is due. Most wait for an answer since the one before."""
-        now, answers = time.monotonic(), self._crowd.counts["right"] + self._crowd.counts["wrong"]
+        """Deal the next blow if it is due."""
+        now = time.monotonic()
         self.resume(now)
-        if now < self._due or answers < self._needs_answers:
+        members = [member for member in self._crowd.members if not member.killed]
+        if now < self._due or not (self._hasty or self._all_answered(members)):
             return
         ((action, role),) = self._random.choices(tuple(_BLOWS), tuple(_BLOWS.values()))
         pick, pause, hasty = (self._random.random() for _ in range(3))
         self._due = now + self._random.uniform(0, 2 * self._interval)
-        self._needs_answers = answers + (hasty > 0.15)  # the rest land during the recovery
+        self._hasty = hasty <= 0.15
         if action == "reload":
             if not self._reloading.is_alive():
                 engine = self._engines[int(pick * len(self._engines))]
                 self._reloading = threading.Thread(target=self._reload, args=[engine], daemon=True)
                 self._reloading.start()
             return
-        members = [member for member in self._crowd.members if not member.killed]
         found = [each for kind, each in service_processes(self._supervisor) if kind == role]
         victims = [member.process for member in members] if role == "client" else found
         if not victims:
@@ -73,7 +73,7 @@ class Chaos:
         with suppress(psutil.NoSuchProcess):  # psutil checks that the pid has not been reused
             if action == "stop":
                 victims[index].suspend()
-                self._stopped.append((now + 3 * pause**4, victims[index]))
+                self._stopped.append((now + LONGEST_STOP * pause**4, victims[index]))
             elif role == "client":
                 self._crowd.kill(members[index])
             else:
@@ -84,6 +84,12 @@ class Chaos:
         self.resume(math.inf)
         if self._reloading.is_alive():
             self._reloading.join(RELOAD_TIME)
+
+    def _all_answered(self, members: list[Member]) -> bool:
+        """Since the blow fell due. It could end a request that is stuck, and so hide it."""
+        stopped = [process for _, process in self._stopped]
+        calling = [each for each in members if each.answered and each.process not in stopped]
+        return bool(calling) and all(each.answered > self._due for each in calling)
 
     def _reload(self, engine: str) -> None:
         try:

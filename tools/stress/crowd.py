@@ -21,7 +21,7 @@ class Member:
     process: psutil.Popen
     heard: float
     unread: bytes = b""
-    working: bool = False  # it has reported an ending, so it has done its imports
+    answered: float = 0.0  # when it last reported an answer. Until then, it may be importing.
     killed: bool = False
 
 
@@ -89,7 +89,8 @@ class Crowd:
         member.heard = time.monotonic()
         for line in lines:
             progress = msgspec.json.decode(line, type=Progress)
-            member.working = True
+            if progress.counts.keys() & {"right", "wrong"}:
+                member.answered = member.heard
             self.counts.update(progress.counts)
             self.examples = {**progress.examples, **self.examples}
         if data:

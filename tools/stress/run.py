@@ -37,6 +37,11 @@ class Result:
     problems: list[str]
 
 
+def calm_time(duration: float) -> float:
+    """A killed process takes its leak with it, so a run ends in peace, for 20 samples or more."""
+    return max(min(duration * 0.4, 60.0), 20 * duration / SAMPLES)
+
+
 class Run:
     def __init__(self, client: Client, plan: Plan, clients: int) -> None:
         self._client = client
@@ -63,9 +68,8 @@ class Run:
         self._plan.engines.append(target)
 
     def execute(self, duration: float, interval: float) -> Result:
-        before, history = self._idle_usage(), usage.History()
-        # A killed process takes its leak with it, so the last stretch is left in peace.
-        calm = min(duration * 0.4, 60.0)
+        before, history, restarts = self._idle_usage(), usage.History(), self._server_restarts()
+        calm = calm_time(duration)
         with closing(Crowd(self._plan, self._size)) as crowd:
             chaos = Chaos(self._supervisor, self._client, crowd, self._plan, interval)
             try:
@@ -87,6 +91,8 @@ class Run:
                 self._undisturbed_answers(target)
         except InferdError as error:
             problems.append(f"an engine does not answer after the run: {error}")
+        if (crashes := self._server_restarts() - restarts - chaos.dealt["kill server"]) > 0:
+            problems.append(f"deaths of the server that no blow explains: {crashes}")
         give_up = time.monotonic() + SETTLE_TIME
         while left := list(usage.residue(before, after := self._idle_usage())):
             if time.monotonic() > give_up:
@@ -114,7 +120,7 @@ class Run:
                 if now - sampled < max(duration / SAMPLES, 0.1):
                     continue
                 sampled = now
-                clients = [("client", each.process) for each in crowd.members if each.working]
+                clients = [("client", each.process) for each in crowd.members if each.answered]
                 history.add(now, usage.measure(usage.service_processes(self._supervisor) + clients))
                 counts = ", ".join(f"{count:,} {kind}" for kind, count in crowd.counts.items())
                 line = f"{now:.0f} s: {counts}, {chaos.dealt.total()} blows"
@@ -133,6 +139,9 @@ class Run:
                 results = [session.process(request, timeout) for request, _ in target.cases]
                 answers = [flatten(stack.enter_context(result)) for result in results]
         return answers
+
+    def _server_restarts(self) -> int:
+        return int(self._client.status()["server"]["restarts"])
 
     def _idle_usage(self) -> usage.Usage:
         """Once no session of ours is left, and every worker has loaded."""

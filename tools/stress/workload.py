@@ -6,6 +6,7 @@ input closes.
 
 import asyncio
 import random
+import re
 import select
 import sys
 import time
@@ -14,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -27,6 +29,7 @@ from inferd.sdk import (
     InferdError,
     InvalidInput,
     ServiceDead,
+    ServiceDeadEvent,
     Session,
     StateLost,
     WorkerDied,
@@ -35,6 +38,7 @@ from inferd.sdk import (
 )
 
 GRACE = 10.0  # a request with no ending this long after its deadline has none
+LONGEST_STOP = 3.0  # seconds, for which the chaos stops a process
 _SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1}  # and weights
 
 
@@ -90,14 +94,15 @@ class Workload:
 
     def run(self) -> None:
         styles = [self._one_by_one, self._burst, self._awaited, self._threaded, self._abandoned]
+        prepare = partial(self._client.prepare, on_service_dead=self._on_death)
         with self._buffers, self._threads, self._asyncio:
             while not select.select([sys.stdin], [], [], 0)[0]:
                 target = self._random.choice(self._plan.engines)
                 channel = self._random.choice(target.channels)
-                with self._ending(), self._client.prepare(target.engine, channel=channel) as s:
+                with self._ending(), prepare(target.engine, channel=channel) as session:
                     until = time.monotonic() + self._random.uniform(0.1, 1)
                     while time.monotonic() < until:
-                        self._random.choices(styles, (8, 6, 2, 2, 1))[0](s)
+                        self._random.choices(styles, (8, 6, 2, 2, 1))[0](session)
                         self._report()
                 self._report()
 
@@ -196,10 +201,21 @@ class Workload:
             kind = "interrupted" if planned else "failed"
             self._endings.append((kind, f"{type(error).__name__}: {error}"))
 
+    def _on_death(self, event: ServiceDeadEvent) -> None:
+        if event.scope == "worker" and not chaos_explains(event.cause):
+            self._endings.append(("failed", event.cause))
+
     def _report(self) -> None:
         endings, self._endings = self._endings, []
         progress = Progress(Counter(kind for kind, _ in endings), dict(endings))
         print(msgspec.json.encode(progress).decode(), flush=True)
+
+
+def chaos_explains(death: str) -> bool:
+    """A stopped worker may seem hung, and a stopped client may miss a worker's goodbye."""
+    if hung := re.search(r"' hung for (\S+) s", death):
+        return float(hung[1]) <= LONGEST_STOP
+    return death.endswith(("' was killed by SIGKILL", "' exited with status 0"))
 
 
 def differ(got: bytes, expected: bytes) -> str:
