@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from inferd.sdk import LoadFailed
+from inferd.sdk.extras import require
 from inferd.sdk.plugin import (
     Context,
     DataInfo,
@@ -46,11 +46,7 @@ class ImageClassification(Plugin):
 
     @classmethod
     def init(cls) -> Mapping[str, str]:
-        try:
-            import PIL.Image
-        except ImportError as error:
-            raise LoadFailed(f"{error}; run: pip install 'inferd[vision]'") from None
-        return {"pillow": PIL.__version__}
+        return {"pillow": require("PIL.Image", "vision").__version__}
 
     def load(self, context: Context) -> None:
         self._classifier = Classifier(context, options=context.options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 from inferd.sdk.vision import Detection, Frame
 from inferd.tools.output import whole
 

@@ -20,6 +20,7 @@ from inferd.plugins.ethosu.compiled import OPERATOR, shape_of
 from inferd.plugins.tflite import flat, reader
 from inferd.plugins.tflite.litert import library
 from inferd.sdk import DeadlineExceeded, InvalidInput, LimitExceeded, LoadFailed
+from inferd.sdk.extras import require
 from inferd.sdk.kinds import Files, Graph, Jit, register_jit
 from inferd.sdk.npu import (
     UNCHECKED,
@@ -57,12 +58,9 @@ class Vela(Jit):
 
     @classmethod
     def init(cls) -> Mapping[str, str]:
-        try:
-            from ethosu import regor  # noqa: F401
-            from ethosu.vela import __version__, architecture_features  # noqa: F401
-        except ImportError as error:
-            raise LoadFailed(f"{error}; run: pip install 'inferd[npu]'") from None
-        return {"ethos-u-vela": __version__}
+        require("ethosu.regor", "npu")
+        require("ethosu.vela.architecture_features", "npu")
+        return {"ethos-u-vela": require("ethosu.vela", "npu").__version__}
 
     def compile(self, sources: Files, settings: Mapping[str, Any]) -> Files:
         if len(sources) != 1:

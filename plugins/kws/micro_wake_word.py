@@ -4,7 +4,6 @@ TFLite Micro's front end turns the latest 30 ms into 40 features, every 10 ms. T
 few such frames at a time, remembers the earlier ones, and gives the probability of its phrase.
 """
 
-import importlib
 import math
 from collections import deque
 from typing import Annotated, Any, Literal
@@ -14,6 +13,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from inferd.sdk import LoadFailed
+from inferd.sdk.extras import require
 from inferd.sdk.kinds import describe
 from inferd.sdk.kws import Detection
 from inferd.sdk.plugin import Context, Model, Request
@@ -63,10 +63,7 @@ class WakeWord:
 
     def __init__(self, context: Context, smoothing: int | None) -> None:
         assert context.model is not None and context.model_source is not None
-        try:
-            self.frontend = importlib.import_module("pymicro_features").MicroFrontend
-        except ImportError as error:
-            raise LoadFailed(f"{error}; run: pip install 'inferd[voice]'") from None
+        self.frontend = require("pymicro_features", "voice").MicroFrontend
         try:
             with context.model.open(encoding="utf-8-sig") as file:
                 text = file.read(MAX_MANIFEST + 1)

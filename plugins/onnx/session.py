@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.plugins.runtimes import one_line, spelled
+from inferd.sdk.extras import require
 from inferd.sdk.kinds import LoadFailed, Target
 
 CPU = "CPUExecutionProvider"
@@ -12,11 +13,7 @@ CPU = "CPUExecutionProvider"
 
 def library() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise LoadFailed(f"{error}; run: pip install 'inferd[onnx]'") from None
-    return onnxruntime
+    return require("onnxruntime", "onnx")
 
 
 def options_for(target: Target) -> Any:

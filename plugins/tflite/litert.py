@@ -20,6 +20,7 @@ from inferd.plugins.runtimes import one_line, spelled
 from inferd.plugins.tflite import cutter, reader, timing, types
 from inferd.plugins.tflite.flat import Table
 from inferd.sdk import InvalidInput
+from inferd.sdk.extras import require
 from inferd.sdk.kinds import (
     Backend,
     Empty,
@@ -43,11 +44,11 @@ _shape_of = attrgetter("shape")
 def library() -> Any:
     """A board's vendor often supplies the older `tflite_runtime`, built for its delegate."""
     try:
-        return importlib.import_module("ai_edge_litert.interpreter")
-    except ImportError as error:
+        return require("ai_edge_litert.interpreter", "tflite")
+    except LoadFailed:
         with suppress(ImportError):
             return importlib.import_module("tflite_runtime.interpreter")
-        raise LoadFailed(f"{error}; run: pip install 'inferd[tflite]'") from None
+        raise
 
 
 @register_backend(name="litert", api="1.0")

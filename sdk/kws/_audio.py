@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from inferd.ipc.datainfo import Data, DataInfo
 from inferd.ipc.errors import InvalidInput
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 
 RATES = range(4000, 384_001)
 BLOCK = 2**16  # samples that are converted at a time

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.ipc.errors import InvalidInput, LimitExceeded
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 from inferd.sdk.kws._audio import BLOCK, Converter
 
 MAX_SECONDS = 4 * 3600

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 
 MAX_PIXELS = 2**26
 

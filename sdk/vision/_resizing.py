@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 from inferd.sdk.vision._frames import Box, Plane
 
 Floats = NDArray[np.float32]

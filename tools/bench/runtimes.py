@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.sdk import LoadFailed
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 
 
 def open_tflite(model: Path) -> Any:

@@ -33,7 +33,7 @@ from inferd.sdk import (
     decode,
     kws,
 )
-from inferd.sdk._extras import require
+from inferd.sdk.extras import require
 from inferd.tools import options
 from inferd.tools.bridge.running import free_path, until_stopped
 

@@ -199,6 +199,6 @@ def test_operations_lead_back_to_their_source_operators(codegen, tmp_path):
 
 
 def test_without_vela_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ethosu", None)
+    monkeypatch.setitem(sys.modules, "ethosu.regor", None)
     with pytest.raises(LoadFailed, match=r"pip install 'inferd\[npu\]'"):
         Vela.init()
