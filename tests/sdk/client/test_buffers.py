@@ -213,6 +213,15 @@ def test_plain_bytes_are_copied_when_they_are_sent(client, channel):
                 assert bytes(result) == sent
 
 
+def test_an_array_of_records_is_sent_as_its_bytes_unless_it_holds_objects(client):
+    records = np.array([(1, 2.5)], [("Offset", "<u2"), ("gain", "<f4")])
+    with client.prepare("probe", channel="lane") as probe:
+        with probe.process(records, operation=1) as result:
+            assert bytes(result) == records.tobytes()
+        with pytest.raises(InvalidInput, match="Python objects"):
+            probe.process(memoryview(np.zeros(1, [("name", object)])))
+
+
 def test_a_plugin_only_borrows_its_input(session):
     session.infer("keep")
     with pytest.raises(PluginError, match="only borrowed"):
