@@ -3,11 +3,11 @@
 import importlib
 from typing import Any
 
-from inferd.ipc.errors import LoadFailed
+from inferd.ipc.errors import InferdError, LoadFailed
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str, failure: type[InferdError] = LoadFailed) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise LoadFailed(f"{error}; run: pip install 'inferd[{extra}]'") from None
+        raise failure(f"{error}; run: pip install 'inferd[{extra}]'") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Integral
 from time import monotonic
 from typing import NamedTuple
 
@@ -207,8 +206,7 @@ def _failure(error: BaseException) -> InferdError:
     if isinstance(error, InferdError):
         # Any other kind is about something that the plugin called, and not about this session.
         kind = next((k for k in (InvalidInput, LimitExceeded) if isinstance(error, k)), PluginError)
-        code = error.code if isinstance(error.code, Integral) else None
-        failure: InferdError = kind(sendable(error), code)
+        failure: InferdError = kind(sendable(error), error.code)
     else:
         log.error("the plugin raised", exc_info=error)
         failure = PluginError(f"{name}: {sendable(error)}")

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from inferd.ipc.errors import ConfigError, InvalidInput
 from inferd.sdk.dump._records import LayerRecord, TensorRecord
+from inferd.sdk.extras import require
 
 VERSION = 1
 MAX_HEADER = 2**24
@@ -100,10 +101,10 @@ class _Notes(_Version):
 
 @cache
 def header_type() -> Any:
-    try:
-        from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-    except ImportError as error:
-        raise ConfigError(f"{error}; run: pip install 'inferd[dump]'") from None
+    descriptor_pb2, descriptor_pool, message_factory = (
+        require(f"google.protobuf.{name}", "dump", ConfigError)
+        for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
+    )
     file = descriptor_pb2.FileDescriptorProto(name="dump.proto", syntax="proto3")
     for message, fields in _SCHEMA.items():
         described = file.message_type.add(name=message)

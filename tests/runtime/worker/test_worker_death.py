@@ -79,9 +79,9 @@ def test_a_synchronous_caller_hears_of_the_crash_and_its_buffer_comes_back(clien
         assert session.infer("echo", 1) == 1
 
 
-@pytest.mark.parametrize("code", ["E1", ["a detail"]])
+@pytest.mark.parametrize("code", ["E1", ["a detail"], 2**63])
 def test_an_error_whose_code_is_no_number_is_no_crash(client, code):
-    with client.prepare("rig") as session, pytest.raises(PluginError, match="mine"):
+    with client.prepare("rig") as session, pytest.raises(PluginError, match=r"mine.*its code"):
         session.infer("fail", "mine", code)
     assert client.no_more_events()
 
