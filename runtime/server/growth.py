@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
 
 class Growth:
-    """`start` is the worker's private memory once it has loaded."""
+    """`start` is the worker's own memory once it has loaded."""
 
     def __init__(self, start: int, faults: tuple[int, int]) -> None:
         self._start = self._record = self._mark = start

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _NUMBERS = re.compile(rb"^(\w+):?\s+(\d+)", re.MULTILINE)
-_SIZES = re.compile(rb"\n(?:FDSize|VmSize|RssAnon|VmData|VmSwap):\s+(\d+)")
+_SIZES = re.compile(rb"\n(?:FDSize|VmSize|RssAnon|RssShmem|VmData|VmSwap):\s+(\d+)")
+_WRITABLE_SHARED = re.compile(rb"^(\w+)-(\w+) rw.s (?!.* /memfd:inferd)", re.MULTILINE)
 _SEGMENT = "/memfd:inferd (deleted)"  # in /proc/PID/fd
 _MINOR_FAULTS, _CHILDREN_TIME = 7, slice(13, 15)  # of the fields in `stat` that follow the name
 
@@ -22,6 +23,7 @@ _CGROUP_V2 = "/sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", 
 
 class Size(NamedTuple):
     private: int  # anonymous memory, resident or swapped out
+    shared: int  # resident, and mostly clients' segments and sealed models
     mapped: int
     data: int
     table: int  # of descriptors. It doubles whenever it is full, and never shrinks.
@@ -38,9 +40,20 @@ def size_of(pid: int) -> Size | None:
     """Cheap enough to ask all the time. None if the process is ending."""
     with suppress(OSError, ValueError):
         found = _SIZES.findall(_read(f"/proc/{pid}/status"))
-        table, mapped, anonymous, data, swapped = map(int, found)
-        return Size((anonymous + swapped) * 1024, mapped * 1024, data * 1024, table)
+        table, mapped, anonymous, shared, data, swapped = map(int, found)
+        return Size((anonymous + swapped) * 1024, shared * 1024, mapped * 1024, data * 1024, table)
     return None
+
+
+def own_mappings_of(pid: int) -> int:
+    """The size of the shared mappings that its plugin has made, as by `mmap.mmap(-1, size)`.
+
+    Other processes' memory is mapped read-only, and our own has our name.
+    """
+    with suppress(OSError):
+        found = _WRITABLE_SHARED.findall(Path(f"/proc/{pid}/maps").read_bytes())
+        return sum(int(end, 16) - int(start, 16) for start, end in found)
+    return 0
 
 
 def descriptors_of(pid: int) -> tuple[int, int]:

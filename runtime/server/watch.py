@@ -10,7 +10,7 @@ from inferd.runtime.control import Leaving
 from inferd.runtime.log import log
 from inferd.runtime.server import usage
 from inferd.runtime.server.engine import Engine
-from inferd.runtime.server.growth import Growth, OpenFiles, Verdict, Work
+from inferd.runtime.server.growth import NOTICED, Growth, OpenFiles, Verdict, Work
 from inferd.runtime.server.worker import WorkerRecord
 
 # Seconds between samples: the least while a worker grows, and then twice as many each time.
@@ -22,6 +22,14 @@ class _Seen:
     cpu_seconds: float = 0.0
     errors: int = 0
     rules: tuple[Growth, OpenFiles] | None = None  # once it has loaded
+    shared: int = 0  # when its mappings were last read
+    own_shared: int = 0
+
+    def memory(self, pid: int, size: usage.Size) -> int:
+        """All that its plugin can have leaked."""
+        if abs(size.shared - self.shared) >= NOTICED:
+            self.shared, self.own_shared = size.shared, usage.own_mappings_of(pid)
+        return size.private + min(self.own_shared, size.shared)
 
 
 class Watch:
@@ -68,20 +76,21 @@ class Watch:
         if pid is None or page is None or (size := usage.size_of(pid)) is None:
             return None
         seen = self._seen[worker]
+        memory = seen.memory(pid, size)
         growth, files = seen.rules = seen.rules or (
-            Growth(size.private, usage.page_faults(pid)),
+            Growth(memory, usage.page_faults(pid)),
             OpenFiles(usage.descriptors_of(pid)[1], usage.descriptor_limit(pid)),
         )
         counts, verdict = page.counts(), None
-        if growth.has_grown(size.private):
+        if growth.has_grown(memory):
             self._interval = SHORTEST
             room, faults = usage.room_for(pid, size), usage.page_faults(pid)
             work = Work(counts.requests, bool(page.running().session), len(worker.sessions))
-            verdict = growth.on_growth(size.private, room, faults, work)
+            verdict = growth.on_growth(memory, room, faults, work)
         # Where an allocation fails instead of calling the kernel's killer, growth just stops.
         errors, seen.errors = counts.errors - seen.errors, counts.errors
         if not verdict and errors and "MemoryError" in page.last_error():
-            verdict = growth.on_memory_error(size.private, usage.room_for(pid, size))
+            verdict = growth.on_memory_error(memory, usage.room_for(pid, size))
         if not verdict and files.is_large(size.table):
             verdict = files.on_count(*usage.descriptors_of(pid), len(worker.sessions))
         return verdict

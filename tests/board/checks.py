@@ -149,15 +149,16 @@ def test_a_slow_leak_is_replaced_before_any_call_fails(board):
     assert kernel_kills(board) == kills
 
 
-def test_a_leak_within_one_request_fails_only_that(board):
+@pytest.mark.parametrize("kind", ["flood", "shared"])
+def test_a_leak_within_one_request_fails_only_that(board, kind):
     with others_are_unharmed(board):
-        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py flood 1").startswith("WorkerDied")
+        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py {kind} 1").startswith("WorkerDied")
 
 
-def test_the_kernel_kills_only_the_worker_that_took_the_memory(board):
+def test_the_kernel_kills_only_the_process_that_took_the_memory(board):
     kills = kernel_kills(board)
     with others_are_unharmed(board):
-        assert board.run(f"{AS_CAMERA} {PYTHON} leak.py hidden 1").startswith("WorkerDied")
+        assert "SIGKILL" in board.run(f"{AS_CAMERA} {PYTHON} leak.py child 1")
     assert kernel_kills(board) == kills + 1
 
 

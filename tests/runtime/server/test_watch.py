@@ -7,13 +7,14 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import zmq
 
 from inferd.ipc.segment import Segment
 from inferd.runtime.server.growth import Growth, OpenFiles, Work
-from inferd.runtime.server.usage import Room, descriptors_of
+from inferd.runtime.server.usage import Room, descriptors_of, own_mappings_of
 from inferd.runtime.server.watch import SHORTEST
 from inferd.sdk import Client, PluginError, Service, WorkerDied
 from tests.support import wait_until, worker_pid
@@ -119,11 +120,23 @@ def test_a_leak_is_judged_by_the_cgroup(tmp_path, controller, limit, use, prefix
         second = session.infer("pid")
         use_now(390 * MB)  # now there is no time to finish requests
         with suppress(WorkerDied):
-            while session.infer("leak", 3 * MB) == second:
+            for _ in range(100):
+                if session.infer("leak_shared", 3 * MB) != second:
+                    break
                 time.sleep(0.02)
         assert re.search("grew from .* 10 MB left .* SIGKILL", client.next_event().cause)
         assert steady.infer("pid") == large
         assert client.no_more_events()
+
+
+def test_a_clients_buffers_and_results_are_not_a_workers_own_memory():
+    with Service(config=config(rig={})) as service, Client(service.dir) as client:
+        session = client.prepare("rig", channel="lane")
+        pid, result = session.infer("pid"), session.infer("echo", np.ones(2 * MB, "uint8"))
+        assert result.all()
+        assert own_mappings_of(pid) == 0
+        session.infer("leak_shared", 2**21)
+        assert own_mappings_of(pid) == 2**21
 
 
 def sampled(client):

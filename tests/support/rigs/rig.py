@@ -1,6 +1,7 @@
 """Plugins that do what each request says. A request is `encode(verb, *arguments)`."""
 
 import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -176,6 +177,10 @@ class Rig(Plugin):
 
     def do_leak(self, request, length):
         self.kept.append(bytearray(b"x" * length))
+        return os.getpid()
+
+    def do_leak_shared(self, request, length):
+        self.kept.append(mmap.mmap(-1, length, mmap.MAP_SHARED | mmap.MAP_POPULATE))
         return os.getpid()
 
     def do_leak_files(self, request, count):

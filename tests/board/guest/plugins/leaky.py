@@ -1,4 +1,6 @@
 import mmap
+import subprocess
+import sys
 
 from inferd.sdk.plugin import Plugin, Response, plugin_interface_impl
 
@@ -16,7 +18,10 @@ class Leaky(Plugin):
             case b"flood":
                 while True:
                     kept.append(b"x" * 1_000_000)
-            case b"hidden":  # the server watches only private memory, which leaves it to the kernel
+            case b"shared":
                 while True:
-                    kept.append(mmap.mmap(-1, 2**22, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+                    kept.append(mmap.mmap(-1, 2**20, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+            case b"child":  # which the server does not watch, and so leaves to the kernel
+                code = "kept = [b'x' * 1_000_000 for _ in range(1000)]"
+                subprocess.run([sys.executable, "-c", code], check=True)
         return Response(b"")
