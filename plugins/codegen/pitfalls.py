@@ -36,6 +36,7 @@ class Pitfall(Enum):
     SLICED_MULTIPLIER = "a slice into a depth multiplier"
     JOINED_MULTIPLIER = "a join or padding after a depth multiplier"
     JOINED_EXTREME = "a join or padding after a maximum or minimum over axes"
+    WIDE_INPUT = "this operator on 32 bits"  # it gives up, and fails the model
     SLICED_MATMUL = "a slice into a matrix product"
     JOINED_MATMUL = "a join or padding after a matrix product"
     JOINED_RESIZE = "a join or padding after bilinear resizing with half-pixel centres"
@@ -156,6 +157,8 @@ def _alone(node: Node, stored: Table) -> Pitfall | None:
     match node.operator:
         case kind if kind in _BINARY and len(_shape(output)) > 4 and _ranks_differ(first, last):
             return Pitfall.UNEVEN_RANKS
+        case "ARG_MAX" | "HARD_SWISH" if first.spec.dtype in ("float32", "int32"):
+            return Pitfall.WIDE_INPUT
         case "ARG_MAX" if output.spec.dtype == "int64":
             return Pitfall.LONG_INDICES
         case "ARG_MAX" if batched:

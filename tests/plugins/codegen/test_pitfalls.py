@@ -88,6 +88,11 @@ def resized(net, x, centres=True):
     return net.other("RESIZE_BILINEAR", inputs, shape, like(x), "ResizeBilinear", **how)
 
 
+def counts(net):
+    net.inputs.append(net.value(net.noise((1, 6, 5, 4)).astype("int32")))
+    return net.inputs[-1]
+
+
 def indexed(net, x, dtype):
     kind = {"int32": 2, "int64": 4}[dtype]
     net.other("ARG_MAX", [x, net.numbers(3)], x.shape[:3], (), "ArgMax", 0, dtype, outputType=kind)
@@ -126,6 +131,7 @@ WRONG = {
     Pitfall.JOINED_MATMUL: lambda n: padded(n, operators.matrix_product(n, image(n))),
     Pitfall.JOINED_EXTREME: lambda n: joined(n, reduced(n, image(n), "REDUCE_MAX", [3])),
     Pitfall.JOINED_RESIZE: lambda n: joined(n, resized(n, image(n))),
+    Pitfall.WIDE_INPUT: lambda n: indexed(n, counts(n), "int32"),
     Pitfall.LONG_INDICES: lambda n: indexed(n, n.input((1, 8, 8, 3)), "int64"),
     Pitfall.UNSIGNED_TRANSPOSE: lambda n: transposed(n, image(n)),
     Pitfall.UNSIGNED_MULTIPLIER: lambda n: multiplied(n, image(n), 127, fusedActivationFunction=1),
@@ -194,7 +200,7 @@ def test_plain_vela_gets_it_wrong_and_one_operator_on_the_cpu_mends_it(build, pi
     for accelerator in [U65, U85] if pitfall in ON_U85 else [U65]:
         with plain_vela(), pytest.raises((AssertionError, InferdError)) as caught:
             net.run_on(accelerator)
-        assert caught.match("is off by|outside the arena|could not run on NPU")
+        assert caught.match("is off by|outside the arena|could not run on NPU|has to be 8bit")
         assert backends(net.run_on(accelerator)).count("litert-reference") == 1
     if pitfall not in ON_U85:
         assert "litert-reference" not in backends(net.run_on(U85))
