@@ -46,6 +46,7 @@ class Chaos:
         self._interval = interval
         self._due = time.monotonic()
         self._hasty = False  # the next blow does not wait for the recovery
+        self._killed: set[psutil.Process] = set()  # and not yet gone, so that none counts twice
         self._stopped: list[tuple[float, psutil.Process]] = []
 
     def step(self) -> None:
@@ -66,6 +67,8 @@ class Chaos:
                 self._reloading.start()
             return
         found = [each for kind, each in service_processes(self._supervisor) if kind == role]
+        self._killed = {each for each in self._killed if each.is_running()}
+        found = [each for each in found if each not in self._killed]
         victims = [member.process for member in members] if role == "client" else found
         if not victims:
             return
@@ -78,6 +81,7 @@ class Chaos:
                 self._crowd.kill(members[index])
             else:
                 victims[index].kill()
+                self._killed.add(victims[index])
             self.dealt[f"{action} {role}"] += 1
 
     def close(self) -> None:
