@@ -180,7 +180,7 @@ def spans_of(data: Data) -> Spans:
     except (TypeError, ValueError):
         raise InvalidInput(f"expected a DataInfo or bytes, not {type(data).__name__}") from None
     if type(data) is not bytes:
-        if isinstance(memory.obj, np.ndarray) and memory.obj.dtype.hasobject:
+        if "O" in "".join(memory.format.split(":")[::2]):  # fields' names stand between colons
             raise InvalidInput("an array of Python objects has no bytes to send")
         flat = memory.c_contiguous and memory.nbytes
         memory = memory.cast("B") if flat else memoryview(memory.tobytes())

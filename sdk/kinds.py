@@ -51,6 +51,7 @@ __all__ = [
     "Target",
     "Tensor",
     "TensorSpec",
+    "describe",
     "register_backend",
     "register_deployment",
     "register_device",

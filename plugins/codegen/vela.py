@@ -73,8 +73,8 @@ class Vela(Jit):
         source = read_model(model)
         if any(node.operator == OPERATOR for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
+        _check_options(model)
         with _reading(model):
-            _check_options(model)
             avoided = miscompiled(source, model, accelerator)
             given = hiding.hide(model, source, avoided)
         used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
@@ -167,8 +167,10 @@ def _reading(model: bytes) -> Iterator[None]:
 
 
 def _check_options(model: bytes) -> None:
-    subgraphs = flat.Table.root(memoryview(model)).tables(reader.SUBGRAPHS)
-    if any(reader.has_options_apart(each.tables(reader.NODES)) for each in subgraphs):
+    with _reading(model):
+        subgraphs = flat.Table.root(memoryview(model)).tables(reader.SUBGRAPHS)
+        apart = any(reader.has_options_apart(each.tables(reader.NODES)) for each in subgraphs)
+    if apart:
         raise InvalidInput("it keeps a custom operator's options after its tables; Vela loses them")
 
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 _NUMBERS = re.compile(rb"^(\w+):?\s+(\d+)", re.MULTILINE)
 _SIZES = re.compile(rb"\n(?:FDSize|VmSize|RssAnon|RssShmem|VmData|VmSwap):\s+(\d+)")
-_WRITABLE_SHARED = re.compile(rb"^(\w+)-(\w+) rw.s (?!.* /memfd:inferd)", re.MULTILINE)
+# Other processes' memory is mapped read-only, and our own has our name.
+_OWN_SHARED = rb" rw.s .* /(?:dev/zero|dev/shm/|SYSV|memfd:(?!inferd))"
 _SEGMENT = "/memfd:inferd (deleted)"  # in /proc/PID/fd
 _MINOR_FAULTS, _CHILDREN_TIME = 7, slice(13, 15)  # of the fields in `stat` that follow the name
 
@@ -45,14 +46,13 @@ def size_of(pid: int) -> Size | None:
     return None
 
 
-def own_mappings_of(pid: int) -> int:
-    """The size of the shared mappings that its plugin has made, as by `mmap.mmap(-1, size)`.
-
-    Other processes' memory is mapped read-only, and our own has our name.
-    """
+def own_shared_of(pid: int) -> int:
+    """Resident shared memory that its plugin has made, as by `mmap.mmap(-1, size)`."""
     with suppress(OSError):
-        found = _WRITABLE_SHARED.findall(Path(f"/proc/{pid}/maps").read_bytes())
-        return sum(int(end, 16) - int(start, 16) for start, end in found)
+        if re.search(_OWN_SHARED, Path(f"/proc/{pid}/maps").read_bytes()):  # `smaps` is slow
+            details = Path(f"/proc/{pid}/smaps").read_bytes()
+            sizes = re.findall(_OWN_SHARED + rb"(?s:.*?)\nRss: +(\d+)", details)
+            return 1024 * sum(map(int, sizes))
     return 0
 
 

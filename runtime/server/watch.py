@@ -28,8 +28,8 @@ class _Seen:
     def memory(self, pid: int, size: usage.Size) -> int:
         """All that its plugin can have leaked."""
         if abs(size.shared - self.shared) >= NOTICED:
-            self.shared, self.own_shared = size.shared, usage.own_mappings_of(pid)
-        return size.private + min(self.own_shared, size.shared)
+            self.shared, self.own_shared = size.shared, usage.own_shared_of(pid)
+        return size.private + self.own_shared
 
 
 class Watch:

@@ -124,8 +124,9 @@ def test_options_that_are_stored_apart_are_not_lost_in_compiling(on_npu, tmp_pat
     x, y = absolute(graph := Graph(), "")
     custom = graph.operator("Mine", [y], [z := graph.tensor("z", [1, 4])])
     custom.largeCustomOptionsOffset, custom.largeCustomOptionsSize = 4, 4
-    with pytest.raises(LoadFailed, match="options after its tables; Vela loses them"):
+    with pytest.raises(LoadFailed, match="options after its tables; Vela loses them") as caught:
         on_npu(graph.save(tmp_path / "m.tflite", [x], [z]), U65)
+    assert "damaged" not in str(caught.value)
 
 
 @pytest.mark.parametrize("read_on_cpu", [False, True])

@@ -1,5 +1,6 @@
 """Leaks under default settings."""
 
+import mmap
 import os
 import re
 import subprocess
@@ -14,7 +15,7 @@ import zmq
 
 from inferd.ipc.segment import Segment
 from inferd.runtime.server.growth import Growth, OpenFiles, Work
-from inferd.runtime.server.usage import Room, descriptors_of, own_mappings_of
+from inferd.runtime.server.usage import Room, descriptors_of, own_shared_of
 from inferd.runtime.server.watch import SHORTEST
 from inferd.sdk import Client, PluginError, Service, WorkerDied
 from tests.support import wait_until, worker_pid
@@ -134,9 +135,17 @@ def test_a_clients_buffers_and_results_are_not_a_workers_own_memory():
         session = client.prepare("rig", channel="lane")
         pid, result = session.infer("pid"), session.infer("echo", np.ones(2 * MB, "uint8"))
         assert result.all()
-        assert own_mappings_of(pid) == 0
+        assert own_shared_of(pid) == 0
         session.infer("leak_shared", 2**21)
-        assert own_mappings_of(pid) == 2**21
+        assert own_shared_of(pid) == 2**21
+
+
+def test_only_shared_pages_that_are_in_use_count(tmp_path):
+    before = own_shared_of(os.getpid())
+    on_disk = np.memmap(tmp_path / "file", mode="w+", shape=2**21)
+    with mmap.mmap(-1, 2**22) as memory:
+        on_disk[:], memory[: 2**21] = 1, bytes(2**21)
+        assert own_shared_of(os.getpid()) - before == 2**21
 
 
 def sampled(client):

@@ -1,6 +1,7 @@
 """Each rule of ownership, on both channels."""
 
 import copy
+import ctypes
 import fcntl
 import gc
 import os
@@ -218,8 +219,9 @@ def test_an_array_of_records_is_sent_as_its_bytes_unless_it_holds_objects(client
     with client.prepare("probe", channel="lane") as probe:
         with probe.process(records, operation=1) as result:
             assert bytes(result) == records.tobytes()
-        with pytest.raises(InvalidInput, match="Python objects"):
-            probe.process(memoryview(np.zeros(1, [("name", object)])))
+        for objects in (memoryview(np.zeros(1, [("name", object)])), ctypes.py_object("a")):
+            with pytest.raises(InvalidInput, match="Python objects"):
+                probe.process(objects)
 
 
 def test_a_plugin_only_borrows_its_input(session):
