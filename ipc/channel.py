@@ -95,7 +95,6 @@ class Link:
 
     def close(self) -> None:
         self.sock.close()
-        self.segments.clear()
 
     def _take_segment(self, data: bytes, fds: Sequence[int]) -> None:
         try:

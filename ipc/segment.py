@@ -29,6 +29,11 @@ _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
 
+def map_at(address: int, size: int, protection: int, flags: int, fd: int, offset: int) -> bool:
+    """Replace what is mapped there, which `mmap.mmap` cannot. A failure sets ctypes' errno."""
+    return bool(_mmap(address, size, protection, flags | _MAP_FIXED, fd, offset) == address)
+
+
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
@@ -52,7 +57,7 @@ class Segment:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         # Before Linux 6.7, a memfd that is sealed against all writing has only private mappings.
         for kind in (mmap.MAP_SHARED,) if writable else (mmap.MAP_SHARED, mmap.MAP_PRIVATE):
-            if _mmap(self.address, size, protection, kind | _MAP_FIXED, fd, 0) == self.address:
+            if map_at(self.address, size, protection, kind, fd, 0):
                 break
         else:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,4 +1,4 @@
-"""Text on its way to and from LiteRT and ONNX Runtime."""
+"""Text on its way to and from LiteRT, ONNX Runtime and the compilers."""
 
 from collections.abc import Mapping
 
@@ -8,5 +8,5 @@ def spelled(options: Mapping[str, object]) -> dict[str, str]:
     return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in options.items()}
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
+def one_line(value: object) -> str:
+    return " ".join(str(value).split())

@@ -14,6 +14,7 @@ from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Deployment
 from inferd.tools import npu
+from inferd.tools.inputs import read_raw
 from inferd.tools.output import refuse_overwrite, write_files
 
 _HARMLESS = ("cache_dir", "config", "folder", "check")
@@ -48,7 +49,7 @@ def command(
     config = configuration.load(configuration.ConfigSource.of(how["config"], {}, []))
     registry = Registry(config.plugin_path, cautious=True)
     deployment = registry.find(Deployment, kind)
-    data = npu.read_file(model)
+    data = read_raw(model, npu.MAX_MODEL)
     if found := programs(read_model(data)):
         _check_compiled(found[0].payload.accelerator.name, accelerator, how)
     elif accelerator is None:

@@ -125,15 +125,15 @@ def read_npy(path: Path) -> NDArray[Any]:
         raise InvalidInput(f"{path} is not a usable .npy file: {error}") from None
 
 
-def read_raw(path: Path) -> bytes:
+def read_raw(path: Path, limit: int = MAX_FILE) -> bytes:
     """In pieces, because a pipe has no size, and one `read` reserves all that it is asked for."""
     raw = io.BytesIO()
     try:
         with path.open("rb") as file:
             size = path.stat().st_size
-            while max(size, raw.tell()) <= MAX_FILE:
+            while max(size, raw.tell()) <= limit:
                 if not raw.write(file.read(2**20)):
                     return raw.getvalue()
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    raise LimitExceeded(f"{path} is larger than the limit of {MAX_FILE} bytes")
+    raise LimitExceeded(f"{path} is larger than the limit of {limit} bytes")

@@ -18,6 +18,7 @@ from inferd.runtime.log import printable
 from inferd.sdk import InvalidInput, Service
 from inferd.sdk.npu import ACCELERATORS, Codegen, Compilation, Report, VelaSettings
 from inferd.tools import options
+from inferd.tools.inputs import read_raw
 from inferd.tools.output import refuse_overwrite, write_files
 from inferd.tools.target import connect
 
@@ -70,7 +71,7 @@ def compile_model(
     """In the service that the user names, or else in a private one."""
     if vela_config is not None:
         try:
-            given["config"] = read_file(vela_config, MAX_CONFIG).decode("utf-8-sig")
+            given["config"] = read_raw(vela_config, MAX_CONFIG).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise InvalidInput(f"{vela_config} is not UTF-8 text") from None
     settings = VelaSettings.of({key: value for key, value in given.items() if value is not None})
@@ -82,20 +83,6 @@ def compile_model(
         client, engine = stack.enter_context(connect("npu-codegen", config, folder))
         codegen = stack.enter_context(Codegen(client, engine=engine))
         return codegen.compile(model, accelerator, settings)
-
-
-def read_file(path: Path, limit: int = MAX_MODEL) -> bytes:
-    data = bytearray()
-    try:
-        with path.open("rb") as file:
-            # In pieces, because a pipe has no size and `read(limit)` would reserve all of that.
-            while max(len(data), path.stat().st_size) <= limit:
-                if not (piece := file.read(2**20)):
-                    return bytes(data)
-                data += piece
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    raise InvalidInput(f"{path} is larger than the limit of {limit} bytes")
 
 
 def print_report(report: Report) -> None:
@@ -141,7 +128,7 @@ def compile_command(
     ignored = [name for names in ignore_ops for name in names.replace(",", " ").split()]
     output = output or Path(f"{model.stem}_vela.tflite")
     refuse_overwrite([output], [model, how["vela_config"], how["config"]])
-    done = compile_model(read_file(model), accelerator, ignore_ops=ignored, **how)
+    done = compile_model(read_raw(model, MAX_MODEL), accelerator, ignore_ops=ignored, **how)
     write_files({output: done.model})
     if as_json:
         report = msgspec.structs.asdict(done.report)
@@ -156,7 +143,7 @@ def compile_command(
 @click.option("--registers", is_flag=True, help="List each command, and not only operations.")
 def disasm(file: Path, registers: bool) -> None:
     """Print the operations of a driver payload or a compiled model."""
-    data = read_file(file)
+    data = read_raw(file, MAX_MODEL)
     if data.startswith(MAGICS):
         lines = list(_listing(Payload.parse(data), registers))
     elif data[4:8] == IDENTIFIER:

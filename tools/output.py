@@ -26,7 +26,7 @@ def whole(path: Path) -> Iterator[BinaryIO]:
     A link is followed, and a file that is replaced keeps its mode. A pipe or a device, such as
     /dev/stdout, is written directly. An `OSError` becomes an `InvalidInput` that names the file.
     """
-    with _naming(path):
+    with naming(path):
         if path.exists() and not path.is_file():
             with path.open("wb") as stream:
                 yield stream
@@ -49,7 +49,7 @@ def write_files(files: Mapping[Path, bytes]) -> None:
     """Files that belong together, such as a header and its library. All are written first."""
     with ExitStack() as drafts:
         for path, data in files.items():
-            with _naming(path):
+            with naming(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
             file = drafts.enter_context(whole(path))
             file.write(data)
@@ -64,7 +64,8 @@ def _sync(file: BinaryIO) -> None:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into an `InvalidInput` that names what could not be written."""
     try:
         yield
     except OSError as error:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from inferd.plugins.runtimes import one_line
 from inferd.sdk import InvalidInput, LoadFailed
 from inferd.sdk.kinds import Files, Jit, register_jit
 
@@ -63,5 +64,5 @@ def _run(variable: str, default: str, *arguments: str | Path) -> None:
         problem = f"cannot run {tool[0]}: {error.strerror}"
         raise LoadFailed(f"{problem}; install it, or name another in {variable}") from None
     if done.returncode:
-        words = " ".join(done.stderr[:2000].decode(errors="replace").split())
+        words = one_line(done.stderr[:2000].decode(errors="replace"))
         raise InvalidInput(f"{tool[0]} failed with status {done.returncode}: {words}")

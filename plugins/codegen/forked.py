@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 
+from inferd.plugins.runtimes import one_line
 from inferd.sdk import Cancelled, DeadlineExceeded, InvalidInput, LimitExceeded
 
 
@@ -89,7 +90,7 @@ def _child(
             text = str(getattr(error, "error_msg", error))
             plain = isinstance(error, RuntimeError) or hasattr(error, "error_msg")
             text = text if plain else f"{type(error).__name__}: {text}"
-            outcome = msgspec.msgpack.encode((" ".join(text.split()), None))
+            outcome = msgspec.msgpack.encode((one_line(text), None))
         answer.write(outcome)
         answer.flush()
         sys.stdout.flush()

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 
+from inferd.plugins.runtimes import one_line
 from inferd.sdk import InvalidInput
 
 _AREAS = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
@@ -30,7 +31,7 @@ def plain(text: str, *used: str) -> str:
     try:
         parser.read_file(text.removeprefix("\ufeff").splitlines(), "vela.config")
     except configparser.Error as error:
-        raise InvalidInput(" ".join(str(error).split())[:400]) from None
+        raise InvalidInput(one_line(error)[:400]) from None
     for name in filter(parser.has_section, used):
         _check(parser, name, [])
     return write(**{name: parser[name] for name in parser.sections()})

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from ctypes import CDLL, Structure, addressof, byref, c_char, c_char_p, c_long, c_size_t, c_void_p
+from ctypes import CDLL, Structure, addressof, byref, c_char, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -16,6 +16,7 @@ from inferd.ipc.codec import encode_spans
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LoadFailed
 from inferd.ipc.messages import TensorSpec
+from inferd.ipc.segment import map_at
 from inferd.runtime import sealed, sockets
 from inferd.runtime.loader import native_abi as abi
 from inferd.runtime.loader.native_call import Call, address_of, send
@@ -34,7 +35,6 @@ SYMBOL = "PLUGIN_INTERFACE"
 
 CopyOf = Callable[[str], Path | None]  # the sealed copy of a file that may be overwritten
 
-_MAP_FIXED = 0x10
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
 
@@ -130,11 +130,8 @@ def _detach(file: Path, sealed_fd: int) -> None:
 
 
 def _map_over(start: int, end: int, rights: str, fd: int, offset: int) -> None:
-    remap = CDLL(None).mmap
-    remap.restype = c_void_p
     protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
-    how = protection, mmap.MAP_PRIVATE | _MAP_FIXED, fd, c_long(offset)
-    if remap(c_void_p(start), c_size_t(end - start), *how) != start:
+    if not map_at(start, end - start, protection, mmap.MAP_PRIVATE, fd, offset):
         raise LoadFailed("cannot map a copy of its pages")
 
 

@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 
 from inferd.ipc.allocator import Allocator
 from inferd.ipc.block import Block, Span
+from inferd.ipc.codec import MAX_RANK
 from inferd.ipc.datainfo import Data, DataInfo
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, RetCode
 from inferd.runtime.loader import native_abi as abi
 from inferd.runtime.log import log
 from inferd.sdk.plugin import Callback, Response
-
-MAX_RANK = 32
 
 _ERRORS = {int(kind.code): kind for kind in (InvalidInput, LimitExceeded)}
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from inferd.ipc.errors import InferdError
-from inferd.ipc.messages import MAX_TEXT, pack
+from inferd.ipc.messages import MAX_TEXT, pack, sendable
 from inferd.runtime import control as c
 from inferd.runtime import preload
 from inferd.runtime.config.settings import EngineConfig
@@ -49,7 +49,7 @@ def _serve(control: socket.socket) -> int:
         if not expected:
             log.exception("loading failed")
         text = str(error) if expected else f"{type(error).__name__}: {error}"
-        control.send(pack(c.LoadError(text.encode(errors="replace").decode()[:MAX_TEXT])))
+        control.send(pack(c.LoadError(sendable(text)[:MAX_TEXT])))
         return 1
     worker.run()
     return 0

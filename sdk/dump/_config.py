@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.ipc.errors import ConfigError
-from inferd.ipc.messages import MAX_MESSAGE, Dump, pack
+from inferd.ipc.messages import MAX_MESSAGE, Dump, pack, sendable
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -108,7 +108,7 @@ def _names(layers: object) -> list[str]:
     if isinstance(layers, list | tuple | set) and layers:
         names = [name for name in layers if isinstance(name, str) and name]
         if len(names) == len(layers):
-            return [name.encode(errors="backslashreplace").decode() for name in names]
+            return list(map(sendable, names))
     raise ConfigError("`layer` must be a list of one or more names. Leave it out for all layers")
 
 

@@ -12,6 +12,7 @@ from inferd.runtime.log import printable
 from inferd.sdk import InferdError, InvalidInput, Session, dump
 from inferd.tools import media, options
 from inferd.tools.inputs import read_request
+from inferd.tools.output import naming
 from inferd.tools.target import connect, is_model
 
 _REFERENCE = {"heuristic::litert-reference::*": 10_000}
@@ -80,10 +81,8 @@ def _infer(session: Session, inputs: tuple[str, ...]) -> None:
 
 def _dump(run: Callable[[], None], output: Path, layers: tuple[str, ...]) -> set[Path]:
     """Returns the files that are new."""
-    try:
+    with naming(output):
         output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InvalidInput(f"cannot make the folder {output}: {error.strerror}") from None
     files = "*/*/*/*/*/*"
     before = set(output.glob(files))
     wanted: dict[str, Any] = {"layer": layers} if layers else {}

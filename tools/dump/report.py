@@ -99,9 +99,9 @@ def table(headings: Sequence[str], rows: Sequence[tuple[list[str], str]]) -> Tab
     return made
 
 
-def shorten(name: str, limit: int = 40) -> str:
+def shorten(name: str) -> str:
     """TFLite joins the names of everything that it has fused. The first says most."""
-    return name if len(name) <= limit else f"{name[: limit - 3]}..."
+    return name if len(name) <= 40 else f"{name[:37]}..."
 
 
 def show(*parts: RenderableType) -> None:

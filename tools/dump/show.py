@@ -15,7 +15,7 @@ from inferd.sdk.dump._records import statistics
 from inferd.tools import options
 from inferd.tools.dump import report
 from inferd.tools.dump.folder import open_run
-from inferd.tools.output import whole
+from inferd.tools.output import naming, whole
 
 _HEADINGS = ["#", "layer", "operator", "tensor", "type", "shape", "min", "max", "mean"]
 _HEADINGS += ["NaN", "Inf", "scale", "zero"]
@@ -103,11 +103,9 @@ def _cells(entry: dict[str, Any]) -> list[str]:
 
 
 def _export(entries: Sequence[_Entry], folder: Path) -> None:
-    try:
+    with naming(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for layer, side, at, tensor in entries:
             name = f"{layer.record.index:04}.{safe_name(layer.record.name)}.{side}{at}.npy"
             with whole(folder / name) as file:
                 np.save(file, tensor.array())
-    except OSError as error:
-        raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None

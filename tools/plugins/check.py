@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from inferd.runtime.config.reading import BUILT_IN
 from inferd.runtime.loader import sources
 from inferd.runtime.loader.inspection import inspect
 from inferd.runtime.log import printable
@@ -67,8 +68,7 @@ def command(
 
 def _engines(targets: tuple[str, ...], config: str | None) -> Iterator[tuple[str, Any]]:
     settings = settings_of(config)
-    built_in = settings_of(None)["engines"]
-    own = [name for name in settings["engines"] if name not in built_in]
+    own = [name for name in settings["engines"] if name not in BUILT_IN]
     if not targets and not own:
         raise InvalidInput(f"{config} has no engine to check")
     for target in targets or own:

@@ -12,7 +12,7 @@ from inferd.runtime.loader import sources
 from inferd.runtime.loader.sources import ALGORITHM, KINDS, entry_name
 from inferd.sdk import InvalidInput
 from inferd.sdk.plugin import API_VERSION
-from inferd.tools.output import write_files
+from inferd.tools.output import naming, write_files
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
 MAX_NAME = 48
@@ -32,12 +32,10 @@ def command(name: str, kind: str, language: str, output: Path | None) -> None:
         raise InvalidInput(f"only algorithms can be written in C; a {kind} plugin is Python")
     folder = output or Path(name)
     contents = render(name, kind, language)
-    try:
+    with naming(folder):
         if folder.exists() and any(folder.iterdir()):
             raise InvalidInput(f"{folder} is not empty; name another folder with --output")
         write_files({folder / file: text.encode() for file, text in contents.items()})
-    except OSError as error:
-        raise InvalidInput(f"cannot write to {folder}: {error.strerror}") from None
     click.echo(f"Wrote {', '.join(contents)} to {folder}. In that folder, run:\n")
     if language == "c":
         click.echo("  cmake -B build\n  cmake --build build\n  pytest")
