@@ -27,6 +27,7 @@ def test_each_ratio_is_to_a_baseline_of_the_same_run():
 )
 def test_a_model_that_cannot_be_measured_is_named(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("INFERD_TEST_DATA", raising=False)  # which may be a relative path
     monkeypatch.setenv("INFERD_LOG", "info")  # which the command would set for good
     for name in ("a.onnx", "a.tflite"):
         (tmp_path / name).write_text("no model")
