@@ -13,9 +13,9 @@ from inferd.sdk import InvalidInput
 
 def refuse_overwrite(written: Iterable[Path | None], read: Iterable[Path | str | None]) -> None:
     """Of the files that a command is given, none may be on both sides."""
-    sources = {os.path.realpath(path) for path in read if path}
-    for path in written:
-        if path and os.path.realpath(path) in sources and path.is_file():
+    sources = list(filter(os.path.isfile, filter(None, read)))
+    for path in filter(os.path.isfile, filter(None, written)):
+        if any(map(path.samefile, sources)):
             raise InvalidInput(f"writing {path} would overwrite a file that the command reads")
 
 
