@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from inferd.plugins.onnx.session import library
 from inferd.sdk import LoadFailed
 from inferd.sdk.extras import require
 
@@ -18,7 +19,7 @@ def open_tflite(model: Path) -> Any:
 
 
 def open_onnx(model: Path) -> Any:
-    onnxruntime = require("onnxruntime", "onnx")
+    onnxruntime = library()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     return onnxruntime.InferenceSession(model, options)
