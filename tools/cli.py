@@ -7,23 +7,23 @@ from typing import Any
 import click
 
 from inferd.ipc.errors import ConfigError, InferdError
-from inferd.runtime.log import printable
+from inferd.runtime.shared.log import printable
 
-COMMANDS = (
-    "serve",
-    "run",
-    "profile",
-    "status",
-    "reload",
-    "plugins",
-    "bench",
-    "stress",
-    "npu",
-    "dump",
-    "deploy",
-    "gateway",
-    "bridge",
-)
+COMMANDS = {
+    "serve": "commands.serve",
+    "run": "commands.run",
+    "profile": "commands.profile.command",
+    "status": "commands.status",
+    "reload": "commands.reload",
+    "plugins": "commands.plugins.command",
+    "bench": "bench.command",
+    "stress": "commands.stress.command",
+    "npu": "commands.npu",
+    "dump": "commands.dump.command",
+    "deploy": "commands.deploy",
+    "gateway": "gateway.command",
+    "bridge": "bridge.command",
+}
 
 
 class _Commands(click.Group):
@@ -33,7 +33,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"inferd.tools.{cmd_name}").command
+        module = importlib.import_module(f"inferd.tools.{COMMANDS[cmd_name]}")
+        command: click.Command = module.command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

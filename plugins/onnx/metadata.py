@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from inferd.plugins import export_notes
-from inferd.plugins.onnx.protobuf import texts, values
+from inferd.plugins.formats import export_notes
+from inferd.plugins.formats.protobuf import texts, values
 from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, shape
 from inferd.plugins.tflite.reader import contents
 from inferd.sdk.labels import literal

@@ -3,8 +3,8 @@
 Reading what is damaged raises `ValueError` or `struct.error`.
 """
 
+from inferd.plugins.formats.flat import Table
 from inferd.plugins.onnx.reader import qualified
-from inferd.plugins.tflite.flat import Table
 from inferd.sdk.kinds import Node
 
 IDENTIFIER = b"ORTM"

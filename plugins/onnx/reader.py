@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from inferd.plugins.onnx.protobuf import field, texts, values, varint
+from inferd.plugins.formats.protobuf import field, texts, values, varint
 from inferd.sdk.kinds import LoadFailed, Node
 
 GRAPH = 7  # of a model

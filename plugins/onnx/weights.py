@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.onnx.protobuf import amended, field, fields, head, texts, values, varint
+from inferd.plugins.formats.protobuf import amended, field, fields, head, texts, values, varint
 from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, names, nodes
 from inferd.plugins.tflite.reader import contents
 from inferd.sdk.kinds import LoadFailed

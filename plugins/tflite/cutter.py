@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from inferd.plugins.formats.flat import Prefix, Table
 from inferd.plugins.tflite import reader as r
-from inferd.plugins.tflite.flat import Prefix, Table
 from inferd.sdk.kinds import Graph, LoadFailed, Node
 
 _RESOURCES = {"VAR_HANDLE", "HASHTABLE"}

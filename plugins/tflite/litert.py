@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.formats.flat import Table
 from inferd.plugins.runtimes import one_line, spelled
 from inferd.plugins.tflite import cutter, reader, timing, types
-from inferd.plugins.tflite.flat import Table
 from inferd.sdk import InvalidInput
 from inferd.sdk.extras import require
 from inferd.sdk.kinds import (

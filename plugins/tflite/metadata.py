@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from inferd.plugins import export_notes
+from inferd.plugins.formats import export_notes
+from inferd.plugins.formats.flat import Table
 from inferd.plugins.tflite import reader
-from inferd.plugins.tflite.flat import Table
 from inferd.sdk.kinds import Graph
 from inferd.sdk.labels import MAX_LABELS_FILE, embedded_labels, literal
 from inferd.sdk.metadata import Metadata

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from inferd.plugins.tflite.flat import Table
+from inferd.plugins.formats.flat import Table
 from inferd.plugins.tflite.names import OPERATORS, TYPES
 from inferd.sdk.kinds import Graph, LoadFailed, Node, Tensor, TensorSpec
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from inferd.runtime import sealed
-from inferd.runtime.loader.files import Files
-from inferd.runtime.loader.modules import OwnModules
 from inferd.runtime.loader.registry import Registry, run
 from inferd.runtime.loader.sources import Source
+from inferd.runtime.store import sealed
+from inferd.runtime.store.files import Files
+from inferd.runtime.store.modules import OwnModules
 
 
 class AcceptedRegistry(Registry):
@@ -60,7 +60,7 @@ class AcceptedRegistry(Registry):
 
     def _load_native(self, place: str) -> ModuleType:
         """From its own path if that still has the accepted bytes, and otherwise from copies."""
-        from inferd.runtime.loader import native  # which most workers do without
+        from inferd.runtime.loader.native import library as native  # which most workers do without
 
         files, libraries = self._accepted_files, self._snapshot.libraries
 

@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from inferd.ipc.loop import Loop
-from inferd.runtime.children import Child, describe_exit
 from inferd.runtime.loader.sources import Source
-from inferd.runtime.log import TRACE, log
+from inferd.runtime.shared.children import Child, describe_exit
+from inferd.runtime.shared.log import TRACE, log
 
 MODULE = "inferd.runtime.loader.inspector"
 TIMEOUT = 10.0

@@ -7,11 +7,11 @@ from inspect import cleandoc
 import msgspec
 
 from inferd.ipc.errors import LoadFailed
-from inferd.runtime.control import CONTROL_FD
 from inferd.runtime.loader.inspection import Findings, Found, Order
 from inferd.runtime.loader.registry import Registry, declared_in, describe, objection, run_init
 from inferd.runtime.loader.sources import Source, entry_name
-from inferd.runtime.log import start_logging
+from inferd.runtime.shared.control import CONTROL_FD
+from inferd.runtime.shared.log import start_logging
 from inferd.sdk.kinds import Device
 from inferd.sdk.plugin import Component, Plugin
 

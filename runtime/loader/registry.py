@@ -18,7 +18,7 @@ from inferd.ipc.errors import InferdError, LoadFailed
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader import sources
 from inferd.runtime.loader.sources import ALGORITHM, Source
-from inferd.runtime.log import TRACE, log
+from inferd.runtime.shared.log import TRACE, log
 from inferd.sdk.plugin import API_VERSION, Component, Plugin
 
 K = TypeVar("K", bound=Component)
@@ -146,7 +146,7 @@ def load(source: Source) -> ModuleType:
     if not source.is_file:
         return import_module(source.place)
     if source.place.endswith(".so"):
-        from inferd.runtime.loader import native  # which most workers do without
+        from inferd.runtime.loader.native import library as native  # which most workers do without
 
         return native.load(source.place)[0]
     spec = spec_from_file_location(source.module_name, source.place)

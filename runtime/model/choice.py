@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inferd.ipc.errors import LoadFailed
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader.registry import Registry, describe
-from inferd.runtime.log import TRACE, log
+from inferd.runtime.shared.log import TRACE, log
 from inferd.sdk.kinds import Backend, Graph, Layers, Node, Target
 
 LAYERS = "layers"  # what layers plugins are called among the backends

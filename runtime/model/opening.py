@@ -11,14 +11,14 @@ from typing import BinaryIO
 from inferd.ipc.errors import LoadFailed
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.config.tables import suggest
-from inferd.runtime.control import Load
 from inferd.runtime.loader.registry import Registry
-from inferd.runtime.log import TRACE, log
 from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
 from inferd.runtime.model.feedback import FedBack
 from inferd.runtime.model.pipeline import Part, Pipeline
 from inferd.runtime.model.surplus import trim_heap
-from inferd.runtime.sealed import blank, path_of
+from inferd.runtime.shared.control import Load
+from inferd.runtime.shared.log import TRACE, log
+from inferd.runtime.store.sealed import blank, path_of
 from inferd.sdk.kinds import Device, Framework, Graph, Kernel, Node, Target, Tensor
 from inferd.sdk.plugin import Model, Placement, Plan
 

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from inferd.runtime.log import log
-from inferd.runtime.memory import STATM, private_memory
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.memory import STATM, private_memory
 
 LONG_CALL = 0.002  # seconds
 HOLD_TIME = 3.0

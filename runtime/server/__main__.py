@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
-from inferd.runtime import control as c
-from inferd.runtime.log import start_logging
 from inferd.runtime.server.server import Server
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared.log import start_logging
 
 
 def main() -> None:

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
-from inferd.runtime import control as c
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config
 from inferd.runtime.server.clients import SessionRecord, SharedMemory
 from inferd.runtime.server.store import Store
+from inferd.runtime.shared import control as c
 
 
 class Child(Protocol):

@@ -8,16 +8,16 @@ from msgspec.structs import replace
 from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
 from inferd.ipc.messages import EngineInfo
 from inferd.runtime.config.settings import Config
-from inferd.runtime.control import Leaving, Load, Loaded
-from inferd.runtime.log import log
-from inferd.runtime.page import Tally
-from inferd.runtime.sealed import SealedFile
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
 from inferd.runtime.server.worker import WorkerRecord
-from inferd.runtime.snapshot import Snapshot
+from inferd.runtime.shared.control import Leaving, Load, Loaded
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.page import Tally
+from inferd.runtime.store.sealed import SealedFile
+from inferd.runtime.store.snapshot import Snapshot
 
 
 class Engine:

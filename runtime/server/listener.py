@@ -14,11 +14,11 @@ from inferd.ipc import messages as m
 from inferd.ipc.errors import AccessDenied, InferdError, LimitExceeded, ProtocolError
 from inferd.ipc.folder import SERVER_SOCKET
 from inferd.ipc.packets import Peer
-from inferd.runtime import sockets
-from inferd.runtime.log import log
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import ClientRecord, Credentials
 from inferd.runtime.server.context import Context
+from inferd.runtime.shared import sockets
+from inferd.runtime.shared.log import log
 
 _decoder = Decoder(m.ToServer)
 

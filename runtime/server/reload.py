@@ -15,17 +15,18 @@ from msgspec.structs import replace
 
 from inferd.ipc import messages as m
 from inferd.ipc.errors import ConfigError, EngineNotFound, InferdError, LoadFailed
-from inferd.runtime import sealed, sockets
 from inferd.runtime.config import reading
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader import sources
-from inferd.runtime.log import log
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.engine_life import State
-from inferd.runtime.snapshot import Snapshot
+from inferd.runtime.shared import sockets
+from inferd.runtime.shared.log import log
+from inferd.runtime.store import sealed
+from inferd.runtime.store.snapshot import Snapshot
 
 Summary = dict[str, Any] | InferdError
 Steps = Generator[Callable[[], bool], None, None]  # yields what it waits for

@@ -17,7 +17,6 @@ from inferd.ipc.errors import (
 )
 from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
-from inferd.runtime import control as c
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.server.algorithms import Algorithms
@@ -30,6 +29,7 @@ from inferd.runtime.server.shutdown import Shutdown
 from inferd.runtime.server.status import Reporter
 from inferd.runtime.server.store import Store
 from inferd.runtime.server.watch import Watch
+from inferd.runtime.shared import control as c
 
 
 class Server:

@@ -6,7 +6,6 @@ from typing import Any
 
 from inferd.ipc.loop import Timer
 from inferd.ipc.messages import CountBuffers
-from inferd.runtime import page
 from inferd.runtime.server import usage
 from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context
@@ -14,6 +13,7 @@ from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.watch import Watch
 from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.server.worker_life import ALIVE
+from inferd.runtime.shared import page
 
 COUNT_TIME = 0.2
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 
 from inferd.ipc.packets import Peer
-from inferd.runtime import control as c
 from inferd.runtime.config.settings import Config
-from inferd.runtime.snapshot import Snapshot
+from inferd.runtime.shared import control as c
+from inferd.runtime.store.snapshot import Snapshot
 
 
 class Store:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from time import monotonic
 
 from inferd.ipc.loop import Loop
-from inferd.runtime.control import Leaving
-from inferd.runtime.log import log
 from inferd.runtime.server import usage
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.growth import NOTICED, Growth, OpenFiles, Verdict, Work
 from inferd.runtime.server.worker import WorkerRecord
+from inferd.runtime.shared.control import Leaving
+from inferd.runtime.shared.log import log
 
 # Seconds between samples: the least while a worker grows, and then twice as many each time.
 SHORTEST, LONGEST = 0.02, 0.64

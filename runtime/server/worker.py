@@ -15,16 +15,16 @@ from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Timer
 from inferd.ipc.messages import EngineInfo, Lost, Opened
-from inferd.runtime import control as c
-from inferd.runtime import preload, sockets
-from inferd.runtime.log import log
-from inferd.runtime.page import Page, Running
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
-from inferd.runtime.snapshot import Snapshot
-from inferd.runtime.watchdog import cpu_waits
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared import preload, sockets
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.page import Page, Running
+from inferd.runtime.shared.watchdog import cpu_waits
+from inferd.runtime.store.snapshot import Snapshot
 
 _decoder = c.decoder(c.FromWorker)
 _budget_decoder = c.decoder(c.Reserve)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import StrEnum, auto
 
-from inferd.runtime.watchdog import Waits, Watchdog
+from inferd.runtime.shared.watchdog import Waits, Watchdog
 
 STACK_DUMP_TIME = 0.1
 STUCK_AFTER = 5.0  # a killed process that is still there after this long is stuck in the kernel

@@ -15,11 +15,11 @@ from contextlib import suppress
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.folder import candidates
 from inferd.ipc.loop import Loop
-from inferd.runtime import control as c
-from inferd.runtime import sockets
-from inferd.runtime.children import reap_all
 from inferd.runtime.config import reading
-from inferd.runtime.log import log, start_logging
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared import sockets
+from inferd.runtime.shared.children import reap_all
+from inferd.runtime.shared.log import log, start_logging
 from inferd.runtime.supervisor.relay import Relay
 from inferd.runtime.supervisor.spawner import Template
 from inferd.runtime.supervisor.supervisor import Supervisor, report

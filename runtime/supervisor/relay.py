@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from inferd.ipc.loop import Loop
-from inferd.runtime.log import journal_stream, log
+from inferd.runtime.shared.log import journal_stream, log
 
 BACKLOG = 2**20  # bytes that wait for a slow reader
 REPEATS, WINDOW = 20, 30.0  # similar lines that pass in so many seconds

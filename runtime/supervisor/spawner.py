@@ -15,11 +15,11 @@ from time import monotonic
 from inferd.ipc import packets
 from inferd.ipc.loop import Loop, Timer
 from inferd.ipc.messages import pack
-from inferd.runtime import control as c
-from inferd.runtime import forking, template
-from inferd.runtime.children import Child, Output, Tethered, describe_exit
-from inferd.runtime.log import log
-from inferd.runtime.watchdog import Watchdog, cpu_waits
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared.children import Child, Output, Tethered, describe_exit
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.watchdog import Watchdog, cpu_waits
+from inferd.runtime.supervisor import forking, template
 
 ATTEMPTS = 3  # with a template, before a child starts by exec
 FORK_TIME = 30.0  # which includes importing a runtime from slow storage

@@ -14,15 +14,16 @@ from time import monotonic
 
 from inferd.ipc import packets
 from inferd.ipc.loop import Loop
-from inferd.runtime import control as c
-from inferd.runtime import forking, sockets
-from inferd.runtime.children import Tethered, describe_exit
-from inferd.runtime.log import log
 from inferd.runtime.server.__main__ import main as run_server
 from inferd.runtime.server.worker_life import STUCK_AFTER
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared import sockets
+from inferd.runtime.shared.children import Tethered, describe_exit
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.watchdog import Watchdog, cpu_waits
+from inferd.runtime.supervisor import forking
 from inferd.runtime.supervisor.spawner import Launch, Template
 from inferd.runtime.supervisor.systemd import Notifier
-from inferd.runtime.watchdog import Watchdog, cpu_waits
 
 PING_INTERVAL = 5.0
 HANG_TIMEOUT = 10.0  # from when a ping is found unanswered

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from inferd.runtime.log import log
+from inferd.runtime.shared.log import log
 
 
 class Notifier:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import MAX_TEXT, pack, sendable
-from inferd.runtime import control as c
-from inferd.runtime import preload
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.log import log, name_process, start_logging
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared import preload
+from inferd.runtime.shared.log import log, name_process, start_logging
 
 _decoder = c.decoder(c.ToWorker)  # made in the template, since that touches many pages
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.messages import MAX_MESSAGE, pack, unpack
-from inferd.runtime.control import Reserve, Reserved, decoder
+from inferd.runtime.shared.control import Reserve, Reserved, decoder
 
 _decoder = decoder(Reserved)
 

@@ -25,7 +25,7 @@ from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Loop
 from inferd.ipc.messages import Dump, TensorSpec, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.log import log
+from inferd.runtime.shared.log import log
 from inferd.runtime.worker.session import Job, Session
 from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord, slices, statistics
 from inferd.sdk.plugin import Layer, Request

@@ -10,9 +10,9 @@ from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginEr
 from inferd.ipc.loop import Loop
 from inferd.ipc.messages import EngineInfo, Op, sendable
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.log import log
 from inferd.runtime.model.surplus import LONG_CALL, Surplus
-from inferd.runtime.page import Page
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.page import Page
 from inferd.runtime.worker.session import Answer, Job, Session
 from inferd.sdk.plugin import Model, Plugin, Request, Response
 

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from inferd.ipc import packets
 from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo, TensorSpec, pack
-from inferd.runtime import sealed
 from inferd.runtime.config.tables import check_table, suggest
-from inferd.runtime.control import Load, Loaded, Share, await_message, decoder
 from inferd.runtime.loader.accepted import AcceptedRegistry
-from inferd.runtime.loader.files import Files
 from inferd.runtime.loader.registry import Registry
+from inferd.runtime.shared.control import Load, Loaded, Share, await_message, decoder
+from inferd.runtime.store import sealed
+from inferd.runtime.store.files import Files
 from inferd.runtime.worker.hooks import LoadedPlugin
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin

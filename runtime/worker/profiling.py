@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from inferd.ipc.errors import InvalidInput, LimitExceeded
 from inferd.ipc.messages import Dump, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.log import log
-from inferd.runtime.memory import private_memory
 from inferd.runtime.model.pipeline import Part
 from inferd.runtime.model.surplus import trim_heap
-from inferd.runtime.page import Page
-from inferd.runtime.preload import inherited_for_others
-from inferd.runtime.timings import PartRun, RequestTimes, Timings
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.memory import private_memory
+from inferd.runtime.shared.page import Page
+from inferd.runtime.shared.preload import inherited_for_others
+from inferd.runtime.shared.timings import PartRun, RequestTimes, Timings
 from inferd.runtime.worker.session import Job, Session
 from inferd.sdk.kinds import Empty, Kernel, OperatorTime, Profile
 from inferd.sdk.plugin import Request

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from inferd.ipc.loop import Loop
 from inferd.ipc.zeromq import Router
-from inferd.runtime import sockets
-from inferd.runtime.control import Load
+from inferd.runtime.shared import sockets
+from inferd.runtime.shared.control import Load
 
 
 class Routing:

@@ -26,8 +26,8 @@ from inferd.ipc.pool import Pool
 from inferd.ipc.segment import END_READING, START_READING, Segment
 from inferd.ipc.wire import MAX_SEGMENTS, Wire
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.control import Attach
-from inferd.runtime.page import Page
+from inferd.runtime.shared.control import Attach
+from inferd.runtime.shared.page import Page
 from inferd.sdk.plugin import PluginSession, Request, Response
 
 _decode = Decoder(m.ToWorker).decode

@@ -17,11 +17,11 @@ from inferd.ipc.pool import Pool
 from inferd.ipc.segment import Segment
 from inferd.ipc.spin import BACK_TO_BACK, Spinner
 from inferd.ipc.wire import MAX_SEGMENTS
-from inferd.runtime import control as c
-from inferd.runtime.log import log
-from inferd.runtime.memory import STATM, private_memory
-from inferd.runtime.page import Page
-from inferd.runtime.preload import inherited_for_others
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared.log import log
+from inferd.runtime.shared.memory import STATM, private_memory
+from inferd.runtime.shared.page import Page
+from inferd.runtime.shared.preload import inherited_for_others
 from inferd.runtime.worker.budget import Account, SessionBudget
 from inferd.runtime.worker.hooks import Hooks, LoadedPlugin
 from inferd.runtime.worker.life import State, WorkerLife

@@ -5,9 +5,9 @@ from pathlib import Path
 from unittest import mock
 
 from inferd.runtime.config.reading import ConfigSource, load
-from inferd.runtime.control import Load
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.model.opening import open_model
+from inferd.runtime.shared.control import Load
 
 
 def opened(model, plugin_path=(), **settings):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from inferd.plugins.model import ModelPlugin
+from inferd.plugins.model.plugin import ModelPlugin
 from inferd.sdk.plugin import DataInfo, PluginSession, encode
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from inferd.sdk import Client, Service
 from inferd.tools.bench.footprint import TINY, until_line
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
-from inferd.tools.inputs import made_up
+from inferd.tools.commands.common.inputs import made_up
 
 FEW, MANY = 20, 200
 

@@ -12,7 +12,7 @@ import numpy as np
 from inferd.runtime.server.usage import size_of
 from inferd.sdk import Client, InferdError, Service, Session
 from inferd.tools.bench.measure import Figure, Settings, skip
-from inferd.tools.inputs import made_up
+from inferd.tools.commands.common.inputs import made_up
 
 
 def measure(settings: Settings) -> Iterator[Figure]:

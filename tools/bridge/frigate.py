@@ -20,7 +20,7 @@ import numpy as np
 import zmq
 from msgspec import Meta, Struct
 
-from inferd.runtime.log import log, printable
+from inferd.runtime.shared.log import log, printable
 from inferd.sdk import (
     Client,
     DeadlineExceeded,
@@ -31,8 +31,8 @@ from inferd.sdk import (
     WorkerDied,
 )
 from inferd.sdk.vision import Frame, ObjectDetector
-from inferd.tools import options
 from inferd.tools.bridge.running import free_path, until_stopped
+from inferd.tools.commands.common import options
 
 PATIENCE = 20.0  # for a frame, and so the longest that a handshake waits
 ROWS = 20  # each is a class, a score, and top, left, bottom and right as fractions of the frame

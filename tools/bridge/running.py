@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from inferd.runtime.log import start_logging
+from inferd.runtime.shared.log import start_logging
 
 
 @contextmanager

@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from inferd.runtime.log import log
+from inferd.runtime.shared.log import log
 from inferd.sdk import (
     Client,
     DeadlineExceeded,
@@ -34,8 +34,8 @@ from inferd.sdk import (
     kws,
 )
 from inferd.sdk.extras import require
-from inferd.tools import options
 from inferd.tools.bridge.running import free_path, until_stopped
+from inferd.tools.commands.common import options
 
 MAX_HEADER = 2**16  # bytes
 MAX_PART = 2**22  # of an event's data, and of its payload

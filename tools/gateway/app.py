@@ -22,7 +22,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from inferd import sdk
-from inferd.runtime.log import log, start_logging
+from inferd.runtime.shared.log import log, start_logging
 from inferd.tools.gateway import guard, metrics, tensors
 from inferd.tools.gateway.bulk import PIECE
 from inferd.tools.gateway.connections import Connection, most_connections

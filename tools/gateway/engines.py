@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from inferd.runtime.config.reading import BUILT_IN
 from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
+from inferd.tools.commands.common.target import CONNECT_TIME
 from inferd.tools.gateway.connections import most_connections
-from inferd.tools.target import CONNECT_TIME
 
 # An open session makes the service refuse a model with other tensors, so idle ones are closed.
 IDLE_TIME = 2.0

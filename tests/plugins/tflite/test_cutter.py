@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import OpResolverType
 
-from inferd.plugins.tflite import TfLite
 from inferd.plugins.tflite.cutter import in_memory
+from inferd.plugins.tflite.framework import TfLite
 from inferd.sdk import LoadFailed
 from inferd.sdk.kinds import Graph as Part
 from tests.support.opening import opened

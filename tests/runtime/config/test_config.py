@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from inferd.runtime import sockets
 from inferd.runtime.config.reading import ConfigSource, load
+from inferd.runtime.shared import sockets
 from inferd.sdk import ConfigError
 
 TEXT = """\

@@ -3,10 +3,10 @@ import sys
 import pytest
 
 from inferd.runtime.config.reading import ConfigSource, load
-from inferd.runtime.control import Load
 from inferd.runtime.loader import sources
-from inferd.runtime.loader.files import Files
 from inferd.runtime.loader.registry import Registry
+from inferd.runtime.shared.control import Load
+from inferd.runtime.store.files import Files
 from inferd.runtime.worker.loading import load_plugin
 from inferd.sdk import Client, InferdError, LoadFailed, Service
 from inferd.sdk.kinds import Device, register_jit

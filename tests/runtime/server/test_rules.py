@@ -1,10 +1,10 @@
 """The rules of an engine's life and of a worker's record, with the time passed in."""
 
-from inferd.runtime.page import Page, buckets, percentile
 from inferd.runtime.server import engine_life, worker_life
 from inferd.runtime.server.engine_life import LONGEST_DELAY, RETRY_PARKED_AFTER, EngineLife
 from inferd.runtime.server.worker_life import STUCK_AFTER, Do, RecordLife
-from inferd.runtime.watchdog import Watchdog
+from inferd.runtime.shared.page import Page, buckets, percentile
+from inferd.runtime.shared.watchdog import Watchdog
 
 
 def test_a_crash_loop_backs_off_and_use_ends_it():

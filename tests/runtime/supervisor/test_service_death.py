@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from inferd.sdk import Client, ConfigError, Service, ServiceDead, StateLost
-from inferd.tools.stress.usage import service_processes
+from inferd.tools.commands.stress.usage import service_processes
 from tests.support import ROOT, inferd, is_gone, wait_until, worker_pid
 from tests.support.rig import Listening, answer, config, script, submit
 from tests.support.served import serve, socket_folder, write_config

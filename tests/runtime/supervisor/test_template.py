@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from inferd.runtime.config.settings import EngineConfig
-from inferd.runtime.preload import modules_for
+from inferd.runtime.shared.preload import modules_for
 from inferd.sdk import Client, LoadFailed, Service
 from tests.support import is_gone, wait_until, worker_pid
 from tests.support.rig import PLUGINS, answer, config, submit

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from inferd.sdk import ConfigError
-from inferd.tools import gateway
+from inferd.tools.gateway import command as gateway
 
 
 class Listening(Exception):

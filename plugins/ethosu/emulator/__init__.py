@@ -1,0 +1,1 @@
+"""Reading Ethos-U command streams, and running them in numpy."""

@@ -1,0 +1,1 @@
+"""Serving a model as it is: tensors in, and tensors out."""

@@ -1,0 +1,1 @@
+"""The image plugins. `inferd.sdk.vision` has their clients."""

@@ -1,0 +1,1 @@
+"""What the service's processes have in common."""

@@ -1,0 +1,196 @@
+"""What the service's own processes say to each other. None of it is a public interface."""
+
+import select
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import field
+from msgspec.msgpack import Decoder
+
+from inferd.ipc import packets
+from inferd.ipc.messages import EngineInfo, Message, Open, unpack
+from inferd.runtime.config.reading import ConfigSource
+from inferd.runtime.config.settings import Config, EngineConfig
+from inferd.runtime.config.tables import convert_size
+from inferd.runtime.store.snapshot import Snapshot
+
+CONTROL_FD = "INFERD_CONTROL_FD"
+
+
+def decoder(kinds: Any) -> "Decoder[Any]":
+    return Decoder(kinds, dec_hook=convert_size)
+
+
+def await_message(sock: socket.socket, expected: "Decoder[Any]") -> tuple[Any, Sequence[int]]:
+    """For a process that has no loop yet. It exits if the other side has gone."""
+    waiter = select.poll()  # the descriptor's number may be too high for select(2)
+    waiter.register(sock, select.POLLIN)
+    waiter.poll()
+    data, fds = packets.read_spilled(*packets.receive(sock))
+    if not data:
+        sys.exit()
+    return unpack(expected, data), fds
+
+
+class Ping(Message, tag=True):
+    pass
+
+
+class Drain(Message, tag=True):
+    """Finish what has been accepted, then exit."""
+
+    reason: str
+
+
+class Accepted(Message, tag=True):
+    """Carries a sealed file of a snapshot. The supervisor keeps it for later servers."""
+
+    sha256: str
+
+
+# Between supervisor and server.
+
+
+class Boot(Message, tag=True):
+    folder: str
+    source: ConfigSource
+    config: Config
+    restarts: int
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)  # by engine
+
+
+class Up(Message, tag=True):
+    """Clients can connect, and preloaded engines can answer or have failed."""
+
+
+class ReloadNow(Message, tag=True):
+    """The server sends it back, or else the next server gets it.
+
+    It does so before it reloads, or a reload that kills it would kill every later one too.
+    """
+
+
+class Adopted(Message, tag=True):
+    """What later servers start from. No snapshot has the `stale` files any more."""
+
+    config: Config
+    stale: list[str]
+    snapshots: dict[str, Snapshot]
+
+
+class Spawn(Message, tag=True):
+    """Carries the one descriptor that the child gets: for a worker, its control socket."""
+
+    child: int
+    module: str
+    label: str
+    preload: tuple[str, ...] = ()  # modules to share through the template; none means exec
+
+
+class Spawned(Message, tag=True):
+    child: int
+    pid: int
+
+
+class Signal(Message, tag=True):
+    child: int
+    number: int
+
+
+class Exited(Message, tag=True):
+    child: int
+    cause: str  # reads on from "the worker ..."
+
+
+class TemplateIs(Message, tag=True):
+    pid: int | None
+
+
+ToSupervisor = Up | Accepted | ReloadNow | Adopted | Spawn | Signal | Ping
+FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | TemplateIs | Ping | Drain
+
+
+# Between server and worker.
+
+
+class Load(Message, tag=True):
+    name: str
+    engine: EngineConfig
+    service: Config  # without its engines
+    folder: str  # of the sockets
+    base: str  # of relative paths
+    snapshot: Snapshot | None = None  # once a worker of the engine has loaded
+
+
+class Share(Message, tag=True):
+    """A loading worker asks for the service's copy of a file, and may carry one to become that.
+
+    The answer is the same message, which carries the copy.
+    """
+
+    sha256: str
+
+
+class Loaded(Message, tag=True):
+    """Carries the worker's status page, and the server's end of its budget socket."""
+
+    info: EngineInfo
+    snapshot: Snapshot | None  # if the worker was given none
+
+
+class LoadError(Message, tag=True):
+    message: str
+
+
+class Attach(Message, tag=True):
+    """Carries the worker's end of the link."""
+
+    session: int
+    client: int
+    uid: int
+    pid: int
+    guest: bool  # admitted by the engine's `allow` alone
+    token: bytes
+    request: Open
+    clock_offset: float  # what to add to its deadlines
+    after_death: bool  # it may send again what a dead worker had
+
+
+class Attached(Message, tag=True):
+    session: int
+    address: str
+
+
+class Detach(Message, tag=True):
+    """The session's client is gone."""
+
+    session: int
+
+
+class Detached(Message, tag=True):
+    session: int
+    fault: str | None  # why the worker dropped it
+
+
+class Leaving(Message, tag=True):
+    """The worker will exit of its own accord."""
+
+    reason: str
+    idle: bool
+
+
+ToWorker = Load | Attach | Detach | Ping | Drain
+FromWorker = Share | Loaded | LoadError | Attached | Detached | Leaving
+
+
+class Reserve(Message, tag=True):
+    """Changes a session's shared memory. The server answers an increase with `Reserved`."""
+
+    session: int
+    size: int
+
+
+class Reserved(Message, tag=True):
+    refusal: str | None

@@ -1,0 +1,153 @@
+"""The calls of the engine `npu-codegen`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inferd.ipc.codec import decode
+from inferd.ipc.errors import InvalidInput
+from inferd.sdk.client import Client
+from inferd.sdk.npu._models import (
+    Compilation,
+    VelaSettings,
+    check_accelerator,
+)
+from inferd.sdk.npu._operations import (
+    ByteAlignmentError,
+    ByteSizeError,
+    NpuAccelerator,
+    NpuBlockOperation,
+    NpuBlockTraversal,
+    NpuOperation,
+    NpuShape3D,
+)
+
+
+class Call(IntEnum):
+    """The `operation` of a request to the engine."""
+
+    COMPILE = 1
+    GET_API_VERSION = 2
+    ENCODE_WEIGHTS = 3
+    ENCODE_BIAS = 4
+    FIND_BLOCK_CONFIGS = 5
+    GENERATE_COMMAND_STREAM = 6
+    CREATE_DRIVER_PAYLOAD = 7
+
+
+_ERRORS = {error.__name__: error for error in (ByteAlignmentError, ByteSizeError)}
+
+
+class Codegen:
+    """A session with the codegen worker. `timeout` is the deadline of each call, in seconds."""
+
+    def __init__(self, client: Client, *, engine: str = "npu-codegen", timeout: float = 600.0):
+        self.timeout = timeout
+        self.session = client.prepare(engine, channel="lane", poll=False)
+        self._encoded: set[tuple[str, int, int]] = set()  # accelerator, length and block depth
+
+    def compile(
+        self,
+        model: bytes,
+        accelerator: str,
+        settings: Mapping[str, Any] | VelaSettings | None = None,
+    ) -> Compilation:
+        """Compile the bytes of a TFLite model. Raises `InvalidInput` with what is wrong."""
+        deadline = time.monotonic() + self.timeout  # or Vela would keep others waiting after it
+        arguments = (check_accelerator(accelerator), VelaSettings.of(settings or {}), deadline)
+        return Compilation(*self._call(Call.COMPILE, arguments, model))
+
+    def npu_get_api_version(self) -> int:
+        """The major version in the upper 16 bits, and the minor one in the lower."""
+        return int(self._call(Call.GET_API_VERSION, ()))
+
+    def npu_encode_weights(
+        self,
+        accelerator: NpuAccelerator | str,
+        weights_volume: ArrayLike,
+        dilation_xy: tuple[int, int],
+        ifm_bitdepth: int,
+        ofm_block_depth: int,
+        is_depthwise: bool,
+        block_traversal: NpuBlockTraversal,
+    ) -> bytes:
+        """Compress one core's weights: integers from -255 to 255, in OHWI order.
+
+        With two cores, each takes every other output channel and half of the block's depth.
+        """
+        arguments = (dilation_xy, ifm_bitdepth, ofm_block_depth, is_depthwise, block_traversal)
+        weights = np.asarray(weights_volume)
+        encoded = bytes(self._call(Call.ENCODE_WEIGHTS, (accelerator, *arguments), weights))
+        self._encoded.add((accelerator, len(encoded), ofm_block_depth))
+        return encoded
+
+    def npu_encode_bias(self, bias: int | np.integer[Any], scale: int, shift: int) -> bytes:
+        """The 10 bytes that hold one output channel's bias, multiplier and shift."""
+        return bytes(self._call(Call.ENCODE_BIAS, (bias, scale, shift)))
+
+    def npu_find_block_configs(
+        self, npu_op: NpuBlockOperation, accelerator: NpuAccelerator | str
+    ) -> list[NpuShape3D]:
+        """Every `block_config` that fits. The operation needs no addresses or weights yet."""
+        found = self._call(Call.FIND_BLOCK_CONFIGS, (accelerator, npu_op))
+        return [NpuShape3D(*each) for each in found]
+
+    def npu_generate_register_command_stream(
+        self, npu_op_list: Sequence[NpuOperation], accelerator: NpuAccelerator | str
+    ) -> list[int]:
+        """The command words, with the waits that the operations need.
+
+        An operation without a `block_config` gets the largest that fits. For a convolution, its
+        depth is the one that this object encoded the weights for.
+        """
+        encoded = [each[1:] for each in self._encoded.copy() if each[0] == accelerator]
+        return list(self._call(Call.GENERATE_COMMAND_STREAM, (accelerator, npu_op_list, encoded)))
+
+    def npu_create_driver_payload(
+        self, register_command_stream: Sequence[int], accelerator: NpuAccelerator | str
+    ) -> bytes:
+        """The words behind the header that the driver reads. Place it on a multiple of 16."""
+        arguments = (accelerator, register_command_stream)
+        return bytes(self._call(Call.CREATE_DRIVER_PAYLOAD, arguments))
+
+    def close(self) -> None:
+        self.session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, call: Call, arguments: tuple[object, ...], bulk: object = None) -> Any:
+        """A request holds the arguments as MessagePack, and beside them a model or an array."""
+        try:
+            packed = msgspec.msgpack.encode(arguments, enc_hook=_plain)
+        except OverflowError:
+            raise InvalidInput("an integer among the arguments needs more than 64 bits") from None
+        try:
+            with (
+                self.session.client.encode(packed, bulk) as data,
+                self.session.process(data, self.timeout, operation=call) as result,
+            ):
+                return decode(result)[0]
+        except InvalidInput as error:
+            if error.origin in _ERRORS:
+                raise _ERRORS[error.origin](str(error)) from None
+            raise
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.floating):  # Vela computes in the precision that it is given
+        return (value.dtype.name, float(value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    kind = type(value)
+    raise InvalidInput(
+        f"expected the types of inferd.sdk.npu, not {kind.__module__}.{kind.__name__}"
+    )

@@ -1,0 +1,1 @@
+"""`inferd dump` records and compares layers."""

@@ -1,0 +1,1 @@
+"""`inferd plugins` lists, checks and scaffolds plugins."""

@@ -1,0 +1,1 @@
+"""`inferd profile` shows where a request's time goes."""

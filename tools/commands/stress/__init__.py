@@ -1,0 +1,1 @@
+"""`inferd stress` loads an engine, checks every answer, and looks for leaks."""

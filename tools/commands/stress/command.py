@@ -1,0 +1,89 @@
+"""`inferd stress`: load an engine, check every answer, and look for leaks."""
+
+import importlib.util
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from inferd.sdk import Client, Service
+from inferd.tools.commands.common import options
+from inferd.tools.commands.common.target import connect, is_model
+from inferd.tools.commands.stress import report
+from inferd.tools.commands.stress.run import Run
+from inferd.tools.commands.stress.workload import Plan
+
+_PROBE = {"engines": {"probe": {"plugin": "probe", "hang_timeout": 2.0}}}
+
+_file = click.Path(exists=True, dir_okay=False)
+_seconds = options.Number(0, 10**7, min_open=True)
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[MODEL_OR_ENGINE]...")
+@click.option("--input", "inputs", multiple=True, metavar="FILE", help="As for `inferd run`.")
+@click.option("--expect", multiple=True, type=_file, help="Each output, as .npy or raw bytes.")
+@click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
+@click.option("--duration", default=30.0, type=_seconds, show_default=True, help="Seconds.")
+@click.option("--chaos", is_flag=True, help="Kill and stop processes, and reload engines.")
+@click.option("--interval", default=0.5, type=_seconds, show_default=True, help="Between blows.")
+@click.option("--seed", default=0, show_default=True, help="Of the calls and the chaos.")
+@click.option("--timeout", default=30.0, type=_seconds, show_default=True, help="Of one request.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="A .png or .svg.")
+@options.config
+@options.folder
+@options.as_json
+def command(
+    targets: tuple[str, ...],
+    inputs: tuple[str, ...],
+    expect: tuple[str, ...],
+    clients: int,
+    duration: float,
+    chaos: bool,
+    interval: float,
+    seed: int,
+    timeout: float,
+    plot: Path | None,
+    config: str | None,
+    folder: str | None,
+    as_json: bool,
+) -> None:
+    """Load an engine from several processes, check every answer, and look for leaks.
+
+    Without MODEL_OR_ENGINE, a built-in engine gets requests of mixed sizes. Otherwise answers must
+    equal --expect, or else the first answer to --input or to made-up tensors. Exits 1 on any wrong
+    answer, lost request, unexpected error or growth.
+    """
+    target = targets[0] if targets else None
+    if targets[1:] and (inputs or expect or any(map(is_model, targets))):
+        raise click.UsageError("several targets must be engines, with no --input or --expect")
+    if target is None and (inputs or expect or config):
+        raise click.UsageError("--input, --expect and --config need a MODEL_OR_ENGINE")
+    if chaos and target is not None and not (config or is_model(target)):
+        raise click.UsageError("--chaos needs a service of its own: give a model, or --config")
+    if plot is not None:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise click.UsageError("--plot needs matplotlib; run: pip install 'inferd[plot]'")
+        if plot.suffix not in (".png", ".svg") or not os.access(plot.parent, os.W_OK):
+            raise click.UsageError(f"--plot needs a .png or .svg in a writable folder, not {plot}")
+    if chaos:
+        os.environ.setdefault("INFERD_LOG", "critical")  # deaths are the plan
+    with ExitStack() as stack:
+        if target is None:
+            service = stack.enter_context(Service(config=_PROBE))
+            client, engine = stack.enter_context(Client(service.dir)), "probe"
+        else:
+            client, engine = stack.enter_context(connect(target, config, folder))
+        run = Run(client, Plan(str(client.dir), target is None, seed, timeout, chaos), clients)
+        for each in (engine, *targets[1:]):
+            run.add(each, inputs, expect)
+        result = run.execute(duration, interval)
+    if as_json:
+        options.print_json(report.as_dict(result))
+    else:
+        click.echo(report.as_text(result))
+    if plot is not None:
+        report.plot(result, plot)
+    if result.problems:
+        raise SystemExit(1)

@@ -1,0 +1,160 @@
+"""A stress run: a baseline, the load with its chaos, a calm stretch, and the baseline again."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from inferd.sdk import AccessDenied, Client, InferdError, TensorSpec, encode
+from inferd.tools.commands.common.inputs import made_up, read_request, read_tensor
+from inferd.tools.commands.stress import usage
+from inferd.tools.commands.stress.chaos import Chaos
+from inferd.tools.commands.stress.crowd import Crowd
+from inferd.tools.commands.stress.workload import Plan, Target, flatten
+
+CASES = 8
+SAMPLES = 400
+SETTLE_TIME = 5.0
+
+_BAD = {"wrong": "wrong answers", "lost": "lost requests", "failed": "unexpected errors"}
+
+
+@dataclass
+class Result:
+    seconds: float
+    counts: dict[str, int]
+    blows: dict[str, int]
+    before: usage.Usage
+    after: usage.Usage
+    history: usage.History
+    problems: list[str]
+
+
+def calm_time(duration: float) -> float:
+    """A killed process takes its leak with it, so a run ends in peace, for 20 samples or more."""
+    return max(min(duration * 0.4, 60.0), 20 * duration / SAMPLES)
+
+
+class Run:
+    def __init__(self, client: Client, plan: Plan, clients: int) -> None:
+        self._client = client
+        self._plan = plan
+        self._size = clients
+        self._supervisor = psutil.Process(client.status()["supervisor"]["pid"])
+
+    def add(self, engine: str, inputs: Sequence[str], expect: Sequence[str]) -> None:
+        """With no files, requests differ, so that an answer given to the wrong caller shows."""
+        channels = self._client.status()["engines"].get(engine, {}).get("channels", ["zmq"])
+        with self._client.prepare(engine, channel=channels[0], timeout=self._plan.timeout) as one:
+            if inputs or expect or not one.inputs:
+                with read_request(one, inputs) as request:
+                    requests = [bytes(request)]
+            else:
+                random = np.random.default_rng(self._plan.seed)
+                requests = [encode(*(made_up(x, random) for x in one.inputs)) for _ in range(CASES)]
+        target = Target(engine, tuple(channels), [(each, b"") for each in requests])
+        answers = self._undisturbed_answers(target)
+        if expect:
+            any_shape = TensorSpec("expected", "uint8", (None,))
+            answers = [b"".join(read_tensor(Path(file), any_shape).tobytes() for file in expect)]
+        target.cases = list(zip(requests, answers, strict=True))
+        self._plan.engines.append(target)
+
+    def execute(self, duration: float, interval: float) -> Result:
+        before, history, restarts = self._idle_usage(), usage.History(), self._server_restarts()
+        calm = calm_time(duration)
+        with closing(Crowd(self._plan, self._size)) as crowd:
+            chaos = Chaos(self._supervisor, self._client, crowd, self._plan, interval)
+            try:
+                seconds = self._load(crowd, chaos, history, duration, duration - calm)
+            finally:
+                chaos.close()
+            crowd.stop()
+        problems = [
+            f"{crowd.counts[kind]} {label}; the first: {crowd.examples[kind]}"
+            for kind, label in _BAD.items()
+            if crowd.counts[kind]
+        ]
+        problems += chaos.problems
+        if not crowd.counts["right"] and not problems:
+            problems.append("no request was answered")
+        problems += history.growth(shortest_life=calm / 2)
+        try:
+            for target in self._plan.engines:
+                self._undisturbed_answers(target)
+        except InferdError as error:
+            problems.append(f"an engine does not answer after the run: {error}")
+        if (crashes := self._server_restarts() - restarts - chaos.dealt["kill server"]) > 0:
+            problems.append(f"deaths of the server that no blow explains: {crashes}")
+        give_up = time.monotonic() + SETTLE_TIME
+        while left := list(usage.residue(before, after := self._idle_usage())):
+            if time.monotonic() > give_up:
+                break
+            time.sleep(0.1)
+        counts = {kind: crowd.counts[kind] for kind in ("right", "interrupted", *_BAD)}
+        return Result(seconds, counts, dict(+chaos.dealt), before, after, history, problems + left)
+
+    def _load(
+        self, crowd: Crowd, chaos: Chaos, history: usage.History, duration: float, calm_at: float
+    ) -> float:
+        give_up = time.monotonic() + self._plan.timeout
+        while not crowd.counts and crowd.members and time.monotonic() < give_up:
+            crowd.listen(0.1)  # the clock starts with the first ending
+        start, sampled, console = time.monotonic(), -math.inf, Console(stderr=True)
+        columns = (BarColumn(), TextColumn("{task.description}"))
+        with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+            task, logged = progress.add_task("", total=duration), 0.0
+            while (now := time.monotonic() - start) < duration and crowd.members:
+                crowd.listen(0.02)
+                if self._plan.chaos and now < calm_at:
+                    chaos.step()
+                else:
+                    chaos.resume(math.inf)
+                if now - sampled < max(duration / SAMPLES, 0.1):
+                    continue
+                sampled = now
+                clients = [("client", each.process) for each in crowd.members if each.answered]
+                history.add(now, usage.measure(usage.service_processes(self._supervisor) + clients))
+                counts = ", ".join(f"{count:,} {kind}" for kind, count in crowd.counts.items())
+                line = f"{now:.0f} s: {counts}, {chaos.dealt.total()} blows"
+                progress.update(task, completed=now, description=line)
+                if not console.is_terminal and now - logged >= 10:
+                    logged = now
+                    console.print(line)
+        return now
+
+    def _undisturbed_answers(self, target: Target) -> list[bytes]:
+        timeout = self._plan.timeout
+        with ExitStack() as stack:
+            for channel in target.channels:
+                session = self._client.prepare(target.engine, channel=channel, timeout=timeout)
+                stack.enter_context(session)
+                results = [session.process(request, timeout) for request, _ in target.cases]
+                answers = [flatten(stack.enter_context(result)) for result in results]
+        return answers
+
+    def _server_restarts(self) -> int:
+        return int(self._client.status()["server"]["restarts"])
+
+    def _idle_usage(self) -> usage.Usage:
+        """Once no session of ours is left, and every worker has loaded."""
+        give_up = time.monotonic() + SETTLE_TIME
+        while time.monotonic() < give_up:
+            status = self._client.status()["engines"]
+            engines = [status[target.engine] for target in self._plan.engines]
+            ready = all(worker["state"] == "ready" for e in engines for worker in e["workers"])
+            if ready and not any(engine["sessions"] for engine in engines):
+                break
+            time.sleep(0.02)
+        try:
+            sample = usage.measure(usage.service_processes(self._supervisor))
+        except PermissionError:
+            raise AccessDenied("only root and the service's user can watch its processes") from None
+        return usage.Usage.total(list(sample.values()))
