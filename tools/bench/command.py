@@ -60,7 +60,7 @@ def command(
     figures: list[Figure] = []
     for section in sections or SECTIONS:
         click.echo(f"measuring {section}", err=True)
-        figures += importlib.import_module(f"{__name__}.{section}").measure(settings)
+        figures += importlib.import_module(f"{__package__}.{section}").measure(settings)
     if as_json:
         machine = {"cpus": len(os.sched_getaffinity(0)), "python": platform.python_version()}
         rows = [{**asdict(each), "ratio": each.ratio, "met": each.met} for each in figures]

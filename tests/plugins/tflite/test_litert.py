@@ -95,7 +95,7 @@ def test_a_missing_delegate_is_no_reason_to_run_without_it(tmp_path):
 
 
 def test_a_delegate_that_cannot_resize_gets_no_batch(tmp_path):
-    source, library = ROOT / "tests/plugins/ethosu/delegate.c", tmp_path / "delegate.so"
+    source, library = ROOT / "tests/plugins/ethosu/device/delegate.c", tmp_path / "delegate.so"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     model = opened(add_constant(tmp_path / "m.tflite"), delegate=str(library))
     for _ in range(2):

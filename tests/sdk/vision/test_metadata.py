@@ -57,7 +57,7 @@ def test_a_background_in_the_metadata_shifts_no_label(classifier, detector, tmp_
 
 
 WRAPPER = """
-from inferd.plugins import tflite
+from inferd.plugins.tflite import framework as tflite
 from inferd.sdk.kinds import Framework, register_framework
 
 @register_framework(name="wrapped", api="1.0")

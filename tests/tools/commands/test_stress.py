@@ -137,7 +137,7 @@ def test_several_engines_that_batch_get_made_up_requests_under_chaos(tmp_path):
 
 _AS_A_USER = """
 import os, psutil
-from inferd.tools.stress.usage import measure
+from inferd.tools.commands.stress.usage import measure
 os.setuid(54321)
 if not (pid := os.fork()):
     os._exit(0)

@@ -291,7 +291,7 @@ def test_mistakes_are_named(profile):
 AS_USER = """
 import os, sys, inferd.ipc.zeromq
 from inferd.sdk import Client, InvalidInput
-from inferd.tools.profile.recording import _collect
+from inferd.tools.commands.profile.recording import _collect
 os.setuid(54322)
 with Client(sys.argv[1]) as client:
     for engine in ("open", "closed"):
