@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.onnx import ort, reader, timing, weights
 from inferd.plugins.onnx.session import CPU, library, open_session, options_for
 from inferd.plugins.runtimes import one_line
-from inferd.plugins.tflite.reader import contents
 from inferd.sdk import InvalidInput, LimitExceeded, PluginError
 from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, LoadFailed, Profile, Target, TensorSpec
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from inferd.plugins.formats import export_notes
+from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.protobuf import texts, values
 from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, shape
-from inferd.plugins.tflite.reader import contents
 from inferd.sdk.labels import literal
 from inferd.sdk.metadata import Metadata
 

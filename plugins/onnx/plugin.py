@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.onnx import metadata, ort, reader, weights
 from inferd.plugins.onnx.kernel import OnnxKernel
 from inferd.plugins.onnx.session import library
-from inferd.plugins.tflite.reader import contents
 from inferd.sdk.kinds import (
     Backend,
     Framework,

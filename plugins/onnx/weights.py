@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.protobuf import amended, field, fields, head, texts, values, varint
 from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, names, nodes
-from inferd.plugins.tflite.reader import contents
 from inferd.sdk.kinds import LoadFailed
 
 _INITIALISER = 5  # of a graph

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.flat import Prefix, Table
 from inferd.plugins.tflite import reader as r
 from inferd.sdk.kinds import Graph, LoadFailed, Node
@@ -21,7 +22,7 @@ _RESOURCES = {"VAR_HANDLE", "HASHTABLE"}
 
 
 def write(whole: Graph, part: Graph, file: BinaryIO) -> None:
-    data = r.contents(whole.path)
+    data = contents(whole.path)
     model = Table.root(data)
     _check_resources(whole, part, model)
     (main, *others), buffers = model.tables(r.SUBGRAPHS), model.tables(r.BUFFERS)

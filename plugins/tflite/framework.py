@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.flat import Table
 from inferd.plugins.tflite import cutter, metadata, reader
 from inferd.sdk.kinds import Framework, Graph, LoadFailed, register_framework
@@ -19,7 +20,7 @@ class TfLite(Framework):
 
     def select(self, path: Path, signature: str | None) -> Iterable[bytes | memoryview] | None:
         """By default `serving_default`, or the only one, or else the main subgraph."""
-        data = reader.contents(path)
+        data = contents(path)
         with reader.reading(data):
             model = Table.root(data)
             known, main = reader.signatures(model), reader.main_signature(model)

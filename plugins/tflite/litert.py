@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.flat import Table
 from inferd.plugins.runtimes import one_line, spelled
 from inferd.plugins.tflite import cutter, reader, timing, types
@@ -102,7 +103,7 @@ class _Interpreter(Kernel):
         self._graph, self._kernels, self._settings = graph, kernels, settings
         self._delegated = bool(delegates)
         self._variables = {t.index for node in graph.nodes for t in node.inputs if t and t.variable}
-        model = Table.root(reader.contents(graph.path))
+        model = Table.root(contents(graph.path))
         self._inner_state = graph.stateful and reader.has_inner_state(model)
         self._packed = {t.index for t in graph.outputs if t.spec.dtype in types.PACKED}
         self._narrow = [

@@ -1,6 +1,5 @@
 """From a TFLite file to a `Graph`, with no library. The slot numbers are those of schema.fbs."""
 
-import mmap
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.flat import Table
 from inferd.plugins.tflite.names import OPERATORS, TYPES
 from inferd.sdk.kinds import Graph, LoadFailed, Node, Tensor, TensorSpec
@@ -31,12 +31,6 @@ _LAYOUTS = {2: "nc", 3: "nwc", 4: "nhwc", 5: "ndhwc"}
 _TIME_MAJOR = {"UNIDIRECTIONAL_SEQUENCE_LSTM": 3, "UNIDIRECTIONAL_SEQUENCE_RNN": 0}  # its slot
 
 T = TypeVar("T")
-
-
-def contents(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        empty = not path.stat().st_size
-        return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
 def read(path: Path) -> Graph:

@@ -12,7 +12,8 @@ import numpy as np
 from inferd.plugins.ethosu.device import variables
 from inferd.plugins.ethosu.device.compiled import OPERATOR, shape_of
 from inferd.plugins.ethosu.device.editor import Editor
-from inferd.plugins.tflite.reader import NODES, contents, reading
+from inferd.plugins.formats.files import contents
+from inferd.plugins.tflite.reader import NODES, reading
 from inferd.sdk.kinds import Graph
 
 #: Operators that map each value by itself, so that the shape of their input does not matter.

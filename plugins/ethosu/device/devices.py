@@ -23,7 +23,8 @@ from inferd.plugins.ethosu.device.compiled import (
 from inferd.plugins.ethosu.device.regions import Refused, needs
 from inferd.plugins.ethosu.device.tracing import Origin
 from inferd.plugins.ethosu.emulator.machine import Emulator
-from inferd.plugins.tflite.reader import contents, parse
+from inferd.plugins.formats.files import contents
+from inferd.plugins.tflite.reader import parse
 from inferd.sdk import Client, InvalidInput
 from inferd.sdk.kinds import (
     Device,
