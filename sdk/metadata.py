@@ -16,6 +16,7 @@ class Metadata(Struct, kw_only=True):
     mean: Sequence[float] = ()
     std: Sequence[float] = ()
     channels: Literal["rgb", "bgr"] | None = None
+    fit: Literal["stretch", "crop", "pad"] | None = None  # for a picture of other proportions
     size: tuple[int, int] | None = None  # the width and height to use where the input's are free
     output_shapes: Sequence[tuple[int | None, ...]] = ()
     #: "classify", "detect", or the exporter's word for another task, such as "pose".

@@ -21,6 +21,8 @@ def add(notes: Mapping[str, Any], metadata: Metadata) -> None:
             metadata.size = width, height
     if task := notes.get("task"):  # which YOLOv5 does not state
         metadata.task, metadata.mean, metadata.std = str(task), [0.0], [255.0]
+    if task == "classify":
+        metadata.fit = "crop"
     described = f"{notes.get('head')} {notes.get('description')}".lower()
     settings = notes.get("args")
     if "rtdetr" in described.replace("-", ""):
