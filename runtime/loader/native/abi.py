@@ -136,3 +136,4 @@ class Plugin(Structure):
 
 
 Entry = CFUNCTYPE(POINTER(Plugin), POINTER(c_char_p))
+Size = CFUNCTYPE(c_size_t)

@@ -15,7 +15,7 @@ from inferd.ipc.block import Block, Span
 from inferd.ipc.codec import MAX_RANK
 from inferd.ipc.datainfo import Data, DataInfo
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, RetCode
-from inferd.runtime.loader.native import abi as abi
+from inferd.runtime.loader.native import abi
 from inferd.runtime.shared.log import log
 from inferd.sdk.plugin import Callback, Response
 
@@ -25,7 +25,7 @@ _open: dict[int, "Call"] = {}  # by the address of the response
 
 
 class _Private(Allocator):
-    """For the hooks that have no pool. It encodes only its own arrays, which are never shared."""
+    """Allocates for the hooks that have no pool. It encodes only its own, private arrays."""
 
     def _block(self, length: int) -> Block:
         return Block.private(length)
@@ -35,7 +35,7 @@ _PRIVATE = _Private()
 
 
 class Call:
-    """`finish` or `answer` must follow."""
+    """One call of a hook, which stays open until `finish` or `answer` ends it."""
 
     __slots__ = (
         "_allocator",
@@ -89,7 +89,7 @@ class Call:
         return abi.Data(tensor.ctypes.data, tensor.nbytes)
 
     def finish(self, code: int) -> Data:
-        """The result, or the error that `code` stands for."""
+        """Return the result, or raise the error that `code` stands for."""
         del _open[self.address]
         buffers = self._buffers
         try:

@@ -17,7 +17,7 @@ from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LoadFailed
 from inferd.ipc.messages import TensorSpec
 from inferd.ipc.segment import map_at
-from inferd.runtime.loader.native import abi as abi
+from inferd.runtime.loader.native import abi
 from inferd.runtime.loader.native.call import Call, address_of, send
 from inferd.runtime.shared import sockets
 from inferd.runtime.store import sealed
@@ -46,7 +46,7 @@ class _Link(Structure):
 
 
 def load(path: str, copy_of: CopyOf = lambda path: None) -> tuple[ModuleType, list[str]]:
-    """A module that stands for the shared object, and the libraries that came in with it."""
+    """Make a module of the shared object, and list the libraries that came in with it."""
     try:
         library = _open(path, copy_of)
     except OSError as error:
@@ -91,7 +91,7 @@ def _open(path: str, copy_of: CopyOf) -> CDLL:
     """Every symbol that the plugin needs is bound now, and not at its first use."""
     threads = set(Path("/proc/self/task").iterdir())
     library = CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
-    if threads.issuperset(Path("/proc/self/task").iterdir()):  # or its writes could be lost
+    if threads.issuperset(Path("/proc/self/task").iterdir()):  # a thread's writes could be lost
         for each in (path, *_loaded_after(library)):
             if copy := copy_of(each):
                 with copy.open("rb") as file:
@@ -146,21 +146,34 @@ def _plugin_class(library: CDLL, module: str) -> type[Plugin]:
     api, _, name = _text(label.value).partition(" inferd-plugin:")
     if not name:
         raise LoadFailed(f"its {SYMBOL} is not from the PLUGIN_INTERFACE_IMPL of aie_plugin.h")
-    hooks = pointer[0] if api == API_VERSION else abi.Plugin()  # another has another layout
+    # A plugin for another API has another layout. The registry refuses it by its declaration.
+    hooks, size = (pointer[0], _size_of(library)) if api == API_VERSION else (abi.Plugin(), 0)
     members = {
         "__module__": module,
         "__doc__": _text(hooks.summary),
         "declaration": Declaration(name, hooks.version, api, hooks.algorithm_type or None),
         "hooks": hooks,
     }
-    if hooks.sync_process:
-        members["sync_process"] = NativePlugin.process_now
-    if hooks.async_process:
-        members["async_process"] = NativePlugin.process_later
-    size = getattr(library, f"{SYMBOL}_SIZE", None)  # without it, the struct ends before `reset`
-    if size and size() > abi.Plugin.reset.offset and hooks.reset:
-        members["reset"] = NativePlugin.reset_session
+    methods = {
+        "sync_process": NativePlugin.process_now,
+        "async_process": NativePlugin.process_later,
+        "reset": NativePlugin.reset_session,
+    }
+    for hook, method in methods.items():
+        if getattr(abi.Plugin, hook).offset < size and getattr(hooks, hook):
+            members[hook] = method
     return type("Native", (NativePlugin,), members)
+
+
+def _size_of(library: CDLL) -> int:
+    """Say where the plugin's struct ends, since `aie_plugin` grows from release to release."""
+    try:
+        return int(abi.Size((f"{SYMBOL}_SIZE", library))())
+    except AttributeError:
+        raise LoadFailed(
+            f"missing symbol {SYMBOL}_SIZE; build it again with this release's aie_plugin.h, and "
+            "if it has a linker version script, export that symbol too"
+        ) from None
 
 
 class NativePlugin(Plugin):

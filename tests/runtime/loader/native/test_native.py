@@ -83,6 +83,8 @@ def folder(tmp_path_factory):
     build_bare(folder, "idle", "-Wno-unused-function", hook="nullptr")
     other = '#include <aie_plugin.h>\n#undef AIE_PLUGIN_API\n#define AIE_PLUGIN_API "2.0"\n'
     build_bare(folder, "future", source=other + BARE)
+    (folder / "exports").write_text("{global: PLUGIN_INTERFACE; local: *;};")
+    build_bare(folder, "sizeless", f"-Wl,--version-script={folder}/exports")
     build_bare(folder, "fragile", source=BARE + "int early = (__builtin_trap(), 0);\n")
     (folder / "text.so").write_text("not a shared object, however long it may be\n" * 9)
     (folder / "weights").write_text("1 2 3")
@@ -266,6 +268,7 @@ def test_inferd_plugins_says_why_one_is_rejected(folder):
         "needy": "libvendor.so: cannot open shared object file",
         "unbound": "undefined symbol: vendor_answer",
         "libvendor": "missing symbol PLUGIN_INTERFACE",
+        "sizeless": "missing symbol PLUGIN_INTERFACE_SIZE; build it again",
         "future": f"is for plugin API '2.0', and this is '{API_VERSION}'",
         "idle": "must define one of sync_process and async_process",
         "fragile": "crashes",
