@@ -36,6 +36,7 @@ docs: .venv/installed build/typed/inferd/__init__.py
 bench: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/inferd bench $(ARGS)
+	.venv/bin/python -m benchmarks $(ARGS)
 
 bench-peers: .venv/installed $(PEERS:%=.venv-peers/%/installed)
 	.venv/bin/python -m compileall -q $(SOURCE)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import models
 import numpy as np
+from compare import CLIENTS
 
-from inferd.tools.bench.batching import CLIENTS, TOKENS
 from inferd.tools.bench.footprint import LARGE, SHAPES, TEN
+
+TOKENS = 16  # a short sentence
 
 random = np.random.default_rng(0)
 

@@ -14,7 +14,7 @@ COLUMNS = {
     "triton": "Triton",
     "mosec http": "mosec",
 }
-# These are shown in their one row, and no target is set against them.
+# These are shown in their one row, and take no part in the ratios.
 ASIDES = {
     "iceoryx2 blocking": "iceoryx2, blocking",
     "iceoryx2 polling": "iceoryx2, polling",
@@ -26,19 +26,18 @@ CHANNELS, PEERS = ("inferd zmq", "inferd lane"), ("triton", "mosec http")
 class Row(NamedTuple):
     title: str
     unit: str
-    targets: tuple[float, float] | None = None  # times better than the better peer, by channel
     added: bool = False  # to the figure in process
     more_is_better: bool = False
 
 
 ROWS = {
-    "paced": Row("vww_96_int8 at 30 a second, time added", "µs", (1.5, 2.4), added=True),
-    "cpu": Row("vww_96_int8 at 30 a second, CPU time added", "µs", (1.5, 2.4), added=True),
-    "steady": Row("vww_96_int8 back to back, time added", "µs", (3.5, 10), added=True),
-    "batches": Row("MiniLM, eight clients, batched", "answers/s", (1.2, 1.2), more_is_better=True),
-    "memory": Row("Ten models, memory", "MB", (2, 2)),
-    "kill": Row("A killed worker to the next answer", "ms", (10, 10)),
-    "restart": Row("A killed worker, if the peer is restarted at once", "ms", (10, 10)),
+    "paced": Row("vww_96_int8 at 30 a second, time added", "µs", added=True),
+    "cpu": Row("vww_96_int8 at 30 a second, CPU time added", "µs", added=True),
+    "steady": Row("vww_96_int8 back to back, time added", "µs", added=True),
+    "batches": Row("MiniLM, eight clients, batched", "answers/s", more_is_better=True),
+    "memory": Row("Ten models, memory", "MB"),
+    "kill": Row("A killed worker to the next answer", "ms"),
+    "restart": Row("A killed worker, if the peer is restarted at once", "ms"),
     "trivial": Row("A trivial plugin, 150 KB, back to back", "µs"),
 }
 
@@ -67,8 +66,8 @@ def table(samples: Samples) -> str:
             f"{ASIDES[name]}: {_cell(row, name, values)}" for name in ASIDES if name in values
         ]
         cells = [_cell(row, column, values) for column in COLUMNS]
-        verdicts = [_verdict(row, values, channel) for channel in CHANNELS]
-        lines.append([". ".join([title, *asides]), *cells, *verdicts])
+        gains = [_gain(row, values, channel) for channel in CHANNELS]
+        lines.append([". ".join([title, *asides]), *cells, *gains])
     head, *body = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
 
@@ -107,17 +106,14 @@ def _rows(samples: Samples) -> list[tuple[Row, dict[str, float]]]:
     return [(row, figures(row, samples[key])) for key, row in ROWS.items() if key in samples]
 
 
-def _verdict(row: Row, values: dict[str, float], channel: str) -> str:
+def _gain(row: Row, values: dict[str, float], channel: str) -> str:
     ours, peers = values[channel], [values[peer] for peer in PEERS]
     if min(ours, *peers) <= 0:
         return "lost in the noise"
     if min(peers) == inf:
-        return "no peer recovers" if ours < inf else "**missed**"
+        return "no peer recovers" if ours < inf else "none recovers"
     gain = ours / max(peers) if row.more_is_better else min(peers) / ours
-    if row.targets is None:
-        return f"{gain:.2f}"
-    target = row.targets[CHANNELS.index(channel)]
-    return f"{gain:.2f}, {'met' if gain >= target else '**missed**'} ({target:g})"
+    return f"{gain:.2f}"
 
 
 def _cell(row: Row, column: str, values: dict[str, float]) -> str:

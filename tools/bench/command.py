@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,75 +15,63 @@ from inferd.tools.bench.measure import Figure, Settings
 from inferd.tools.commands.common import options
 from inferd.tools.commands.common.screen import table_console
 
-# Each is a module here with `measure(settings) -> Iterator[Figure]`.
-SECTIONS = (
-    "calls",
-    "latency",
-    "footprint",
-    "recovery",
-    "scheduling",
-    "batching",
-    "reloads",
-    "codegen",
-    "emulator",
-    "ops",
-    "media",
-    "camera",
-    "voice",
-    "c_client",
-)
+
+def command_for(package: str, names: Sequence[str]) -> click.Command:
+    """Make a command whose sections are modules that have `measure(settings)`, giving figures."""
+
+    @click.command()
+    @click.argument("sections", nargs=-1, type=click.Choice(names))
+    @click.option(
+        "--model",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="A TFLite model to measure, in place of those in --data.",
+    )
+    @click.option(
+        "--data",
+        envvar="INFERD_TEST_DATA",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="A folder of public models [default: $INFERD_TEST_DATA].",
+    )
+    @click.option("--quick", is_flag=True, help="Take few samples. The figures are rough.")
+    @options.as_json
+    def bench(
+        sections: tuple[str, ...], model: Path | None, data: Path | None, quick: bool, as_json: bool
+    ) -> None:
+        """Measure inferd on this machine, in private services. Run nothing else meanwhile."""
+        os.environ.setdefault("INFERD_LOG", "critical")  # workers are killed on purpose
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for baselines, as in a worker
+        settings = Settings(model, data, quick)
+        model = settings.model
+        if model and not (model.is_file() and model.suffix.lower() == ".tflite"):
+            raise click.UsageError(f"{model} is no .tflite file; name one with --model")
+        figures: list[Figure] = []
+        for section in sections or names:
+            click.echo(f"measuring {section}", err=True)
+            figures += importlib.import_module(f"{package}.{section}").measure(settings)
+        _show(figures, as_json)
+
+    return bench
 
 
-@click.command()
-@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
-@click.option(
-    "--model",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A TFLite model [default: models/vww_96_int8.tflite in --data].",
-)
-@click.option(
-    "--data",
-    envvar="INFERD_TEST_DATA",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The folder of test data [default: $INFERD_TEST_DATA].",
-)
-@click.option("--quick", is_flag=True, help="Take few samples. The figures are rough.")
-@options.as_json
-def command(
-    sections: tuple[str, ...], model: Path | None, data: Path | None, quick: bool, as_json: bool
-) -> None:
-    """Measure inferd on this machine, in private services. Run nothing else meanwhile."""
-    os.environ.setdefault("INFERD_LOG", "critical")  # workers are killed on purpose
-    model = model or (data and data / "models/vww_96_int8.tflite")
-    if model and not (model.is_file() and model.suffix.lower() == ".tflite"):
-        raise click.UsageError(f"{model} is no .tflite file; name one with --model")
-    settings = Settings(model, data, quick)
-    figures: list[Figure] = []
-    for section in sections or SECTIONS:
-        click.echo(f"measuring {section}", err=True)
-        figures += importlib.import_module(f"{__package__}.{section}").measure(settings)
+command = command_for("inferd.tools.bench", ("calls", "footprint", "recovery"))
+
+
+def _show(figures: list[Figure], as_json: bool) -> None:
     if as_json:
         machine = {"cpus": len(os.sched_getaffinity(0)), "python": platform.python_version()}
-        rows = [{**asdict(each), "ratio": each.ratio, "met": each.met} for each in figures]
+        rows = [{**asdict(each), "ratio": each.ratio} for each in figures]
         options.print_json({"machine": machine, "figures": rows})
-    else:
-        table_console().print(_table(figures))
-
-
-def _table(figures: list[Figure]) -> Table:
-    table = Table("figure", "value", "p99", "against", "ratio", "target", "", box=None)
+        return
+    table = Table("figure", "value", "p99", "against", "ratio", box=None)
     for each in figures:
-        bound, sign = (each.at_least, "≥") if each.at_most is None else (each.at_most, "≤")
         table.add_row(
             Text(each.name),
             _amount(each.value, each.unit),
             _amount(each.p99, each.unit),
             Text(f"{each.against}: {_amount(each.baseline, each.unit)}" if each.against else ""),
             _amount(each.ratio, "x"),
-            "" if bound is None else f"{sign} {_amount(bound, 'x' if each.against else each.unit)}",
-            {True: "[green]met", False: "[red]missed", None: ""}[each.met],
         )
-    return table
+    table_console().print(table)
 
 
 def _amount(value: float | None, unit: str) -> str:

@@ -102,20 +102,23 @@ sys.stdin.read()
 
 def measure(settings: Settings) -> Iterator[Figure]:
     yield from _idle(settings)
+    if settings.own_model is not None:
+        yield from _compare(settings.own_model.stem, [settings.own_model])
+        return
     if settings.data is None:
-        skip("the figures for models", "give --data")
+        skip("the figures for models", "give --model or --data")
         return
     tiny = settings.data / TINY
     one, many = (_served([tiny] * count)[0] for count in (1, 11))
     yield Figure("memory with one tiny model", one, "MB")
-    yield Figure("one more engine with a tiny model", (many - one) / 10, "MB", at_most=5)
-    yield from _compare("ten models", [settings.data / "public" / each for each in TEN], 1.6)
+    yield Figure("one more engine with a tiny model", (many - one) / 10, "MB")
+    yield from _compare("ten models", [settings.data / "public" / each for each in TEN])
     if not (large := settings.data / LARGE).exists():
         skip("the figures for a large model", f"there is no {large}")
         return
-    yield from (figures := list(_compare("MiniLM", [large], 1.5)))
+    yield from (figures := list(_compare("MiniLM", [large])))
     added = _served([large], workers=2)[0] - figures[0].value
-    yield Figure("a second MiniLM worker", added, "MB", None, _ALONE, figures[0].baseline, 0.5)
+    yield Figure("a second MiniLM worker", added, "MB", None, _ALONE, figures[0].baseline)
 
 
 def _memory(client: Client) -> float:
@@ -123,14 +126,14 @@ def _memory(client: Client) -> float:
     return int(client.status()["memory"]) / 1e6
 
 
-def _compare(what: str, files: Sequence[Path], at_most: float) -> Iterator[Figure]:
+def _compare(what: str, files: Sequence[Path]) -> Iterator[Figure]:
     with helper(_PLAIN, *files) as plain:
         expected = _answer(plain)
         alone = share_of(plain.pid) / 1e6
     served, digests = _served(files)
-    yield Figure(f"memory with {what}", served, "MB", None, _ALONE, alone, at_most)
+    yield Figure(f"memory with {what}", served, "MB", None, _ALONE, alone)
     differing = sum(ours != theirs for ours, theirs in zip(digests, expected, strict=True))
-    yield Figure(f"outputs that differ from that process's, with {what}", differing, "", at_most=0)
+    yield Figure(f"outputs that differ from that process's, with {what}", differing, "")
 
 
 def _served(files: Sequence[Path], workers: int = 1) -> tuple[float, list[Any]]:
@@ -160,15 +163,15 @@ def _idle(settings: Settings) -> Iterator[Figure]:
             time.sleep(seconds)
             busy = (sum(map(cpu_seconds, pids)) - before) / seconds
             memory = _memory(client)
-        yield Figure("memory with a plugin that has no model", memory, "MB", at_most=55)
-        yield Figure("idle with a session open, CPU", busy * 100, "%", at_most=0.1)
+        yield Figure("memory with a plugin that has no model", memory, "MB")
+        yield Figure("idle with a session open, CPU", busy * 100, "%")
     pairs = [
         (until_line(_FIRST_ANSWER), until_line("import numpy, zmq; print(flush=True)"))
         for _ in range(settings.count(9))
     ]
     ours, imports = map(median, zip(*pairs, strict=True))
     against = "import numpy, zmq"
-    yield Figure("start to first answer", ours, "ms", None, against, imports, at_most=5)
+    yield Figure("start to first answer", ours, "ms", None, against, imports)
 
 
 def until_line(code: str) -> float:

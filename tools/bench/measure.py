@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter, sleep
-from typing import Any
 
 import click
 import psutil
@@ -18,17 +17,25 @@ from inferd.sdk import Service
 
 @dataclass(frozen=True)
 class Settings:
-    model: Path | None
+    """What the command line says: `--model`, `--data` and `--quick`."""
+
+    own_model: Path | None
     data: Path | None
     quick: bool
 
+    @property
+    def model(self) -> Path | None:
+        """The user's model, or else a small public one."""
+        return self.own_model or (self.data and self.data / "models/vww_96_int8.tflite")
+
     def count(self, full: int) -> int:
+        """How many samples to take, where a full run takes `full`."""
         return max(full // 10, 2) if self.quick else full
 
 
 @dataclass(frozen=True)
 class Figure:
-    """A target bounds the ratio to the baseline if there is one, and otherwise the value."""
+    """One measurement. `against` names its baseline, which was taken in the same run."""
 
     name: str
     value: float
@@ -36,19 +43,10 @@ class Figure:
     p99: float | None = None
     against: str | None = None
     baseline: float | None = None
-    at_most: float | None = None
-    at_least: float | None = None
 
     @property
     def ratio(self) -> float | None:
         return None if self.baseline is None else self.value / self.baseline
-
-    @property
-    def met(self) -> bool | None:
-        judged = self.value if self.ratio is None else self.ratio
-        if self.at_most is not None:
-            return judged <= self.at_most
-        return None if self.at_least is None else judged >= self.at_least
 
 
 class Times(list[float]):
@@ -62,11 +60,9 @@ class Times(list[float]):
     def p99(self) -> float:
         return sorted(self)[int(len(self) * 0.99)]
 
-    def figure(
-        self, name: str, against: tuple[str, "Times"] | None = None, **target: Any
-    ) -> Figure:
+    def figure(self, name: str, against: tuple[str, "Times"] | None = None) -> Figure:
         label, baseline = (against[0], against[1].p50) if against else (None, None)
-        return Figure(name, self.p50, "µs", self.p99, label, baseline, **target)
+        return Figure(name, self.p50, "µs", self.p99, label, baseline)
 
 
 def take_turns(

@@ -1,11 +1,8 @@
-"""How soon a killed worker is noticed and replaced, and what many clients cost."""
+"""How soon a killed worker is noticed and replaced."""
 
-import itertools
 import os
-import resource
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
 from queue import SimpleQueue
 from statistics import median
@@ -15,19 +12,16 @@ import numpy as np
 
 from inferd.sdk import Client, Service
 from inferd.tools.bench.footprint import TINY, until_line
-from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
+from inferd.tools.bench.measure import Figure, Settings, skip
 from inferd.tools.commands.common.inputs import made_up
-
-FEW, MANY = 20, 200
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
     yield from _kills(settings.count(20))
-    if settings.data is None:
-        skip("the restart of a model", "give --data")
+    if model := settings.own_model or (settings.data and settings.data / TINY):
+        yield _model_kills(model, settings.count(20))
     else:
-        yield _model_kills(settings.data / TINY, settings.count(20))
-    yield from _many_clients(settings)
+        skip("the restart of a model", "give --model or --data")
 
 
 def _model_kills(model: Path, count: int) -> Figure:
@@ -49,8 +43,8 @@ def _model_kills(model: Path, count: int) -> Figure:
             told.get(timeout=10)
             session.infer(*inputs)
             answer.append((perf_counter() - start) * 1000)
-    name, against = "kill to next answer of a tiny model", "import numpy, zmq and LiteRT"
-    return Figure(name, median(answer), "ms", None, against, median(fresh), 0.35)
+    name, against = f"kill to next answer of {model.stem}", "import numpy, zmq and LiteRT"
+    return Figure(name, median(answer), "ms", None, against, median(fresh))
 
 
 def _kills(count: int) -> Iterator[Figure]:
@@ -73,24 +67,6 @@ def _kills(count: int) -> Iterator[Figure]:
                 callback.append((told.get(timeout=10) - start) * 1000)
                 session.process(b"x").free()
                 answer.append((perf_counter() - start) * 1000)
-    yield Figure("kill to callback", median(callback), "ms", at_most=20)
+    yield Figure("kill to callback", median(callback), "ms")
     against = "a cold worker start"
-    yield Figure("kill to next answer", median(answer), "ms", None, against, median(cold), 2)
-
-
-def _many_clients(settings: Settings) -> Iterator[Figure]:
-    """Two services, so that both can be timed by turns. Every client calls, one after another."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with ExitStack() as stack:
-
-        def callers(count: int) -> Callable[[], None]:
-            config = {"engines": {"probe": {"plugin": "probe"}}}
-            folder = stack.enter_context(Service(config=config)).dir
-            clients = [stack.enter_context(Client(folder)) for _ in range(count)]
-            sessions = itertools.cycle([client.prepare("probe") for client in clients])
-            return lambda: next(sessions).process(b"x").free()
-
-        times = take_turns({"few": callers(FEW), "many": callers(MANY)}, settings.count(10), 1000)
-    few = (f"{FEW} clients", times["few"])
-    yield times["many"].figure(f"a request among {MANY} clients", few, at_most=1.5)
+    yield Figure("kill to next answer", median(answer), "ms", None, against, median(cold))

@@ -1,4 +1,4 @@
-/* For `inferd bench`: round_trip FOLDER ENGINE BYTES
+/* For benchmarks/c_client.py: round_trip FOLDER ENGINE BYTES
  *
  * For each number on standard input, makes that many calls and prints their microseconds. */
 #define _POSIX_C_SOURCE 200809L

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from benchmarks import c_client
 from inferd.ipc.errors import RetCode
 from inferd.sdk import Client, InvalidInput, Service
-from inferd.tools.bench import c_client
 from inferd.tools.bench.measure import Settings
 from tests.support import ROOT, c
 from tests.support.tflite import add_constant
@@ -95,4 +95,4 @@ def test_the_benchmark_reports_a_round_trip_and_a_small_process():
     c.require_msgpack("gcc", c.ENVIRONMENT)
     round_trip, resident = c_client.measure(Settings(None, None, quick=True))
     assert round_trip.ratio > 0
-    assert resident.met
+    assert resident.value <= 3

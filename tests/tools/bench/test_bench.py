@@ -1,8 +1,11 @@
+import importlib
 import json
+import pkgutil
 
 import pytest
 from click.testing import CliRunner
 
+import benchmarks
 from inferd.tools.cli import main
 from tests.support import inferd
 
@@ -13,8 +16,15 @@ def test_each_ratio_is_to_a_baseline_of_the_same_run():
     figures = {each["name"]: each for each in json.loads(done.stdout)["figures"]}
     figure = figures["kill to next answer"]
     assert figure["ratio"] == figure["value"] / figure["baseline"]
-    assert figure["met"] == (figure["ratio"] <= figure["at_most"])
     assert figures["kill to callback"]["ratio"] is None
+
+
+def test_every_benchmark_for_developers_can_be_imported():
+    names = [each.name for each in pkgutil.iter_modules(benchmarks.__path__)]
+    sections = [name for name in names if not name.startswith("_")]
+    assert "voice" in sections
+    for name in sections:
+        assert callable(importlib.import_module(f"benchmarks.{name}").measure)
 
 
 @pytest.mark.parametrize(

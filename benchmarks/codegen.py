@@ -46,5 +46,5 @@ def measure(settings: Settings) -> Iterator[Figure]:
         }
         times = take_turns(calls, settings.count(5), 3)
     vela = ("the vela command", times["vela"])
-    yield times["first"].figure(f"{model.stem}, first compile, warm worker", vela, at_most=1.0)
-    yield times["cached"].figure(f"{model.stem}, cached compile", vela, at_most=0.05)
+    yield times["first"].figure(f"{model.stem}, first compile, warm worker", vela)
+    yield times["cached"].figure(f"{model.stem}, cached compile", vela)

@@ -64,7 +64,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
                 ours = partial(detector.detect, frame, threshold=THRESHOLD)
                 times = take_turns({"ours": ours, "rival": rival.detect}, rounds, 10)
             against = (AGAINST, times["rival"])
-            yield times["ours"].figure("1080p NV12 frame to boxes", against, at_most=1.0)
+            yield times["ours"].figure("1080p NV12 frame to boxes", against)
             for name in CLASSIFIERS:
                 theirs = partial(rival.cascade, _interpreter(models / f"{name}.tflite"))
                 with client.prepare(name) as session:
@@ -72,7 +72,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
                     assert len(cascade()) == len(theirs()) == 3, "the jobs differ"
                     times = take_turns({"ours": cascade, "rival": theirs}, rounds, 5)
                 title = f"boxes, and three crops through {name}"
-                yield times["ours"].figure(title, (AGAINST, times["rival"]), at_most=1.1)
+                yield times["ours"].figure(title, (AGAINST, times["rival"]))
 
 
 def _ask(session: Session, frame: vision.Frame) -> Any:

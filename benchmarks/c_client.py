@@ -37,9 +37,9 @@ def measure(settings: Settings) -> Iterator[Figure]:
             python += take_turns({"": lambda: session.process(data).free()}, 1, EACH)[""]
             print(WARM_UP + EACH, file=program.stdin, flush=True)
             c.extend(map(float, program.stdout.readline().split()[WARM_UP:]))
-        yield c.figure("C client, back to back", ("the Python lane", python), at_most=0.7)
+        yield c.figure("C client, back to back", ("the Python lane", python))
         resident = psutil.Process(program.pid).memory_info().rss
-        yield Figure("C client, resident memory", resident / 1e6, "MB", at_most=3.0)
+        yield Figure("C client, resident memory", resident / 1e6, "MB")
 
 
 def _build(folder: str) -> str | None:

@@ -51,7 +51,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
         yield times["lane"].figure("lane, back to back", echo)
         for channel in ("zmq", "lane"):
             small = ("150 KB", times[channel])
-            yield times[f"{channel} frame"].figure(f"{channel}, 6.2 MB", small, at_most=1.15)
+            yield times[f"{channel} frame"].figure(f"{channel}, 6.2 MB", small)
 
         paced = {name: calls[name] for name in ("echo", "zmq", "lane")}
         times = take_turns(paced, settings.count(10), 10, gap=1 / 30)
@@ -66,7 +66,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
             burner.stdout.readline()
         times = take_turns(busy, settings.count(40), 250)
         never = ("a lane that never polls", times["sleeps"])
-        yield times["lane"].figure("lane, every core busy", never, at_most=1.5)
+        yield times["lane"].figure("lane, every core busy", never)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
     for name, (ours, plain) in _pairs().items():
         times = take_turns({"ours": ours, "plain": plain}, settings.count(20), 10)
         against = ("numpy", times["plain"])
-        yield times["ours"].figure(f"ops: {name}, 1M float32", against, at_most=1.2)
+        yield times["ours"].figure(f"ops: {name}, 1M float32", against)
 
 
 def _pairs() -> dict[str, tuple[Call, Call]]:

@@ -31,7 +31,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
         if len(figures) > 1:
             ratio = statistics.median(each.ratio or 0 for each in figures)
             name = f"emulated {accelerator} against LiteRT, median of {len(figures)} models"
-            yield Figure(name, ratio, "x", at_most=25)
+            yield Figure(name, ratio, "x")
 
 
 def _model(model: Path, accelerator: str, settings: Settings) -> Iterator[Figure]:

@@ -35,10 +35,10 @@ def measure(settings: Settings) -> Iterator[Figure]:
                 stop.set()
             endings = sum((caller.result() for caller in callers), Counter[bool]())
     name = f"failed or wrong, of {endings.total():,} requests through {len(sizes)} reloads"
-    yield Figure(name, endings[False], "", at_most=0)
+    yield Figure(name, endings[False], "")
     tenth = count // 10 or 1
     growth = (min(sizes[-tenth:]) - min(sizes[tenth : 2 * tenth])) / (len(sizes) - 2 * tenth)
-    yield Figure("the service's growth in each, after the first tenth", growth, "B", at_most=300)
+    yield Figure("the service's growth in each, after the first tenth", growth, "B")
 
 
 def _call(session: Session, stop: threading.Event) -> Counter[bool]:

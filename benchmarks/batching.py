@@ -41,7 +41,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
                 rates[name].append(_rate(calls) * CLIENTS / len(calls))
     alone, batched, by_hand = map(median, rates.values())
     name = f"MiniLM, {CLIENTS} clients, {TOKENS} tokens, max_batch = {CLIENTS}"
-    yield Figure(name, batched, "/s", None, "a batch made by hand", by_hand, at_least=0.8)
+    yield Figure(name, batched, "/s", None, "a batch made by hand", by_hand)
     yield Figure(name, batched, "/s", None, "no batching", alone)
 
 
