@@ -22,7 +22,7 @@ IMPORT_TIME = 20.0
 
 
 class _Lookup:
-    """The inspection of one engine's plugin, in a child of the supervisor."""
+    """A child of the supervisor inspects one engine's plugin."""
 
     def __init__(
         self, context: Context, engine: Engine, on_done: Callable[[Findings], None]
@@ -55,7 +55,7 @@ class Algorithms:
         self._surveying = False
 
     def find(self, session: SessionRecord, wanted: Algorithm) -> Engine | None:
-        """The first such engine. None means that the session is placed again later."""
+        """Find the first such engine. None means that the session is placed again later."""
         config, who = self._context.config, session.client.who
         versions, problems = [], []
         untried: list[Engine] = []

@@ -22,7 +22,7 @@ FORGIVEN_AFTER = 10.0
 
 
 class Credentials(NamedTuple):
-    """Who is at the other end of a socket, by the kernel's word."""
+    """The kernel says who is at the other end of a socket."""
 
     pid: int
     uid: int
@@ -43,7 +43,7 @@ class Credentials(NamedTuple):
         return self.uid in (0, os.geteuid())
 
     def is_member(self, config: Config) -> bool:
-        """Whether every engine is open to this user."""
+        """Say whether every engine is open to this user."""
         return self.is_owner or config.group in self.groups
 
     def may_use(self, config: Config, engine: EngineConfig) -> bool:
@@ -61,7 +61,7 @@ class ClientRecord:
     reserved: int = 0  # bytes of workers' segments
     buffers: BufferCount = field(default_factory=lambda: BufferCount(0, 0))
     counting: bool = False  # asked for a `BufferCount` that has not come
-    bereaved: Counter[str] = field(default_factory=Counter)  # sessions yet to reopen, by engine
+    lost_sessions: Counter[str] = field(default_factory=Counter)  # not yet reopened, by engine
     crashes: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def refuse(self, question: int, error: InferdError) -> None:
@@ -80,8 +80,8 @@ class ClientRecord:
         streak = self.crashes.get(engine, (0, 0.0))[0] + 1 if first_request else 1
         self.crashes[engine] = (min(streak, 7), monotonic())
 
-    def hold(self, engine: str) -> float:
-        """How long this client waits for a new worker, so that others are served before it.
+    def delay(self, engine: str) -> float:
+        """Say how long this client waits for a new worker, so that others are served first.
 
         A client whose input kills workers thus slows down itself, and not the engine.
         """
@@ -94,7 +94,7 @@ class ClientRecord:
 
 @dataclass(eq=False)
 class SessionRecord:
-    """One introduction of a client to a worker, from the request until the worker lets go."""
+    """A session is recorded from the client's request until its worker lets it go."""
 
     id: int
     client: ClientRecord
@@ -122,7 +122,7 @@ class SessionRecord:
 
 
 class SharedMemory:
-    """The service's account of the segments that workers hold for results."""
+    """This counts the bytes of the segments that workers hold for results."""
 
     def __init__(self) -> None:
         self.reserved = 0

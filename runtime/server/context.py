@@ -32,6 +32,7 @@ class Context:
     place: Callable[[SessionRecord], None]  # finds a session its engine
     on_engine_changed: Callable[[], None]
     on_accepted: Callable[[], None]  # an engine that serves has got its snapshot
+    is_serving: Callable[[object], bool]  # says whether clients can reach an engine
     memory: SharedMemory = field(default_factory=SharedMemory)
     children: dict[int, Child] = field(default_factory=dict)
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))

@@ -1,4 +1,4 @@
-"""An engine: moves its workers towards the wanted number, and gives them sessions."""
+"""An engine moves its workers towards the wanted number, and gives them sessions."""
 
 from functools import partial
 from time import monotonic
@@ -21,9 +21,7 @@ from inferd.runtime.store.snapshot import Snapshot
 
 
 class Engine:
-    def __init__(
-        self, context: Context, name: str, service: Config, on_trial: bool = False
-    ) -> None:
+    def __init__(self, context: Context, name: str, service: Config) -> None:
         self.name = name
         self.service = service
         self.config = service.engines[name]
@@ -31,16 +29,18 @@ class Engine:
         self.workers: list[WorkerRecord] = []
         self.waiting: list[SessionRecord] = []  # for want of a worker that is loading or ready
         self.error: str | None = None  # the latest
-        self.on_trial = on_trial  # a reload's candidate, which no client sees yet
         self.snapshot: Snapshot | None = None
         self.info: EngineInfo | None = None
         self.tally = Tally()
         self._context = context
-        self._ailing = False  # whether no worker has loaded since that error
-        self._paused = False  # by a reload that needs its device
 
     def __str__(self) -> str:
         return f"engine {self.name!r}"
+
+    @property
+    def is_candidate(self) -> bool:
+        """Say whether a reload is only trying it, so that no client sees it."""
+        return not self._context.is_serving(self)
 
     @property
     def state(self) -> str:
@@ -48,13 +48,14 @@ class Engine:
             return "ready"
         if self.life.state is State.PARKED:
             return "failed"
-        if self.life.state is not State.RUNNING:
+        if self.life.state in (State.IDLE, State.PAUSED_IDLE, State.RETIRED):
             return "idle"
-        return "restarting" if self._ailing else "loading"
+        stuck = any(worker.state == "stuck" for worker in self.workers)
+        return "restarting" if stuck or self.life.state is State.RESTARTING else "loading"
 
     @property
     def files(self) -> dict[str, SealedFile]:
-        """Its sealed copies, by path."""
+        """These are its sealed copies, by path."""
         copies, fds = self.snapshot.copies if self.snapshot else {}, self._context.store.files
         return {path: SealedFile(fds[sha256], sha256) for path, sha256 in copies.items()}
 
@@ -72,14 +73,14 @@ class Engine:
 
     @property
     def settled(self) -> bool:
-        """Whether it has finished starting, for better or worse."""
+        """Say whether it has finished starting, for better or worse."""
         if self.state == "ready":
             return not any(worker.state == "loading" for worker in self.workers)
         return self.state in ("failed", "idle") or (bool(self.workers) and self.stopped)
 
     @property
     def stopped(self) -> bool:
-        """Whether no worker is left to wait for. One that is stuck may never exit."""
+        """Say whether no worker is left to wait for. One that is stuck may never exit."""
         return all(worker.state == "stuck" for worker in self.workers)
 
     def start(self) -> None:
@@ -103,26 +104,23 @@ class Engine:
     def stop(self, reason: str) -> None:
         """Drain every worker. The next session starts them again."""
         self.life.on_unwanted()
-        for worker in tuple(self.workers):
-            worker.drain(reason)
+        self._drain(reason)
 
     def pause(self, reason: str) -> None:
         """Drain every worker, and let sessions wait until `resume`."""
-        self._paused = True
-        for worker in tuple(self.workers):
-            worker.drain(reason)
+        self.life.on_paused()
+        self._drain(reason)
 
     def resume(self) -> None:
-        self._paused = False
+        self.life.on_resumed()
         self._reconcile()
 
     def is_needed(self, old: "Engine | None") -> bool:
-        """Whether this candidate is to have workers once it has taken over from `old`."""
+        """Say whether this candidate is to have workers once it has taken over from `old`."""
         return self.config.preload or (old is not None and old.state != "idle")
 
     def succeed(self, old: "Engine | None") -> None:
         """End the trial."""
-        self.on_trial = False
         if old is not None:
             old.tally.pages |= self.tally.pages
             self.tally = old.tally
@@ -136,10 +134,10 @@ class Engine:
         self._context.store.hold(self, snapshot.copies.values())
 
     def offer(self, snapshot: Snapshot) -> bool:
-        """A worker has loaded from the disk. Says whether its files are the engine's."""
+        """A worker has loaded from the disk. Say whether its files are the engine's."""
         if self.snapshot is None and self.life.state is not State.RETIRED:
             self.hold(snapshot)
-            if not self.on_trial:
+            if not self.is_candidate:
                 self._context.on_accepted()
         return self.snapshot is not None and self.snapshot.copies == snapshot.copies
 
@@ -147,7 +145,7 @@ class Engine:
         assert worker.page is not None
         self.tally.pages.add(worker.page)
         if worker.state == "ready":
-            self.info, self._ailing = loaded.info, False
+            self.info = loaded.info
             log.info("%s is ready", worker)
             self.life.on_loaded()
             self._context.on_engine_changed()
@@ -157,10 +155,11 @@ class Engine:
             self.life.on_unwanted()
         else:
             self.tally.restarts += 1
-            self._note_error(f"a worker was replaced: {notice.reason}")
+            self.error = f"a worker was replaced: {notice.reason}"
+            self.life.on_worker_lost()
 
     def on_stuck(self, worker: WorkerRecord) -> None:
-        self._note_error(f"worker {worker.pid} was killed and is stuck in the kernel")
+        self.error = f"worker {worker.pid} was killed and is stuck in the kernel"
         log.error("%s is stuck in the kernel; its replacement waits for it", worker)
         self._context.on_engine_changed()
 
@@ -174,20 +173,20 @@ class Engine:
         self._reconcile()
         self._context.on_engine_changed()
 
-    def _note_error(self, text: str) -> None:
-        self.error, self._ailing = text, True
+    def _drain(self, reason: str) -> None:
+        for worker in tuple(self.workers):
+            worker.drain(reason)
 
     def _after_death(self, worker: WorkerRecord, cause: str, was_used: bool) -> None:
         now, life = monotonic(), self.life
         if worker.life.ready_since is not None:
-            self._note_error(f"the worker {cause}")
+            self.error = f"the worker {cause}"
             log.error("%s %s", worker, cause)
             life.on_death(now, now - worker.life.ready_since, was_used)
         else:
             text = worker.load_error or f"the worker {cause} while it loaded"
-            repeated = self._ailing and text == self.error
-            self._note_error(text)
-            who = f"the new version of {self}" if self.on_trial else self
+            repeated, self.error = life.last_load_failed and text == self.error, text
+            who = f"the new version of {self}" if self.is_candidate else self
             log.error("%s cannot load: %s", who, "for the same reason" if repeated else text)
             kind: LoadFailure = "error" if worker.load_error else "crash"
             life.on_load_failure(
@@ -196,17 +195,15 @@ class Engine:
         if life.state is not State.PARKED:
             self.tally.restarts += 1
             self._context.loop.call_later(life.not_before - now, self._reconcile)
-        elif not self.on_trial:
+        elif not self.is_candidate:
             log.error("%s is parked as failed", self)
 
     def _reconcile(self) -> None:
-        if self.life.state is State.RETIRED or self._paused:
-            return
         refusal = self._spawn()
         if self.state == "failed":
             refusal = LoadFailed(f"{self} cannot load: {self.error}")
         open_workers = [each for each in self.workers if each.state in ("loading", "ready")]
-        if self.life.troubled:  # then a worker that is loading is a poor bet
+        if self.life.last_load_failed:  # then a worker that is loading is a poor bet
             open_workers = [each for each in open_workers if each.state == "ready"] or open_workers
         while self.waiting and (open_workers or refusal):
             session = self.waiting.pop(0)
@@ -216,7 +213,7 @@ class Engine:
                 session.refuse(refusal)
 
     def _spawn(self) -> InferdError | None:
-        """Start the workers that are missing. Says why, if that leaves the engine with none."""
+        """Start the workers that are missing. Say why, if that leaves the engine with none."""
         # A worker that is leaving counts until it is gone: it may hold a device, or the memory.
         context = self._context
         while self.life.may_spawn(monotonic()) and len(self.workers) < self.config.workers:
@@ -225,7 +222,7 @@ class Engine:
                 self.name, self.config, service, str(context.folder), context.source.folder
             )
             try:
-                if len(context.children) >= limit and not self.on_trial:
+                if len(context.children) >= limit and not self.is_candidate:
                     raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
                 if shortage := descriptors.shortage(descriptors.WORK):
                     raise shortage

@@ -36,7 +36,7 @@ class Listener:
         self._context, self._on_request, self._on_gone = context, on_request, on_gone
         self._loop = context.loop
         self._path = context.folder / SERVER_SOCKET
-        self.gate: Callable[[Credentials], bool] = lambda who: True  # others find no service
+        self.is_open_to: Callable[[Credentials], bool] = lambda who: True  # or it hangs up
         self._ids = itertools.count(1)
         self._socket: socket.socket | None = None
 
@@ -57,7 +57,7 @@ class Listener:
         self._loop.watch(listener.fileno(), self._accept)
 
     def review_access(self) -> None:
-        """After a reload."""
+        """Apply the permissions of a new configuration, also to the clients that are here."""
         with suppress(FileNotFoundError):
             sockets.open_up(self._context.folder, self._context.config)
             self._permit(self._path)
@@ -66,7 +66,7 @@ class Listener:
                 self.drop(client, refusal)
 
     def check_socket(self) -> None:
-        """Cleaners of temporary files do delete sockets."""
+        """Make the socket again if it is gone, as after a cleaner of temporary files."""
         if self._socket is None or self._path.exists():
             return
         log.error("%s was deleted; open sessions go on", self._path)
@@ -110,7 +110,7 @@ class Listener:
             self._loop.call_later(1.0, partial(self._resume, listener))
             return
         client = ClientRecord(next(self._ids), Credentials.of(sock))
-        if not self.gate(client.who):
+        if not self.is_open_to(client.who):
             sock.close()
             return
         on_message, on_close = partial(self._on_message, client), partial(self.drop, client)

@@ -22,7 +22,7 @@ from inferd.runtime.loader import sources
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
-from inferd.runtime.server.engine_life import State
+from inferd.runtime.server.engine_life import ACTIVE
 from inferd.runtime.shared import sockets
 from inferd.runtime.shared.log import log
 from inferd.runtime.store import sealed
@@ -69,6 +69,7 @@ class Reload:
         self._on_done = on_done
         self._candidates: dict[str, Engine] = {}
         self._paused: list[Engine] = []
+        self._parked: set[str] = set()  # as they were before any was paused
         self._failed: dict[str, str] = {}  # engines that did not work before either
         self._untried: list[str] = []
         self._steps = self._run()
@@ -132,7 +133,7 @@ class Reload:
         self._on_done(summary)
 
     def _compare_files(self, new: Config, outdated: set[str]) -> Callable[[], bool]:
-        """On a thread, because a large model on slow storage must not hold up the server."""
+        """Compare on a thread, because slow storage must not hold up the server."""
         context, done = self._context, threading.Event()
         snapshots = {name: each.snapshot for name, each in self._engines.items() if each.snapshot}
 
@@ -159,6 +160,7 @@ class Reload:
     def _try(self, names: list[str], new: Config) -> Steps:
         old = self._engines
         in_use = {name for name in names if name in old and old[name].sessions}
+        self._parked = {name for name, each in old.items() if each.state == "failed"}
         owners = [
             old[name]
             for name in names
@@ -168,7 +170,7 @@ class Reload:
             if old.get(name) not in owners:
                 yield from self._load(name, new, name in in_use)
         if self._check_only:
-            self._untried = [each.name for each in owners if each.life.state is State.RUNNING]
+            self._untried = [each.name for each in owners if each.life.state in ACTIVE]
         # An idle one too, or a client could start it while its candidate has the device.
         self._paused = [engine for engine in owners if engine.name not in self._untried]
         for engine in self._paused:
@@ -181,14 +183,14 @@ class Reload:
 
     def _load(self, name: str, new: Config, in_use: bool) -> Steps:
         old = self._engines.get(name)
-        candidate = self._candidates[name] = Engine(self._context, name, new, on_trial=True)
+        candidate = self._candidates[name] = Engine(self._context, name, new)
         unused = old and old.state == "idle" and not old.snapshot and old.config == candidate.config
         if unused and name in reading.BUILT_IN and not self._only:
             return  # nobody has asked for it, and its extra need not be installed
         candidate.start()
         yield lambda: candidate.settled
         if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker
-            worked = old and old.state != "failed" and old.snapshot
+            worked = old and old.snapshot and name not in self._parked
             if old is None or worked or not _same_settings(old, new):
                 raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
             self._failed[name] = candidate.error
@@ -215,7 +217,7 @@ def _with_engines(accepted: Config, read: Config, names: Sequence[str]) -> Confi
 def _outdated(
     snapshot: Snapshot, digest: Callable[[str], str | None], plugins: list[sources.Source]
 ) -> bool:
-    """Whether a file differs, or a new one has a plugin that the engine has looked for."""
+    """Say whether a file differs, or a new one has a plugin that the engine has looked for."""
     added = (each for each in plugins if each.place not in snapshot.digests)
     if any(each.answers(snapshot.sought) for each in added):
         return True

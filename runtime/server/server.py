@@ -1,4 +1,4 @@
-"""The server: admits clients, keeps the engines, introduces the two, and announces deaths.
+"""The server admits clients, keeps the engines, introduces the two, and announces deaths.
 
 It runs no plugin code, maps no tensor and sees no request.
 """
@@ -38,7 +38,7 @@ class Server:
     def __init__(self, loop: Loop, supervisor: Peer, boot: c.Boot, kept: dict[str, int]) -> None:
         store = Store(supervisor, kept)
         settings = Path(boot.folder), boot.source, boot.config
-        callbacks = self._place, self._on_engine_changed, self._keep
+        callbacks = self._place, self._on_engine_changed, self._keep, self._is_serving
         context = Context(loop, supervisor, *settings, store, *callbacks)
         self._context = context
         self._engines = {name: Engine(context, name, boot.config) for name in boot.config.engines}
@@ -77,7 +77,7 @@ class Server:
                 self._listener.check_socket()
             case c.Drain():
                 self._shutdown = Shutdown(self._context, self._engines, message.reason)
-                self._listener.gate = self._shutdown.serves
+                self._listener.is_open_to = self._shutdown.serves
                 self._reloader.abandon(message.reason)
                 self._shutdown.advance()
 
@@ -93,6 +93,9 @@ class Server:
         self._algorithms = Algorithms(self._context, engines)
         self._listener.review_access()
         return stale
+
+    def _is_serving(self, engine: object) -> bool:
+        return engine in self._engines.values()
 
     def _keep(self) -> None:
         snapshots = {name: each.snapshot for name, each in self._engines.items() if each.snapshot}

@@ -27,7 +27,7 @@ class Shutdown:
                 engine.stop(self._reason)
 
     def serves(self, who: Credentials) -> bool:
-        """Whether that is a worker, or a process that a worker has started."""
+        """Say whether that is a worker, or a process that a worker has started."""
         try:
             return who.pid > 0 and os.getpgid(who.pid) in {each.pid for each in self._workers()}
         except OSError:

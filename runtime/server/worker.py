@@ -31,7 +31,7 @@ _budget_decoder = c.decoder(c.Reserve)
 
 
 class Owner(Protocol):
-    """What a record tells its engine."""
+    """A record tells its engine about these events."""
 
     snapshot: Snapshot | None
 
@@ -76,7 +76,7 @@ class WorkerRecord:
     def add(self, session: SessionRecord) -> None:
         self.sessions[session.id], session.on_client_gone = session, self._remove
         if self.state == "ready":
-            self._introduce_in_turn(session)
+            self._introduce_after_delay(session)
 
     def drain(self, reason: str) -> None:
         action = self.life.on_unwanted(monotonic())
@@ -86,8 +86,8 @@ class WorkerRecord:
         self._act(action)
 
     def kill(self, why: str) -> None:
-        """It counts as a death, unless the worker was leaving anyway."""
-        if action := self.life.on_condemned(monotonic()):
+        """Kill the worker. That counts as a death, unless it was leaving anyway."""
+        if action := self.life.on_kill_order(monotonic()):
             self._killed_for = why
             self._act(action)
 
@@ -173,7 +173,7 @@ class WorkerRecord:
             self.drain("another worker loaded a different file")
         if self.life.on_loaded(monotonic()):
             for session in tuple(self.sessions.values()):
-                self._introduce_in_turn(session)
+                self._introduce_after_delay(session)
         self._engine.on_loaded(self, loaded)
 
     def _remove(self, session: SessionRecord) -> None:
@@ -182,10 +182,9 @@ class WorkerRecord:
         else:
             self._forget(session)
 
-    def _introduce_in_turn(self, session: SessionRecord) -> None:
-        hold = session.client.hold(self._order.name)
-        if hold:
-            self._context.loop.call_later(hold, partial(self._introduce, session))
+    def _introduce_after_delay(self, session: SessionRecord) -> None:
+        if delay := session.client.delay(self._order.name):
+            self._context.loop.call_later(delay, partial(self._introduce, session))
         else:
             self._introduce(session)
 
@@ -204,7 +203,7 @@ class WorkerRecord:
             *(session.id, client.id, who.uid, who.pid, guest, session.token),
             session.request,
             session.clock_offset,
-            after_death=client.bereaved[self._order.name] > 0,
+            after_death=client.lost_sessions[self._order.name] > 0,
         )
         self._control.send(attach, theirs.detach())
         self.life.on_work(monotonic())
@@ -224,7 +223,7 @@ class WorkerRecord:
         )
         session.client.peer.send(opened, session.link.detach())
         session.link, session.introduced = None, True
-        session.client.bereaved -= Counter([self._order.name])
+        session.client.lost_sessions -= Counter([self._order.name])
 
     def _on_detached(self, session: SessionRecord, fault: str | None) -> None:
         self._forget(session)
@@ -270,6 +269,6 @@ class WorkerRecord:
             if culprit and culprit.client is client:
                 lost.running_session, lost.running_call = culprit.request.id, running.call
                 client.blame(self._order.name, first_request=not running.served)
-            client.bereaved[self._order.name] += len(sessions)
+            client.lost_sessions[self._order.name] += len(sessions)
             client.peer.send(lost)
         return culprit is not None

@@ -39,16 +39,16 @@ class RecordLife:
         self.hang: str | None = None
         self.wake_at: float | None = None
         self._watchdog, self._hang_timeout = Watchdog(load_timeout), hang_timeout
-        self._doomed = False  # to be killed at `wake_at`
+        self._kill_is_due = False  # at `wake_at`
         self._pinged = False
 
     def on_work(self, now: float) -> None:
-        """It has something to do, and so can hang."""
+        """The worker has something to do, and so can hang."""
         if self.wake_at is None and self.state in ALIVE:
             self.wake_at = now + self._watchdog.interval
 
     def on_loaded(self, now: float) -> bool:
-        if self.state is not State.LOADING or self._doomed:
+        if self.state is not State.LOADING or self._kill_is_due:
             return False
         self.state, self.ready_since, self.wake_at = State.READY, now, None
         self._watchdog = Watchdog(self._hang_timeout)
@@ -60,7 +60,7 @@ class RecordLife:
             return self._kill(now)
         return Do.DRAIN if self.on_leaving(now) else None
 
-    def on_condemned(self, now: float) -> Do | None:
+    def on_kill_order(self, now: float) -> Do | None:
         return self._kill(now) if self.state in ALIVE else None
 
     def on_leaving(self, now: float) -> bool:
@@ -72,8 +72,8 @@ class RecordLife:
 
     def on_eof(self, now: float) -> None:
         """The exit follows at once, unless the plugin has closed the socket."""
-        if self.state in ALIVE and not self._doomed:
-            self._doomed, self.wake_at = True, now + 1.0
+        if self.state in ALIVE and not self._kill_is_due:
+            self._kill_is_due, self.wake_at = True, now + 1.0
 
     def on_exit(self) -> None:
         self.state, self.wake_at = State.GONE, None
@@ -85,7 +85,7 @@ class RecordLife:
         if self.state is State.KILLED:
             self.state = State.STUCK
             return Do.REPORT_STUCK
-        if self._doomed:
+        if self._kill_is_due:
             return self._kill(now)
         if self.state is State.READY and not has_sessions:
             self._watchdog = Watchdog(self._hang_timeout)
@@ -99,7 +99,7 @@ class RecordLife:
         elif self._watchdog.hung(now, waits()):
             setting = "hang_timeout" if loaded else "load_timeout"
             self.hang = f"hung for {self._watchdog.limit:g} s ({setting})"
-            self._doomed, self.wake_at = True, now + STACK_DUMP_TIME
+            self._kill_is_due, self.wake_at = True, now + STACK_DUMP_TIME
             return Do.DUMP_STACK
         return None
 

@@ -48,7 +48,7 @@ class Tethered:
         os.kill(self.pid, number)  # the pid is ours until we reap it
 
     def await_exit(self, timeout: float) -> None:
-        """For when the loop no longer turns."""
+        """Wait without the loop, which no longer turns."""
         waiter = select.poll()
         waiter.register(self._pidfd, select.POLLIN)
         waiter.poll(timeout * 1000)
@@ -70,7 +70,7 @@ class Tethered:
 
 
 class Child(Tethered):
-    """Runs a module in a fresh interpreter, with `control_fd` open."""
+    """This child runs a module in a fresh interpreter, with `control_fd` open."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Child(Tethered):
 
 
 def reap_all() -> None:
-    """For a subreaper, whose children include orphans that it has never heard of."""
+    """Reap every child that has ended, including orphans that this subreaper has adopted."""
     while True:
         try:
             ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

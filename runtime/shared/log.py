@@ -15,7 +15,7 @@ _role = {"role": ""}
 
 
 class _OneLine(logging.Formatter):
-    """Escapes line breaks and other control characters, so that no text can forge a line."""
+    """It escapes line breaks and other control characters, so that no text can forge a line."""
 
     def __init__(self, journal: bool) -> None:
         stamp = "" if journal else "%(asctime)s %(levelname)s "
@@ -32,7 +32,7 @@ def printable(text: str) -> str:
 
 
 def journal_stream(fd: int) -> str:
-    """What systemd puts in JOURNAL_STREAM, if journald reads this descriptor."""
+    """Give what systemd puts in JOURNAL_STREAM, if journald reads this descriptor."""
     found = os.fstat(fd)
     return f"{found.st_dev}:{found.st_ino}"
 

@@ -19,7 +19,7 @@ _MAX_NAME = len("w4194304-0123abcd.sock")
 
 
 def worker_socket(folder: Path) -> Path:
-    """A path that no other worker has had, even one with the same pid."""
+    """Give a path that no other worker has had, even one with the same pid."""
     return folder / f"w{os.getpid()}-{os.urandom(4).hex()}.sock"
 
 
@@ -64,7 +64,7 @@ def has_guests(config: Config) -> bool:
 
 
 def check_group(group: str | int | None) -> None:
-    """By trying it, since in a container even root may be unable to give a file away."""
+    """Try giving a file to the group, which in a container even root may be unable to do."""
     if isinstance(group, int):
         with os.fdopen(os.memfd_create("inferd-group")) as file:
             try:

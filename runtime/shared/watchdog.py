@@ -8,7 +8,7 @@ Waits = Mapping[str, float]  # each thread's total wait for a CPU, in seconds
 
 
 class Watchdog:
-    """Adds up the time for which a process shows no progress, from a sample every `interval`."""
+    """It adds up the time that a process shows no progress, from a sample every `interval`."""
 
     def __init__(self, limit: float, interval: float | None = None) -> None:
         self.limit = limit
@@ -38,7 +38,7 @@ class Watchdog:
 
 
 def cpu_waits(pid: int | None) -> Waits:
-    """Empty on a kernel without CONFIG_SCHED_INFO."""
+    """Read each thread's wait. A kernel without CONFIG_SCHED_INFO reports none."""
     waits = {}
     with suppress(OSError):
         for task in Path(f"/proc/{pid}/task").iterdir():

@@ -33,7 +33,7 @@ def adopt_orphans() -> None:
 def fork(
     loop: Loop, main: Callable[[], None], role: str, control_fd: int, on_exit: OnExit, out: Output
 ) -> Tethered:
-    """Like `Child`, for the `main` of the module inferd.runtime.ROLE."""
+    """Run `main` in a fork that looks like a `Child` with the module inferd.runtime.ROLE."""
 
     def become(tether: int) -> None:
         gc.freeze()
@@ -94,7 +94,7 @@ def take_role(module: str, label: str, control_fd: int) -> None:
 
 @cache
 def _command_line() -> memoryview:
-    """The memory that the kernel shows as /proc/PID/cmdline."""
+    """Give the memory that the kernel shows as /proc/PID/cmdline."""
     fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
     start, end = map(int, fields[_ARG_START : _ARG_START + 2])
     if start == end:  # the kernel does not tell

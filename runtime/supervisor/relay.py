@@ -43,7 +43,7 @@ class Repeats:
         return verdict
 
     def restart(self) -> list[tuple[int, str]]:
-        """How many lines of each kind were dropped, and how they began."""
+        """Say how many lines of each kind were dropped, and how they began."""
         seen, self._seen = self._seen, Counter()
         self._unfinished = self._unfinished or None
         over = [(count - REPEATS, kind) for kind, count in seen.items() if count > REPEATS]
@@ -51,7 +51,7 @@ class Repeats:
 
 
 class _Writer:
-    """Takes bytes at once, or drops them. `on_loss` is called on its thread when it catches up."""
+    """It takes bytes at once or drops them, and calls `on_loss` when it has caught up."""
 
     def __init__(self, fd: int, on_loss: Callable[[int], None]) -> None:
         self._fd, self._on_loss = fd, on_loss
@@ -99,7 +99,7 @@ class _Writer:
 
 
 class _Stream:
-    """A pipe for children, whose content goes to our own descriptor `fd`."""
+    """What children write to this pipe goes to our own descriptor `fd`."""
 
     def __init__(self, loop: Loop, fd: int, name: str) -> None:
         self._loop, self._name = loop, name
@@ -115,7 +115,7 @@ class _Stream:
             self._pass_on(os.read(self._readable, 2**16))
 
     def write(self, text: str) -> None:
-        """For the supervisor's own log, which comes after what children have written."""
+        """Write the supervisor's own log, after what children have written."""
         self.read()
         self._pass_on(text.encode(errors="backslashreplace"))
 

@@ -29,7 +29,7 @@ _decoder = c.decoder(template.Born | template.Threaded)
 
 
 class Template:
-    """The supervisor's line to the template, which it starts when one is needed."""
+    """This starts a template when one is needed, and talks to it."""
 
     def __init__(self, loop: Loop, output: Output) -> None:
         self.on_change: Callable[[], None] = lambda: None
@@ -44,7 +44,7 @@ class Template:
         self._start(by_fork=True)
 
     def fork(self, preload: tuple[str, ...], birth: socket.socket) -> Tethered:
-        """Returns the process that was asked."""
+        """Ask for a fork, and return the template that was asked."""
         if self.process is None:
             self._start(by_fork=False)
         assert self.process is not None and self._peer is not None
@@ -53,7 +53,7 @@ class Template:
         return self.process
 
     def discard(self, process: Tethered | None) -> None:
-        """End it, unless it has been replaced already."""
+        """End that template, unless it has been replaced already."""
         if process is not None and process is self.process:
             process.signal(signal.SIGKILL)
             self._forget()
@@ -100,7 +100,7 @@ class Template:
 
 
 class Launch:
-    """One child, from the server's request until its exit. It owns `control_fd`.
+    """This follows one child from the server's request until its exit. It owns `control_fd`.
 
     `on_exit` gets the cause, which reads on from "the worker". It is never called from a method.
     """

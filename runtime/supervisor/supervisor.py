@@ -1,4 +1,4 @@
-"""The supervisor: starts the server and the workers that it asks for, and reaps them.
+"""The supervisor starts the server and the workers that it asks for, and reaps them.
 
 When the server dies, all the others are killed, and a new server starts once they are gone.
 """
@@ -22,13 +22,12 @@ from inferd.runtime.shared.children import Tethered, describe_exit
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.watchdog import Watchdog, cpu_waits
 from inferd.runtime.supervisor import forking
+from inferd.runtime.supervisor.life import State, SupervisorLife
 from inferd.runtime.supervisor.spawner import Launch, Template
 from inferd.runtime.supervisor.systemd import Notifier
 
 PING_INTERVAL = 5.0
 HANG_TIMEOUT = 10.0  # from when a ping is found unanswered
-STABLE_AFTER = 1.0
-MAX_DELAY = 5.0  # before the next server
 
 
 class Supervisor:
@@ -45,35 +44,29 @@ class Supervisor:
         self._peer: packets.Peer | None = None
         self._workers: dict[int, Launch] = {}  # of the present server, by its numbers
         self._dying: set[Launch] = set()  # of earlier servers
-        self._up_since: float | None = None
-        self._ever_up = False
-        self._delay = 0.0
-        self._not_before = 0.0
+        self._life = SupervisorLife()
         self._pongs = 0
         self._watchdog = Watchdog(HANG_TIMEOUT, PING_INTERVAL)
         self._reloads = 0  # that no server has taken yet
-        self._status: int | None = None  # set once we are stopping
-        self._overdue = False
 
     def run(self) -> int:
         self._start_server()
         self.loop.call_later(PING_INTERVAL, self._ping)
         self._feed_watchdog()
-        while self._status is None or self._server or (self._dying and not self._overdue):
+        while self._life.state is not State.ENDED or self._dying:
             self.loop.turn()
-        return self._status
+        return self._life.exit_status
 
     def reload(self) -> None:
         self._reloads += 1
-        if self._peer is not None and self._status is None:
+        if self._peer is not None and self._life.state is not State.DRAINING:
             self._peer.send(c.ReloadNow())
 
     def stop(self) -> None:
-        if self._status is not None:
+        if not self._life.on_stop():
             return
         log.info("stopping")
         self._notifier.send("STOPPING=1")
-        self._status = 0
         if self._peer is not None:
             self._peer.send(c.Drain("the service is stopping"))
             self._signal_server(signal.SIGCONT)
@@ -81,9 +74,7 @@ class Supervisor:
         self.loop.call_later(timeout, partial(self._signal_server, signal.SIGKILL))
 
     def _start_server(self) -> None:
-        if self._status is not None or self._server is not None:
-            return
-        if monotonic() < self._not_before or (self._dying and not self._overdue):
+        if self._dying or not self._life.on_chance_to_start(monotonic()):
             return
         sockets.sweep(Path(self._boot.folder))
         ours, theirs = packets.pair()
@@ -92,7 +83,7 @@ class Supervisor:
             self._server = forking.fork(
                 self.loop, run_server, "server", fd, self._on_server_exit, output
             )
-        self._watchdog, self._up_since = Watchdog(HANG_TIMEOUT, PING_INTERVAL), None
+        self._watchdog = Watchdog(HANG_TIMEOUT, PING_INTERVAL)
         self._peer = packets.Peer(
             self.loop, ours, c.decoder(c.ToSupervisor), self._on_message, lambda _: None
         )
@@ -148,7 +139,7 @@ class Supervisor:
             case c.Up():
                 self._notifier.send("READY=1")
                 log.info("ready in %s", self._boot.folder)
-                self._up_since, self._ever_up = monotonic(), True
+                self._life.on_up(monotonic())
                 report(self._ready_fd, None)
                 self._ready_fd = None
 
@@ -181,28 +172,21 @@ class Supervisor:
             worker.signal(signal.SIGKILL)
             self._dying.add(worker)
         self._template.discard(self._template.process)
-        self._workers, self._overdue = {}, False
+        self._workers = {}
         self.loop.call_later(STUCK_AFTER, partial(self._give_up_on, set(self._dying)))
-        if self._status is not None:
-            return
-        log.error("the server %s", describe_exit(code))
-        # If servers can no longer start, a new supervisor may help: it makes the folder again.
-        hopeless = not self._ever_up or (self._up_since is None and self._delay == MAX_DELAY)
-        if code > 0 and hopeless:
+        if self._life.state is not State.DRAINING:
+            log.error("the server %s", describe_exit(code))
+        self._life.on_server_exit(code, now := monotonic())
+        if self._life.state is State.WAITING:
+            self._boot.restarts += 1
+            self.loop.call_later(self._life.not_before - now, self._start_server)
+        elif self._life.exit_status:
             report(self._ready_fd, f"the server {describe_exit(code)}; the log says why")
-            self._status = 1
-            return
-        # A server that never came up, or gave up by itself at once, is likely to do so again.
-        brief = self._up_since is None or (code > 0 and monotonic() - self._up_since < STABLE_AFTER)
-        self._delay = min(max(self._delay * 2, 0.02), MAX_DELAY) if brief else 0.0
-        self._not_before = monotonic() + self._delay
-        self._boot.restarts += 1
-        self.loop.call_later(self._delay, self._start_server)
 
     def _give_up_on(self, killed: set[Launch]) -> None:
         for child in killed & self._dying:
             log.error("worker %s was killed and has not exited; going on without it", child.pid)
-            self._overdue = True
+        self._dying -= killed
         self._start_server()
 
 

@@ -7,7 +7,7 @@ from inferd.runtime.shared.log import log
 
 
 class Notifier:
-    """Takes its settings out of the environment, so that no child speaks for the service."""
+    """It takes its settings out of the environment, so that no child speaks for the service."""
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")

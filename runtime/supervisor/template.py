@@ -48,7 +48,7 @@ _decoder = c.decoder(Fork | Become)
 
 
 class _Installation:
-    """Tells when a package has been installed, removed or upgraded under this process.
+    """This tells when a package has been installed, removed or upgraded under this process.
 
     The paths are one string and the result is one number. A check that touched an object for each
     module would copy pages that the workers share.
@@ -66,7 +66,7 @@ class _Installation:
         return self._fingerprint() != self._noted
 
     def _fingerprint(self) -> int:
-        """From the inodes' times, which move even where images and packages fix the files' own."""
+        """Use the inodes' times, which move even where images and packages fix the files' own."""
         total = 0
         for path in self._paths():
             with suppress(OSError):

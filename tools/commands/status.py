@@ -137,7 +137,7 @@ def _percentiles(engine: Status, earlier: Status | None) -> list[str]:
 
 
 def _cpu(now: Status, earlier: Status | None, seconds: float | None) -> str:
-    """The share of one core over `seconds`, or else the time so far."""
+    """Show the share of one core over `seconds`, or else the time so far."""
     used = now["cpu_seconds"] - (earlier["cpu_seconds"] if earlier else 0)
     if seconds is not None:
         return f"{max(used, 0) / seconds:.0%}"
@@ -145,7 +145,7 @@ def _cpu(now: Status, earlier: Status | None, seconds: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    """To three figures, and never with an exponent."""
+    """Show a time to three figures, and never with an exponent."""
     if seconds >= 999.5:
         return f"{seconds:,.0f} s"
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{round(seconds * 1000, 3):.3g} ms"

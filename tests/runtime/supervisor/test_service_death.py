@@ -112,8 +112,8 @@ def test_a_kill_at_any_step_of_starting_leaves_nothing_in_the_way(tmp_path, fold
 def impatient(folder, config_file):
     """A supervisor whose time limits are short."""
     code = """if True:
-        from inferd.runtime.supervisor import __main__, supervisor
-        supervisor.PING_INTERVAL, supervisor.HANG_TIMEOUT, supervisor.MAX_DELAY = 0.05, 0.5, 0.05
+        from inferd.runtime.supervisor import __main__, life, supervisor
+        supervisor.PING_INTERVAL, supervisor.HANG_TIMEOUT, life.MAX_DELAY = 0.05, 0.5, 0.05
         raise SystemExit(__main__.main())
     """
     command = [sys.executable, "-P", "-c", code, "--dir", folder, "--config", config_file]
