@@ -18,7 +18,7 @@ not at the top of the module. Raise `LoadFailed` for a model or setting that you
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Protocol, TypeVar
 
@@ -128,7 +128,10 @@ class Graph:
 
 @dataclass(frozen=True)
 class Target:
-    """The engine that a model is opened for, with its settings."""
+    """The engine that a model is opened for.
+
+    Each setting that a manifest declares is an attribute too, such as `target.delegate`.
+    """
 
     engine: str
     source: Path  # the configured model file, for its name and its neighbours
@@ -137,13 +140,16 @@ class Target:
     find: Finder
     threads: int = 1
     cache_dir: Path | None = None
-    accelerator: str | None = None
-    vela: Mapping[str, Any] = field(default_factory=dict)
-    delegate: str | None = None
-    delegate_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
-    providers: Sequence[str] = ()
-    provider_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    session_options: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # those that manifests declare
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (settings := vars(self).get("settings", {})):
+            raise AttributeError(f"no installed manifest declares the setting {name!r}")
+        return settings[name]
+
+    def changed(self, **settings: Any) -> "Target":
+        """A copy with other values for some of the declared settings."""
+        return replace(self, settings={**self.settings, **settings})
 
 
 @dataclass(frozen=True)
@@ -224,7 +230,7 @@ class Device(Component):
 
     kind = "device"
 
-    #: Set by `rewrite` if the device will use the engine's `delegate` itself. Backends get none.
+    #: Set by `rewrite` if the device will use the engine's `delegate`, so that no backend does.
     takes_delegate = False
 
     def absence(self) -> str | None:

@@ -50,6 +50,5 @@ class _Commands(click.Group):
 @click.option("--dir", "folder", metavar="FOLDER", help="The service's socket folder.")
 def main(folder: str | None) -> None:
     """A resident inference service for embedded Linux."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if folder:
         os.environ["INFERD_DIR"] = folder

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +108,7 @@ class OnnxKernel(Kernel):
 
         def start(settings: Mapping[str, str | bool]) -> timing.Started:
             options = {**self._target.session_options, **settings}
-            second = OnnxKernel(self._graph, replace(self._target, session_options=options))
+            second = OnnxKernel(self._graph, self._target.changed(session_options=options))
             return lambda: second.run(inputs, np.empty), second._session.end_profiling
 
         return timing.profile(start)
@@ -131,7 +130,7 @@ class OnnxKernel(Kernel):
         ]
         shown = {spec.name for spec in self.outputs or ()}
         hidden = [name for _, made in ends for name in made if name not in shown]
-        plain = replace(self._target, providers=(), session_options={})
+        plain = self._target.changed(providers=(), session_options={})
         options, fed = options_for(plain), self._fed(inputs)
         options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
         second = open_session(reader.with_outputs(model, hidden), options, plain)

@@ -52,6 +52,10 @@ def library() -> Any:
         raise
 
 
+def _delegates(target: Target) -> bool:
+    return bool(target.delegate) and not target.device.takes_delegate
+
+
 @register_backend(name="litert", api="1.0")
 class LiteRt(Backend):
     """LiteRT with XNNPACK, or with the engine's delegate."""
@@ -64,13 +68,13 @@ class LiteRt(Backend):
         return {package: getattr(sys.modules[package], "__version__", "unknown")}
 
     def score(self, node: Node, target: Target) -> int | None:
-        if target.delegate and (not node.custom or node.operator == "ethos-u"):
+        if _delegates(target) and (not node.custom or node.operator == "ethos-u"):
             return 1000
         return 1 if node.custom else 100  # it has a few custom operators, and cannot list them
 
     def load(self, graph: Graph, target: Target) -> Kernel:
         delegates = []
-        if target.delegate:
+        if _delegates(target):
             delegates.append(load_delegate(target.delegate, target.delegate_options))
         return _Interpreter(graph, _XNNPACK, delegates, num_threads=target.threads)
 

@@ -8,20 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, defstruct
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.messages import pack
 from inferd.ipc.segment import physical_memory
+from inferd.runtime.config.declarations import installed, plugin_of
 from inferd.runtime.config.settings import Config, EngineConfig, Size
-from inferd.runtime.config.tables import check_table
+from inferd.runtime.config.tables import check_table, suggest
 
-MODEL_SUFFIXES = (".tflite", ".onnx", ".ort")
-MANIFEST_SUFFIX = ".json"  # of microWakeWord
 MAX_FILE = 2**20
-
-# Engines that every service has. A table of the same name changes their settings.
-BUILT_IN = {"npu-codegen": {"plugin": "npu-codegen", "idle_unload": 60.0, "hang_timeout": 600.0}}
 
 
 class ConfigSource(Struct):
@@ -42,6 +38,7 @@ class ConfigSource(Struct):
 
 def load(source: ConfigSource) -> Config:
     """A configuration with absolute paths, numeric users and every default filled in."""
+    installed(afresh=True)
     try:
         config = _assemble(source)
         pack(config)  # as it will be, to reach the other processes
@@ -52,11 +49,6 @@ def load(source: ConfigSource) -> Config:
     except UnicodeEncodeError as error:
         raise ConfigError(f"{error.object!r} is not UTF-8") from None
     return config
-
-
-def plugin_of(model: str | Path) -> str:
-    """The plugin for a model that is given without a configuration."""
-    return "keyword-spotting" if Path(model).suffix.lower() == MANIFEST_SUFFIX else "model"
 
 
 def _assemble(source: ConfigSource) -> Config:
@@ -94,7 +86,7 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
     engines = table.get("engines", {})
     if isinstance(engines, dict):  # one at a time, so that an error can name the engine
         engines = dict(engines)
-        for name, defaults in BUILT_IN.items():
+        for name, defaults in installed().declared.engines.items():
             given = engines.get(name, {})
             engines[name] = {**defaults, **given} if isinstance(given, dict) else given
         checked = {name: _check_engine(name, each, folder) for name, each in engines.items()}
@@ -123,20 +115,14 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
 def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     _check_name(name)
     where = f"engines.{name}"
-    engine = check_table(_gather_heuristics(table), EngineConfig, where, folder)
+    table, given = _split(_gather_heuristics(table), where)
+    engine = check_table(table, EngineConfig, where, folder)
+    engine.declared = _check_declared(given, engine, where, folder)
     if engine.model is not None:
         engine.model = str(folder / engine.model)
     elif engine.plugin == "model":
         raise ConfigError(f"{where}: it needs a model or a plugin")
     engine.models = {key: str(folder / path) for key, path in engine.models.items()}
-    if engine.delegate is not None and "/" in engine.delegate:  # a bare name is for the linker
-        engine.delegate = str(folder / engine.delegate)
-    if engine.plugin == "model" and str(engine.model).lower().endswith(".tflite"):
-        for key in ("providers", "session_options"):
-            if getattr(engine, key):
-                raise ConfigError(f"{where}.{key}: it is for ONNX models; TFLite has `delegate`")
-    if unused := set(engine.provider_options) - set(engine.providers):
-        raise ConfigError(f"{where}.provider_options: {min(unused)!r} is not among its `providers`")
     if engine.exclusive and engine.workers > 1:
         raise ConfigError(f"{where}.workers: an exclusive engine has one worker")
     if missing := set(engine.cpus) - set(range(os.cpu_count() or 1)):
@@ -148,6 +134,37 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     except (KeyError, ValueError) as error:
         raise ConfigError(f"{where}.allow: no such user: {error.args[0]}") from None
     return engine
+
+
+def _split(table: Any, where: str) -> tuple[Any, dict[str, Any]]:
+    """An engine's table as the settings of the core, and those that plugins declare."""
+    if not isinstance(table, dict):
+        return table, {}
+    declared = installed().declared.settings
+    known = {*EngineConfig.__struct_fields__, *declared} - {"declared"}
+    if unknown := [key for key in table if key not in known]:
+        raise ConfigError(f"unknown key {where}.{unknown[0]}; {suggest(unknown[0], known)}")
+    core = {key: value for key, value in table.items() if key not in declared}
+    return core, {key: value for key, value in table.items() if key in declared}
+
+
+def _check_declared(
+    given: dict[str, Any], engine: EngineConfig, where: str, folder: Path
+) -> dict[str, Any]:
+    manifest, values = installed().declared, {}
+    suffix = Path(engine.model or "").suffix.lower() if engine.plugin == "model" else ""
+    for key, value in given.items():
+        setting = manifest.settings[key]
+        kind = defstruct("Setting", [("value", setting.annotation)], rename={"value": key})
+        value = check_table({key: value}, kind, where, folder).value  # type: ignore[attr-defined]
+        if value and (reason := manifest.refusals.get(suffix, {}).get(key)):
+            raise ConfigError(f"{where}.{key}: {reason}")
+        values[key] = str(folder / value) if setting.names_a_file(value) else value
+    for key, value in values.items():
+        listing = manifest.settings[key].keys
+        if listing and (unused := set(value) - set(values.get(listing, ()))):
+            raise ConfigError(f"{where}.{key}: {min(unused)!r} is not among its `{listing}`")
+    return values
 
 
 def _gather_heuristics(table: Any) -> Any:
@@ -172,7 +189,7 @@ def _model_files(paths: list[str]) -> Iterator[tuple[str, Path]]:
             for folder in filter(Path.is_dir, _visible(path)):
                 found += _latest(folder)
             if not (found := found or _latest(path)):
-                kinds = f"{', '.join(MODEL_SUFFIXES[:-1])} or {MODEL_SUFFIXES[-1]}"
+                kinds = " or ".join(installed().formats)
                 raise ConfigError(f"{path} holds no {kinds} file, and none as NAME/VERSION/FILE")
             yield from found
         elif path.exists():
@@ -196,7 +213,7 @@ def _latest(folder: Path) -> list[tuple[str, Path]]:
 
 def _models_in(folder: Path) -> list[Path]:
     """Triton keeps a model of several files in a folder that is named as the model would be."""
-    found = [each for each in _visible(folder) if each.suffix.lower() in MODEL_SUFFIXES]
+    found = [each for each in _visible(folder) if each.suffix.lower() in installed().formats]
     return [each / each.name if (each / each.name).is_file() else each for each in found]
 
 

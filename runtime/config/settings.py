@@ -1,4 +1,4 @@
-"""Every setting, declared once. The reference in the manual is generated from these."""
+"""The core's settings, each declared once. The manual's reference is generated from these."""
 
 from typing import Annotated, Any, Literal
 
@@ -30,7 +30,7 @@ class EngineConfig(Struct, kw_only=True):
         dict[str, str], _doc("Further model files, by the names that the plugin opens them with.")
     ] = {}
     signature: Annotated[
-        str | None, _doc("The TFLite signature to serve. The default is `serving_default`.")
+        str | None, _doc("The signature to serve, of a model that has several.")
     ] = None
     state: Annotated[
         Literal["keep", "reset"] | None,
@@ -39,27 +39,10 @@ class EngineConfig(Struct, kw_only=True):
     feedback: Annotated[
         dict[str, str], _doc("Outputs, each with the input that it becomes in the next request.")
     ] = {}
-    providers: Annotated[
-        tuple[str, ...], _doc("ONNX Runtime's execution providers, the preferred one first.")
-    ] = ()
-    provider_options: Annotated[
-        dict[str, dict[str, str | int | float | bool]], _doc("Their settings, by provider.")
-    ] = {}
-    session_options: Annotated[
-        dict[str, str | int | float | bool], _doc("ONNX Runtime's session options.")
-    ] = {}
     max_batch: Annotated[
         int, _doc("Run up to this many requests that are already queued as one.", ge=1, le=1024)
     ] = 1
     device: Annotated[str, _doc("Where the model runs.")] = "cpu"
-    accelerator: Annotated[
-        str | None, _doc('The Ethos-U configuration to compile for, such as "ethos-u65-256".')
-    ] = None
-    vela: Annotated[dict[str, Any], _doc("Settings for compiling the model with Vela.")] = {}
-    delegate: Annotated[str | None, _doc("An external TFLite delegate: a shared library.")] = None
-    delegate_options: Annotated[
-        dict[str, str | int | float | bool], _doc("The delegate's own settings.")
-    ] = {}
     heuristics: Annotated[
         dict[str, int], _doc("Backend scores for this engine, on top of the service's.")
     ] = {}
@@ -106,6 +89,8 @@ class EngineConfig(Struct, kw_only=True):
     nice: Annotated[
         Annotated[int, Meta(ge=-20, le=19)] | None, _doc("The niceness of its workers.")
     ] = None
+    #: The keys that plugins declare. In a file they stand beside those above.
+    declared: dict[str, Any] = {}
 
 
 class Config(Struct, kw_only=True):

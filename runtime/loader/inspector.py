@@ -7,6 +7,7 @@ from inspect import cleandoc
 import msgspec
 
 from inferd.ipc.errors import LoadFailed
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.loader.inspection import Findings, Found, Order
 from inferd.runtime.loader.registry import Registry, declared_in, describe, objection, run_init
 from inferd.runtime.loader.sources import Source, entry_name
@@ -64,7 +65,7 @@ def _fill_in(found: Found, cls: type[Component]) -> None:
 
 
 def main() -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.update(installed().declared.environment)
     os.dup2(2, 1)  # what a plugin prints is no part of a command's output
     start_logging(f"inspection {os.getpid()}")
     fd = int(os.environ.pop(CONTROL_FD))

@@ -8,14 +8,13 @@ claims the names that follow a marker in its bytes.
 import ast
 import mmap
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
 
-GROUP = "inferd.plugins"
+from inferd.runtime.config import declarations
+
 ALGORITHM = "algorithm"
 KINDS = ("jit", "device", "layers", "backend", "framework", "deployment", ALGORITHM)
 
@@ -36,7 +35,7 @@ class Source(Struct, frozen=True):
 
     @property
     def built_in(self) -> bool:
-        return self.place.startswith(f"{GROUP}.")
+        return self.place.startswith(f"{declarations.GROUP}.")
 
     @property
     def module_name(self) -> str:
@@ -66,19 +65,11 @@ def files(plugin_path: Sequence[str]) -> list[Source]:
 
 
 def installed() -> list[Source]:
-    return list(_installed_in(*sys.path))
-
-
-@cache
-def _installed_in(*search_path: str) -> list[Source]:
-    """The template asks once for all its workers, and ends when packages change."""
-    from importlib.metadata import entry_points  # slow to import, and often not needed
-
     claims: dict[str, list[tuple[str, str]]] = {}
-    for entry in entry_points(group=GROUP):
-        kind, _, name = entry.name.partition(".")
-        claim = (kind, name) if name and kind in KINDS else (ALGORITHM, entry.name)
-        claims.setdefault(entry.value.partition(":")[0].strip(), []).append(claim)
+    for entry, module in declarations.installed().entry_points:
+        kind, _, name = entry.partition(".")
+        claim = (kind, name) if name and kind in KINDS else (ALGORITHM, entry)
+        claims.setdefault(module, []).append(claim)
     sources = [Source(module, tuple(each)) for module, each in claims.items()]
     return sorted(sources, key=lambda source: (not source.built_in, source.place))
 

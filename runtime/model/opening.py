@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from inferd.ipc.errors import LoadFailed
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader.registry import Registry
@@ -44,23 +45,20 @@ def open_model(order: Load, accepted: Path, registry: Registry, prefix: str = ""
 def _target(order: Load, registry: Registry) -> Target:
     engine, cache = order.engine, order.service.cache_dir
     assert engine.model is not None
-    # A vendor's delegate drives the NPU itself, and needs the model compiled for it all the same.
-    implied = engine.delegate and engine.accelerator and engine.device == "cpu"
+    manifest = installed().declared
+    settings = {key: each.unset for key, each in manifest.settings.items()} | engine.declared
+    implied = [name for name, keys in manifest.devices.items() if all(map(settings.get, keys))]
     return Target(
         engine=order.name,
         source=Path(engine.model),
-        device=registry.find(Device, "ethos-u" if implied else engine.device),
+        device=registry.find(
+            Device, implied[0] if implied and engine.device == "cpu" else engine.device
+        ),
         service_dir=Path(order.folder),
         find=registry.find,
         threads=engine.threads,
         cache_dir=Path(cache) if cache else None,
-        accelerator=engine.accelerator,
-        vela=engine.vela,
-        delegate=engine.delegate,
-        delegate_options=engine.delegate_options,
-        providers=engine.providers,
-        provider_options=engine.provider_options,
-        session_options=engine.session_options,
+        settings=settings,
     )
 
 
@@ -86,8 +84,6 @@ def _open(
         notes.append(f"the device rewrote the model, which had {len(graph.nodes)} operators")
         graph = framework.read(_store(files, lambda file: file.write(rewritten)))
         graph.input_names, graph.output_names = given.input_names, given.output_names
-    if device.takes_delegate:
-        target = replace(target, delegate=None)
     choice = BackendChoice(graph, target, registry, engine.heuristics)
     runs = _runs(choice.assign(whole=type(framework).cut is Framework.cut))
     if len(runs) > 1 or (runs and runs[0][0].backend == LAYERS):

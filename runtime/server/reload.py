@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from inferd.ipc import messages as m
 from inferd.ipc.errors import ConfigError, EngineNotFound, InferdError, LoadFailed
 from inferd.runtime.config import reading
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader import sources
@@ -185,7 +186,7 @@ class Reload:
         old = self._engines.get(name)
         candidate = self._candidates[name] = Engine(self._context, name, new)
         unused = old and old.state == "idle" and not old.snapshot and old.config == candidate.config
-        if unused and name in reading.BUILT_IN and not self._only:
+        if unused and name in installed().declared.engines and not self._only:
             return  # nobody has asked for it, and its extra need not be installed
         candidate.start()
         yield lambda: candidate.settled

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from inferd.ipc import packets
 from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo, TensorSpec, pack
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.tables import check_table, suggest
 from inferd.runtime.loader.accepted import AcceptedRegistry
 from inferd.runtime.loader.registry import Registry
@@ -74,9 +75,14 @@ class _Models:
         order, source = self._order, self._source(which)
         if which is not None:
             settings = {"feedback": {}, "signature": None, "state": None, **settings}
-        engine = replace(order.engine, model=str(source), **settings)
-        if engine.delegate and "/" in engine.delegate:
-            self._files.watch(engine.delegate)
+        known = installed().declared.settings
+        declared = order.engine.declared | {
+            key: settings.pop(key) for key in {*settings} & {*known}
+        }
+        engine = replace(order.engine, model=str(source), declared=declared, **settings)
+        for key, value in declared.items():
+            if key in known and known[key].names_a_file(value):
+                self._files.watch(value)
         name = which.stem if isinstance(which, Path) else which
         prefix = f"{name}/" if name else ""  # of its layers in a dump
         order = replace(order, engine=engine)

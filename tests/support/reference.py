@@ -6,6 +6,7 @@ import typing
 
 import msgspec
 
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import Config, EngineConfig
 from tests.support import ROOT
 
@@ -15,6 +16,10 @@ PAGE = ROOT / "docs/configuration.md"
 def table(settings):
     rows = ["| Setting | Default | Meaning |", "|---|---|---|"]
     for field in msgspec.structs.fields(settings):
+        if field.name == "declared":
+            declared = installed().declared.settings
+            rows += [f"| `{name}` |  | {each.doc} |" for name, each in declared.items()]
+            continue
         default = "" if field.default in (None, (), msgspec.NODEFAULT) else field.default
         shown = "" if default == "" else f"`{json.dumps(default)}`"
         rows.append(f"| `{field.name}` | {shown} | {typing.get_args(field.type)[-1].description} |")

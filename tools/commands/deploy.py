@@ -14,7 +14,7 @@ from inferd.runtime.shared.log import printable
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Deployment
 from inferd.tools.commands import npu
-from inferd.tools.commands.common.inputs import read_raw
+from inferd.tools.commands.common.files import read_raw
 from inferd.tools.commands.common.output import refuse_overwrite, write_files
 
 _HARMLESS = ("cache_dir", "config", "folder", "check")

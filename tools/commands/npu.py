@@ -18,7 +18,7 @@ from inferd.runtime.shared.log import printable
 from inferd.sdk import InvalidInput, Service
 from inferd.sdk.npu import ACCELERATORS, Codegen, Compilation, Report, VelaSettings
 from inferd.tools.commands.common import options
-from inferd.tools.commands.common.inputs import read_raw
+from inferd.tools.commands.common.files import read_raw
 from inferd.tools.commands.common.output import refuse_overwrite, write_files
 from inferd.tools.commands.common.target import connect
 

@@ -10,11 +10,13 @@ import click
 import numpy as np
 
 from inferd.ipc.messages import ChannelName
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.shared.log import printable
-from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode, vision
-from inferd.tools.commands.common import media, options
+from inferd.sdk import DataInfo, InvalidInput, Session, TensorSpec, decode
+from inferd.sdk.task import Result, Task, Wish
+from inferd.tools.commands.common import options, tasks
 from inferd.tools.commands.common.inputs import paths_in, read_request
-from inferd.tools.commands.common.output import refuse_overwrite, whole
+from inferd.tools.commands.common.output import refuse_overwrite, whole, write_files
 from inferd.tools.commands.common.target import connect, is_model
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,7 +29,7 @@ def model_options(function: F) -> F:
         "assignments",
         multiple=True,
         metavar="OPTION=VALUE",
-        help="An option of the plugin that runs a model file, such as labels=labels.txt.",
+        help="An option or setting of a model file's plugins, such as labels=labels.txt.",
     )
     return options.device(options.accelerator(assignments(function)))
 
@@ -41,11 +43,12 @@ def model_settings(
     assignments: tuple[str, ...],
 ) -> dict[str, Any]:
     """Those of the engine that a model file becomes."""
-    given = {"device": device, "accelerator": accelerator, "options": _options(assignments)}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+    assigned, declared = _options(assignments), installed().declared.settings
+    settings = {key: assigned.pop(key) for key in [*assigned] if key in declared}
+    given = {"device": device, "accelerator": accelerator, "options": assigned}
+    settings.update({name: value for name, value in given.items() if value})
     if is_model(target) and not config:
-        if plugin := media.plugin_of(Path(target), inputs, settings.get("options", {})):
-            settings["plugin"] = plugin
+        settings["plugin"] = tasks.plugin_of(Path(target), inputs, assigned)
     elif settings:
         raise click.UsageError(
             "--device, --accelerator and --set are for a model file without --config; "
@@ -71,7 +74,7 @@ def model_settings(
 @click.option(
     "--draw",
     type=click.Path(path_type=Path),
-    help="Save the image with a detector's boxes to this file, such as boxes.jpg.",
+    help="Save the image with its results drawn in to this file, such as boxes.jpg.",
 )
 @model_options
 @options.timeout
@@ -108,14 +111,19 @@ def command(
     with connect(target, config, folder, settings) as (client, engine):
         client.timeout = timeout
         with client.prepare(engine, channel=channel) as session:
-            plugin = session.info.plugin
-            if draw and plugin != vision.DETECTION_PLUGIN:
+            task = tasks.of(plugin := session.info.plugin)
+            if draw and not (task and task.draws):
                 raise click.UsageError(f"{plugin} gives no boxes for --draw")
-            if plugin in media.PLUGINS:
+            if task:
                 if output is not None:
                     raise click.UsageError(f"{plugin} gives no arrays for --output; use --json")
-                found = media.run(client, engine, plugin, inputs, channel, top_k, draw)
-                _label(engine, found, as_json)
+                _show(
+                    engine,
+                    task,
+                    tasks.run(task, session, inputs, Wish(channel, top_k)),
+                    draw,
+                    as_json,
+                )
                 return
             results = _infer(session, inputs)
     if output is not None:
@@ -148,12 +156,19 @@ def _options(assignments: tuple[str, ...]) -> dict[str, Any]:
     return tomllib.loads("\n".join(lines))
 
 
-def _label(engine: str, results: Iterator[media.Result], as_json: bool) -> None:
+def _show(
+    engine: str, task: Task, results: Iterator[tuple[str, Result]], draw: Path | None, as_json: bool
+) -> None:
+    found = []
+    for name, result in results:
+        if draw and result.draw:
+            write_files({draw: result.draw(draw)})
+        if as_json:
+            found.append({"input": name, **result.fields})
+        else:
+            click.echo(tasks.as_text(task, name, result))
     if as_json:
-        options.print_json({"engine": engine, "results": list(results)})
-    else:
-        for result in results:
-            click.echo(media.as_text(result))
+        options.print_json({"engine": engine, "results": found})
 
 
 def _infer(session: Session, inputs: tuple[str, ...]) -> list[tuple[TensorSpec, Any]]:

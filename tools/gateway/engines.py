@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from inferd.runtime.config.reading import BUILT_IN
+from inferd.runtime.config.declarations import installed
 from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
 from inferd.tools.commands.common.target import CONNECT_TIME
 from inferd.tools.gateway.connections import most_connections
@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 def served(status: Status) -> dict[str, str]:
     """The state of each engine that HTTP may reach: not the service's own, such as the compiler."""
-    return {name: it["state"] for name, it in status["engines"].items() if name not in BUILT_IN}
+    built_in = installed().declared.engines
+    return {name: it["state"] for name, it in status["engines"].items() if name not in built_in}
 
 
 class _Shared:

@@ -1,6 +1,5 @@
 """From input files to what an engine takes."""
 
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,29 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import (
-    Client,
-    DataInfo,
-    InvalidInput,
-    LimitExceeded,
-    Session,
-    TensorSpec,
-    kws,
-    vision,
-)
-
-MAX_FILE = 2**30
-
-_AUDIO = ".wav .flac .ogg .opus .mp3 .aif .aiff .aifc .au .caf .oga .rf64 .w64"
+from inferd.sdk import Client, DataInfo, InvalidInput, Session, TensorSpec
+from inferd.tools.commands.common import tasks
+from inferd.tools.commands.common.files import is_npy, read_npy, read_raw
 
 MAX_MADE_UP = 2**26  # elements of one input
-
-
-def plugin_for(path: Path) -> str | None:
-    """The plugin that takes a file of this kind, if it is audio or an image."""
-    if path.suffix.lower() in _AUDIO.split():
-        return kws.PLUGIN
-    return vision.PLUGIN if vision.is_picture(path) else None
 
 
 def read_request(session: Session, arguments: Sequence[str]) -> DataInfo:
@@ -62,7 +43,7 @@ def read_tensor(path: Path, spec: TensorSpec) -> NDArray[Any]:
     """A .npy file as it is. Any other holds raw elements, in this machine's byte order."""
     if is_npy(path):
         return read_npy(path)
-    if plugin := plugin_for(path):
+    if plugin := next(iter(tasks.taking(path)), None):
         raise InvalidInput(f'{path} is not a tensor; give it to an engine with plugin = "{plugin}"')
     raw, dtype, shape = read_raw(path), np.dtype(spec.dtype), spec.shape
     if shape is None and len(raw) == dtype.itemsize:  # older TFLite files do not mark scalars
@@ -110,30 +91,3 @@ def _match(names: Sequence[str], arguments: Sequence[str], is_model: bool) -> di
         raise InvalidInput(f"the engine takes {len(names)} inputs, {names}; given {len(arguments)}")
     named.update(zip(rest, others, strict=False))
     return {name: Path(path) for name, path in named.items()}
-
-
-def is_npy(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
-
-
-def read_npy(path: Path) -> NDArray[Any]:
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    except Exception as error:  # numpy parses the header as Python, and lets its errors through
-        raise InvalidInput(f"{path} is not a usable .npy file: {error}") from None
-
-
-def read_raw(path: Path, limit: int = MAX_FILE) -> bytes:
-    """In pieces, because a pipe has no size, and one `read` reserves all that it is asked for."""
-    raw = io.BytesIO()
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            while max(size, raw.tell()) <= limit:
-                if not raw.write(file.read(2**20)):
-                    return raw.getvalue()
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    raise LimitExceeded(f"{path} is larger than the limit of {limit} bytes")

@@ -1,18 +1,23 @@
 """The MODEL_OR_ENGINE argument."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from inferd.runtime.config.reading import MANIFEST_SUFFIX, MODEL_SUFFIXES, plugin_of
+from inferd.runtime.config.declarations import installed, plugin_of
 from inferd.sdk import Client, Service
 
 CONNECT_TIME = 2.0
 
 
 def is_model(target: str) -> bool:
-    return Path(target).suffix.lower() in (*MODEL_SUFFIXES, MANIFEST_SUFFIX)
+    """A file of an unknown format counts too, so that the error is about its format."""
+    suffix, known = Path(target).suffix.lower(), installed()
+    if suffix in (*known.formats, *known.declared.suffixes):
+        return True
+    return bool(suffix) and os.path.isfile(target)  # noqa: PTH113 (the name may be too long)
 
 
 @contextmanager

@@ -10,7 +10,8 @@ import click
 
 from inferd.runtime.shared.log import printable
 from inferd.sdk import InferdError, InvalidInput, Session, dump
-from inferd.tools.commands.common import media, options
+from inferd.sdk.task import Wish
+from inferd.tools.commands.common import options, tasks
 from inferd.tools.commands.common.inputs import read_request
 from inferd.tools.commands.common.output import naming
 from inferd.tools.commands.common.target import connect, is_model
@@ -51,7 +52,7 @@ def command(
     if not is_model(target) and (device or accelerator or xnnpack):
         raise click.UsageError("--device, --accelerator and --xnnpack are for a model file")
     settings = {
-        "plugin": media.plugin_of(Path(target), inputs, {}) if is_model(target) else None,
+        "plugin": tasks.plugin_of(Path(target), inputs, {}) if is_model(target) else None,
         "device": device,
         "accelerator": accelerator,
         "heuristics": None if xnnpack else _REFERENCE,
@@ -71,9 +72,9 @@ def command(
 
 
 def _infer(session: Session, inputs: tuple[str, ...]) -> None:
-    if (plugin := session.info.plugin) in media.PLUGINS:
-        for result in media.run(session.client, session.engine, plugin, inputs, "zmq", top_k=1):
-            click.echo(media.as_text(result))
+    if task := tasks.of(session.info.plugin):
+        for name, result in tasks.run(task, session, inputs, Wish("zmq", top_k=1)):
+            click.echo(tasks.as_text(task, name, result))
         return
     with read_request(session, inputs) as request:
         session.process(request).free()

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from inferd.runtime.config.reading import BUILT_IN
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.loader import sources
 from inferd.runtime.loader.inspection import inspect
 from inferd.runtime.shared.log import printable
@@ -68,7 +68,7 @@ def command(
 
 def _engines(targets: tuple[str, ...], config: str | None) -> Iterator[tuple[str, Any]]:
     settings = settings_of(config)
-    own = [name for name in settings["engines"] if name not in BUILT_IN]
+    own = [name for name in settings["engines"] if name not in installed().declared.engines]
     if not targets and not own:
         raise InvalidInput(f"{config} has no engine to check")
     for target in targets or own:

@@ -16,7 +16,7 @@ def settings_of(config: str | None) -> dict[str, Any]:
         load(ConfigSource.of(config, {}, [])), enc_hook=int
     )
     for engine in settings["engines"].values():
-        engine["preload"] = False
+        engine.update(engine.pop("declared"), preload=False)
     return settings
 
 

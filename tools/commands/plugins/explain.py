@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from inferd.runtime.config.reading import MANIFEST_SUFFIX
+from inferd.runtime.config.declarations import plugin_of
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.shared.log import printable
 from inferd.sdk import Client, EngineNotFound, InvalidInput, Service
@@ -64,7 +64,7 @@ def _settings(target: str, config: str | None, changes: dict[str, str]) -> tuple
         target = Path(target).name
     if not (model := engines[target]["model"]):
         raise InvalidInput(f"the engine {target!r} has no model")
-    if Path(model).suffix.lower() == MANIFEST_SUFFIX and engines[target].get("plugin") != "model":
+    if plugin_of(model) != "model" and engines[target].get("plugin") != "model":
         raise InvalidInput(f"{model} is a manifest; explain the model file that it names")
     engines[target].update(changes, plugin="model", version=None, options={}, workers=1)
     engines[target]["max_batch"] = 1  # which may be meant for another plugin
