@@ -1,7 +1,7 @@
 """What a model file says about itself, beside its graph."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -11,6 +11,8 @@ __all__ = ["Metadata"]
 class Metadata(Struct, kw_only=True):
     """A `Framework` reads it. What the file leaves unsaid is None or empty."""
 
+    #: The exporter's own table, such as ONNX's `metadata_props`, with its values decoded.
+    notes: Mapping[str, Any] = {}
     labels: Sequence[str] = ()  # by class
     #: The input takes `(pixel - mean) / std`, for pixels from 0 to 255. One value, or three.
     mean: Sequence[float] = ()

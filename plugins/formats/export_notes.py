@@ -8,7 +8,7 @@ from inferd.sdk.metadata import Metadata
 
 def add(notes: Mapping[str, Any], metadata: Metadata) -> None:
     """Other exporters use `names` too."""
-    names = notes.get("names")
+    metadata.notes, names = notes, notes.get("names")
     if isinstance(names, dict):
         by_number = {str(number): name for number, name in names.items()}
         names = [by_number.get(str(number)) for number in range(len(names))]
