@@ -13,7 +13,6 @@ from inferd.sdk.plugin import (
     PluginSession,
     Request,
     Response,
-    encode,
     plugin_interface_impl,
 )
 from inferd.sdk.vision.steps import (
@@ -46,13 +45,13 @@ class ImageClassification(Plugin):
 
     @classmethod
     def init(cls) -> Mapping[str, str]:
-        return {"pillow": require("PIL.Image", "vision").__version__}
+        return {"opencv": require("cv2", "vision").__version__}
 
     def load(self, context: Context) -> None:
         self._classifier = Classifier(context, options=context.options)
 
     def prepare(self, session: PluginSession, data: DataInfo) -> bytes:
-        return encode(*self._classifier.input.size, *self._classifier.input.range)
+        return self._classifier.input.prepared(data)
 
     def sync_process(self, request: Request) -> Response:
         frame, question = read_question(request, Ranking)
@@ -71,7 +70,7 @@ class ObjectDetection(Plugin):
         self._detector = Detector(context, options=context.options)
 
     def prepare(self, session: PluginSession, data: DataInfo) -> bytes:
-        return encode(*self._detector.input.size, *self._detector.input.range)
+        return self._detector.input.prepared(data)
 
     def sync_process(self, request: Request) -> Response:
         frame, question = read_question(request, Search)

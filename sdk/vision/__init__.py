@@ -10,11 +10,11 @@ from inferd.sdk.vision._clients import (
     PLUGIN,
     ImageClassifier,
     ObjectDetector,
-    to_frame,
 )
 from inferd.sdk.vision._frames import Box, Format, Frame, Matrix
 from inferd.sdk.vision._images import MAX_PIXELS, is_picture
 from inferd.sdk.vision._results import Detection, Prediction
+from inferd.sdk.vision._sending import to_frame
 
 __all__ = [
     "DETECTION_PLUGIN",

@@ -1,31 +1,31 @@
 """The clients of the image plugins."""
 
-import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
+from functools import lru_cache
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from inferd.sdk import Client, InvalidInput, ServiceDeadEvent, decode
+from inferd.sdk.vision._answer import Answer, Reader
 from inferd.sdk.vision._frames import Frame
-from inferd.sdk.vision._images import from_array, from_pillow, read_image
 from inferd.sdk.vision._results import Detection, Prediction
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
+from inferd.sdk.vision._sending import ASK_RESIZING, Picture, Wanted, frame_for
 
 PLUGIN = "image-classification"
 DETECTION_PLUGIN = "object-detection"
 
-#: An array is uint8 or uint16, with rows first and then grey or RGB, and perhaps alpha.
-Picture: TypeAlias = "str | os.PathLike[str] | NDArray[Any] | Image | Frame"
+T = TypeVar("T")
 
 
-class _ImageEngine:
+class ImageEngine:
+    """What the clients of all image tasks share.
+
+    A task names its `_PLUGIN`, and has a method for each of `_ask`, `_ask_async` and `_submit`.
+    """
+
     _PLUGIN: ClassVar[str]
 
     def __init__(
@@ -34,13 +34,32 @@ class _ImageEngine:
         *,
         client: Client | None = None,
         channel: Literal["zmq", "lane"] = "zmq",
+        priority: int = 0,
+        latest_only: bool = False,
         on_service_dead: Callable[[ServiceDeadEvent], object] | None = None,
     ) -> None:
+        """Open a session. It is safe across threads, and works again after any death.
+
+        Args:
+            engine: The name of an engine with this task's plugin.
+            client: By default it has one of its own, to the installed service.
+            channel: As for `Client.prepare`.
+            priority: From -100 to 100. A worker serves the highest first.
+            latest_only: A new picture takes the place of one that still waits for the worker,
+                whose call ends with `Superseded`.
+            on_service_dead: Called when the worker or the server dies.
+        """
         with ExitStack() as stack:
-            client = client or stack.enter_context(Client())
-            self._session = session = stack.enter_context(
-                client.prepare(engine, channel=channel, on_service_dead=on_service_dead)
+            self._client = client or stack.enter_context(Client())
+            session = self._client.prepare(
+                engine,
+                ASK_RESIZING,
+                channel=channel,
+                priority=priority,
+                latest_only=latest_only,
+                on_service_dead=on_service_dead,
             )
+            self._session = stack.enter_context(session)
             if (plugin := session.info.plugin) != self._PLUGIN:
                 raise InvalidInput(f"engine {engine!r} runs {plugin}, not {self._PLUGIN}")
             self._resources = stack.pop_all()
@@ -48,14 +67,12 @@ class _ImageEngine:
     @property
     def size(self) -> tuple[int, int]:
         """The width and height that the model takes."""
-        width, height, _, _ = decode(self._session.prepared)
-        return width, height
+        return _wanted(self._session.prepared)[:2]
 
     @property
     def range(self) -> tuple[float, float]:
         """What black and white become, before the engine's `mean` and `std`."""
-        _, _, black, white = decode(self._session.prepared)
-        return black, white
+        return _wanted(self._session.prepared)[2:4]
 
     def close(self) -> None:
         """Release the session, as the end of a `with` block does."""
@@ -67,24 +84,34 @@ class _ImageEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _frame(self, image: Picture) -> tuple[Frame, tuple[int, int]]:
-        """And the image's own width and height, which a large JPEG's frame falls short of."""
-        if isinstance(image, str | os.PathLike):
-            pixels, size = read_image(Path(image), 4 * max(self.size))
-            return to_frame(pixels), size
-        frame = to_frame(image)
-        return frame, (frame.width, frame.height)
+    def _ask(self, read: Reader[T], image: Picture, timeout: float | None, **question: Any) -> T:
+        reply = self._session.infer(*self._frame(image).values(**question), timeout=timeout)
+        return read(reply if type(reply) is tuple else (reply,))
+
+    async def _ask_async(
+        self, read: Reader[T], image: Picture, timeout: float | None, **question: Any
+    ) -> T:
+        import asyncio  # loaded already by any caller, and a cost to everyone else
+
+        if isinstance(image, Frame | np.ndarray):
+            frame = self._frame(image)
+        else:  # decoding a file would hold up the loop
+            frame = await asyncio.to_thread(self._frame, image)
+        reply = await self._session.infer_async(*frame.values(**question), timeout=timeout)
+        return read(reply if type(reply) is tuple else (reply,))
+
+    def _submit(
+        self, read: Reader[T], image: Picture, timeout: float | None, **question: Any
+    ) -> Future[T]:
+        with self._client.encode(*self._frame(image).values(**question)) as request:
+            return Answer(self._session.submit(request, timeout), read)
+
+    def _frame(self, image: Picture) -> Frame:
+        return frame_for(image, _wanted(self._session.prepared))
 
 
-class ImageClassifier(_ImageEngine):
-    """Names what pictures show. It is safe across threads, and works again after any death.
-
-    Args:
-        engine: The name of an engine with the plugin `image-classification`.
-        client: By default it has one of its own, to the installed service.
-        channel: As for `Client.prepare`.
-        on_service_dead: Called when the worker or the server dies.
-    """
+class ImageClassifier(ImageEngine):
+    """Names what pictures show, with an engine of the plugin `image-classification`."""
 
     _PLUGIN = PLUGIN
 
@@ -92,19 +119,23 @@ class ImageClassifier(_ImageEngine):
         self, image: Picture, top_k: int = 5, timeout: float | None = None
     ) -> list[Prediction]:
         """The `top_k` labels with the highest scores, the best first."""
-        values = self._session.infer(*self._frame(image)[0].values(top_k=top_k), timeout=timeout)
-        return list(map(Prediction, values[::3], values[1::3], values[2::3]))
+        return self._ask(_predictions, image, timeout, top_k=top_k)
+
+    async def classify_async(
+        self, image: Picture, top_k: int = 5, timeout: float | None = None
+    ) -> list[Prediction]:
+        """`classify` for asyncio. Cancelling the task withdraws the request."""
+        return await self._ask_async(_predictions, image, timeout, top_k=top_k)
+
+    def submit(
+        self, image: Picture, top_k: int = 5, timeout: float | None = None
+    ) -> Future[list[Prediction]]:
+        """`classify` without waiting. Cancelling the future withdraws the request."""
+        return self._submit(_predictions, image, timeout, top_k=top_k)
 
 
-class ObjectDetector(_ImageEngine):
-    """Finds the things in pictures. It is safe across threads, and works again after any death.
-
-    Args:
-        engine: The name of an engine with the plugin `object-detection`.
-        client: By default it has one of its own, to the installed service.
-        channel: As for `Client.prepare`.
-        on_service_dead: Called when the worker or the server dies.
-    """
+class ObjectDetector(ImageEngine):
+    """Finds the things in pictures, with an engine of the plugin `object-detection`."""
 
     _PLUGIN = DETECTION_PLUGIN
 
@@ -118,37 +149,44 @@ class ObjectDetector(_ImageEngine):
         max_results: int | None = None,
     ) -> list[Detection]:
         """The best first. The keywords replace the engine's options of the same names."""
-        frame, (width, height) = self._frame(image)
-        values = frame.values(threshold=threshold, classes=classes, max_results=max_results)
-        rows = self._session.infer(*values, timeout=timeout)
-        x, y = width / frame.width, height / frame.height
-        return [
-            Detection(label, score, class_id, (left * x, top * y, right * x, bottom * y))
-            for label, score, class_id, (left, top, right, bottom) in rows
-        ]
+        search = {"threshold": threshold, "classes": classes, "max_results": max_results}
+        return self._ask(_detections, image, timeout, **search)
+
+    async def detect_async(
+        self,
+        image: Picture,
+        timeout: float | None = None,
+        *,
+        threshold: float | None = None,
+        classes: Sequence[str | int] | None = None,
+        max_results: int | None = None,
+    ) -> list[Detection]:
+        """`detect` for asyncio. Cancelling the task withdraws the request."""
+        search = {"threshold": threshold, "classes": classes, "max_results": max_results}
+        return await self._ask_async(_detections, image, timeout, **search)
+
+    def submit(
+        self,
+        image: Picture,
+        timeout: float | None = None,
+        *,
+        threshold: float | None = None,
+        classes: Sequence[str | int] | None = None,
+        max_results: int | None = None,
+    ) -> Future[list[Detection]]:
+        """`detect` without waiting. Cancelling the future withdraws the request."""
+        search = {"threshold": threshold, "classes": classes, "max_results": max_results}
+        return self._submit(_detections, image, timeout, **search)
 
 
-def to_frame(image: Picture) -> Frame:
-    """The pixels that a viewer shows, as grey or RGB. A frame stays as it is.
+@lru_cache(32)
+def _wanted(prepared: bytes) -> Wanted:
+    return Wanted(*decode(prepared))
 
-    Args:
-        image: A path, a Pillow image, an array or a `Frame`. A file is any picture that Pillow
-            decodes itself, such as JPEG, PNG, BMP, GIF, TIFF, WebP or PPM, with up to 16 bits to a
-            sample. An array is uint8, or uint16 with white at 65535, of shape (height, width), or
-            with a third axis of grey or RGB and perhaps alpha. Floats are refused, since their
-            range could be anything. For OpenCV's arrays, make a `Frame` of the format "bgr".
-    """
-    if isinstance(image, Frame):
-        return image
-    if isinstance(image, str | os.PathLike):
-        pixels, _ = read_image(Path(image))
-    elif isinstance(image, np.ndarray):
-        pixels = from_array(image)
-    elif hasattr(image, "getexif"):  # a caller with frames only does not load Pillow
-        pixels = from_pillow(image)
-    else:
-        raise InvalidInput(
-            f"an image is a path, an array, a Pillow image or a Frame, not {type(image).__name__}"
-        )
-    height, width, channels = pixels.shape
-    return Frame(pixels, "grey" if channels == 1 else "rgb", width, height)
+
+def _predictions(values: tuple[Any, ...]) -> list[Prediction]:
+    return list(map(Prediction, values[::3], values[1::3], values[2::3]))
+
+
+def _detections(values: tuple[Any, ...]) -> list[Detection]:
+    return [Detection(label, score, at, tuple(box)) for label, score, at, box in values[0]]

@@ -1,9 +1,9 @@
-"""Raw frames: how one travels, and where its samples lie in its buffer."""
+"""Raw frames: what a caller says about one, and how it travels."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -12,12 +12,21 @@ from numpy.typing import NDArray
 
 from inferd.ipc.datainfo import Data, DataInfo
 from inferd.ipc.errors import InvalidInput
-from inferd.sdk.vision._images import Pixels, check_size
+from inferd.sdk.vision._images import check_size
 
-Format = Literal["rgb", "bgr", "grey", "nv12", "nv21", "i420", "yuyv", "uyvy"]
-Matrix = Literal["bt601", "bt709"]
+Format = Literal[
+    "rgb", "bgr", "rgbx", "bgrx", "xrgb", "xbgr", "grey", "nv12", "nv21", "i420", "yuyv", "uyvy"
+]
+Matrix = Literal["bt601", "bt709", "bt2020"]
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
+
+#: The formats that keep their colours in planes after the brightness.
+PLANAR = ("nv12", "nv21", "i420")
+
+_SD_ROWS = 576  # the most that standard-definition video has
+_SLIVER = 1e-6  # a turned region that is narrower could not be mapped back
+_PLAIN = (int, str, bool, float)
 
 
 @dataclass(frozen=True)
@@ -26,21 +35,26 @@ class Frame:
 
     Attributes:
         data: A `DataInfo`, a view of one, or any buffer of bytes. For a DMA-BUF or a memfd, use
-            `client.attach(fd)`.
-        format: "rgb", "bgr", "grey", or one of the YCbCr formats "nv12", "nv21", "i420", "yuyv" and
-            "uyvy".
+            `client.attach(fd)`. The rows and pixels of an array must be those of the frame.
+        format: "rgb", "bgr", "grey", one of the four-byte formats "rgbx", "bgrx", "xrgb" and
+            "xbgr", or one of the YCbCr formats "nv12", "nv21", "i420", "yuyv" and "uyvy". The
+            letters are in the order of the bytes, and the byte `x` is ignored.
         width: In pixels.
         height: In pixels.
         stride: Bytes from one row to the next. By default rows have no padding, except that NV12
             and NV21 round an odd width up.
-        roi: The region of interest, as (left, top, right, bottom) in pixels, which may be
-            fractional. The model sees nothing else.
+        roi: The region of interest, as (left, top, right, bottom). It is rounded to whole pixels,
+            and the model sees nothing else.
+        angle: Set by `region`.
         uv_offset: For NV12, NV21 and I420, where the colours start. The default is `stride *
             height`.
         uv_stride: The stride of those colours. The default is `stride`, and half of it for I420.
         v_offset: For I420, where the last plane starts. By default it follows the rows of U.
-        matrix: For YCbCr, "bt601" or "bt709".
+        matrix: For YCbCr, "bt601", "bt709" or "bt2020". The default is "bt601" for up to 576 rows,
+            and "bt709" for more.
         full_range: For YCbCr, whether black and white are 0 and 255, and not 16 and 235.
+        reduced: For a client that resizes before it sends: (left, top, right, bottom, columns,
+            rows). `data` then holds only that part of the frame, at that size.
     """
 
     data: Data
@@ -50,141 +64,154 @@ class Frame:
     stride: int | None = None
     _: KW_ONLY
     roi: Box | None = None
+    angle: float | None = None
     uv_offset: int | None = None
     uv_stride: int | None = None
     v_offset: int | None = None
-    matrix: Matrix = "bt601"
+    matrix: Matrix | None = None
     full_range: bool = False
+    reduced: tuple[int, int, int, int, int, int] | None = None
 
     def crop(self, box: Sequence[float]) -> "Frame":
         """The same pixels, with as much of `box` as lies in the frame as the region of interest."""
-        left, top, right, bottom = map(float, box)
+        left, top, right, bottom = _box(box)
         inside = max(left, 0), max(top, 0), min(right, self.width), min(bottom, self.height)
-        return replace(self, roi=inside)
+        return replace(self, roi=inside, angle=None)
+
+    def region(self, box: Sequence[float], angle: float = 0.0) -> "Frame":
+        """The same pixels, of which a model sees `box`, turned about its centre.
+
+        The box is neither rounded nor cut. Where it leaves the frame, the model gets its `fill`.
+
+        Args:
+            box: Left, top, right and bottom, before it is turned.
+            angle: In degrees, clockwise. A face that leans by this angle reaches the model upright.
+        """
+        return replace(self, roi=_box(box), angle=float(angle))
 
     def values(self, **question: object) -> tuple[DataInfo | NDArray[Any], dict[str, Any]]:
         """What to send to a plugin, as in `session.infer(*frame.values())`."""
-        fields = {**vars(self), **question}
-        del fields["data"]
-        return self._buffer(), {key: _plain(it) for key, it in fields.items() if it is not None}
-
-    def _buffer(self) -> DataInfo | NDArray[Any]:
-        """Bytes go as an array, which the plugin reads in place."""
-        if isinstance(self.data, DataInfo | np.ndarray):
-            return self.data
-        try:
-            return np.asarray(memoryview(self.data))
-        except TypeError:
-            kind = type(self.data).__name__
-            raise InvalidInput(f"a frame's data is a buffer, not {kind}") from None
+        data, stride = buffer_of(self)
+        if isinstance(data, np.ndarray) and not has_plain_rows(data):
+            data = packed(data)
+        return data, _given({**vars(self), "data": None, "stride": stride, **question})
 
 
-class Form(Struct, kw_only=True):
+class Form(Struct, kw_only=True, frozen=True):
     """The fields of a `Frame`, checked."""
 
     format: Format
     width: Positive
     height: Positive
-    stride: Positive | None
-    roi: Box | None
-    uv_offset: Positive | None
-    uv_stride: Positive | None
-    v_offset: Positive | None
-    matrix: Matrix
-    full_range: bool
+    stride: Positive | None = None
+    roi: Box | None = None
+    angle: float | None = None
+    uv_offset: Positive | None = None
+    uv_stride: Positive | None = None
+    v_offset: Positive | None = None
+    matrix: Matrix | None = None
+    full_range: bool = False
+    reduced: tuple[int, int, int, int, Positive, Positive] | None = None
+
+    def __str__(self) -> str:
+        return "the {} frame of {} x {}".format(self.format, *self.stored)
+
+    @property
+    def stored(self) -> tuple[int, int]:
+        """The columns and rows that the buffer holds."""
+        return self.reduced[4:] if self.reduced else (self.width, self.height)
+
+    @property
+    def colours(self) -> Matrix:
+        """The matrix, which unless it is given follows the size as it does in GStreamer."""
+        return self.matrix or ("bt709" if self.height > _SD_ROWS else "bt601")
 
 
-class Plane(NamedTuple):
-    """Channels that share their rows and their size."""
-
-    rows: Pixels  # by row, column and byte
-    channels: tuple[int, ...]  # which bytes of a column they are
-    across: int = 1  # how many of the frame's pixels a sample covers
-    down: int = 1
-
-
-def planes_of(frame: Frame) -> tuple[list[Plane], Box]:
-    """Views of the channels, which are RGB, grey or YCbCr, and the part of the frame to use."""
+def form_of(frame: Frame) -> Form:
+    """Checks all that does not depend on the frame's buffer."""
     try:
-        form = msgspec.convert(vars(frame), Form)
+        form = msgspec.convert(_given({**vars(frame), "data": None}), Form)
     except msgspec.ValidationError as error:
-        raise InvalidInput(f"bad frame: {error}") from None
-    name = f"the {form.format} frame of {form.width} x {form.height}"
+        known = {"format": Format, "matrix": Matrix}
+        lists = [", ".join(get_args(it)) for key, it in known.items() if f"$.{key}" in str(error)]
+        raise InvalidInput("; it is one of ".join([f"bad frame: {error}", *lists])) from None
     check_size("the frame", form.width, form.height)
-    left, top, right, bottom = box = form.roi or (0, 0, form.width, form.height)
-    if not (0 <= left < right <= form.width and 0 <= top < bottom <= form.height):
-        raise InvalidInput(f"the roi {box} is no (left, top, right, bottom) inside {name}")
-    given = frame._buffer()
-    data = given.array() if isinstance(given, DataInfo) else given
-    if data.dtype != np.uint8:
-        raise InvalidInput(f"a frame's data is uint8, not {data.dtype}")
-    return _cut(data, form, name), box
+    left, top, right, bottom = form.roi or (0, 0, form.width, form.height)
+    if form.angle is not None:
+        finite = all(abs(each) < 2**31 for each in (left, top, right, bottom, form.angle))
+        if not finite or min(right - left, bottom - top) < _SLIVER:
+            raise InvalidInput(f"the roi {form.roi} and the angle {form.angle} give no region")
+    elif not (0 <= left < right <= form.width and 0 <= top < bottom <= form.height):
+        raise InvalidInput(f"the roi {form.roi} is no (left, top, right, bottom) inside {form}")
+    if form.reduced:
+        check_size("the reduced frame", *form.stored)
+        left, top, right, bottom = form.reduced[:4]
+        if not (0 <= left < right <= form.width and 0 <= top < bottom <= form.height):
+            raise InvalidInput(f"reduced is {form.reduced}, which is no part of the frame")
+        if form.angle is not None:
+            raise InvalidInput("a frame that is reduced cannot have an angle")
+    return form
 
 
-def _cut(data: Pixels, form: Form, name: str) -> list[Plane]:
-    kind, width, height = form.format, form.width, form.height
-    pairs, halves = -(-width // 2), -(-height // 2)
-    row = {"rgb": 3 * width, "bgr": 3 * width, "yuyv": 4 * pairs, "uyvy": 4 * pairs}.get(
-        kind, width
+def buffer_of(frame: Frame) -> tuple[DataInfo | NDArray[Any], int | None]:
+    """The frame's data, and the stride that it has once any gaps of a view are closed."""
+    data, stride = frame.data, frame.stride
+    if isinstance(data, DataInfo):
+        return data, stride
+    if not isinstance(data, np.ndarray):
+        try:
+            data = np.asarray(memoryview(data))  # which the plugin then reads in place
+        except TypeError:
+            raise InvalidInput(f"a frame's data is a buffer, not {type(data).__name__}") from None
+    if data.ndim > 1 and not data.flags.c_contiguous:
+        row, step = math.prod(data.shape[1:]), data.strides[0]
+        if frame.format in PLANAR and step > row and (frame.format == "i420" or stride == step):
+            raise InvalidInput(
+                f"the array {data.shape} is cut from rows of {step} bytes, and so may have lost "
+                f"colours of the {frame.format} frame; give the whole array, and its stride"
+            )
+        if stride == step:
+            stride = row
+    return data, stride
+
+
+def has_plain_rows(array: NDArray[Any]) -> bool:
+    """Whether each row is one run of bytes, and the rows follow each other."""
+    return array.flags.c_contiguous or (
+        array.ndim > 1 and array[0].flags.c_contiguous and array.strides[0] >= array[0].nbytes
     )
-    uv_row = 2 * pairs if kind in ("nv12", "nv21") else pairs
-    stride = form.stride or max(row, uv_row)
-    if stride < row:
-        raise InvalidInput(f"{name} has rows of {row} bytes, and a stride of only {stride}")
-    if data.ndim > 1 and math.prod(data.shape[1:]) != stride:
-        raise InvalidInput(f"{name} has rows of {stride} bytes, unlike its array {data.shape}")
-    data = data.ravel()
 
-    # The planes after the first: the field that says where each starts, and that start.
-    later: dict[str, int] = {}
-    uv_stride = form.uv_stride or (-(-stride // 2) if kind == "i420" else stride)
-    if kind in ("nv12", "nv21", "i420"):
-        later["uv_offset"] = form.uv_offset or stride * height
-        if uv_stride < uv_row:
-            raise InvalidInput(f"{name} has colour rows of {uv_row} bytes, more than its uv_stride")
-        if later["uv_offset"] < stride * (height - 1) + width:
-            raise InvalidInput(
-                f"uv_offset is {form.uv_offset}, inside the brightness plane of {name}"
-            )
-    if kind == "i420":
-        later["v_offset"] = form.v_offset or later["uv_offset"] + uv_stride * halves
-        if later["v_offset"] < later["uv_offset"] + uv_stride * (halves - 1) + uv_row:
-            raise InvalidInput(f"v_offset is {form.v_offset}, before the end of U in {name}")
-    padded = max(later.values()) + uv_stride * halves if later else stride * height
-    end = padded - (uv_stride - uv_row if later else stride - row)
-    if len(data) < end:
-        raise InvalidInput(f"{name} needs {end} bytes, and has {len(data)}")
-    if len(data) > end and form.stride is None:  # padding would shear the picture unnoticed
-        raise InvalidInput(
-            f"{name} takes {end} bytes, and has {len(data)}; check its format, and give its stride"
-        )
-    for field, start in later.items():
-        if len(data) > padded and getattr(form, field) is None:
-            raise InvalidInput(
-                f"{name} takes {end} bytes, and has {len(data)}; give its {field}, which is "
-                f"{start} unless there are spare rows between the planes"
-            )
 
-    def first(columns: int, size: int) -> Pixels:
-        return np.ndarray((height, columns, size), np.uint8, data, 0, (stride, size, 1))
+def packed(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy in the order of C."""
+    if array.ndim != 3 or array.shape[2] > 4:
+        return array.copy()
+    copy = np.empty(array.shape, array.dtype)
+    for channel in range(array.shape[2]):  # all at once, numpy would start a loop for each pixel
+        copy[..., channel] = array[..., channel]
+    return copy
 
-    def colours(start: int, *channels: int) -> Plane:
-        size = len(channels)
-        rows = np.ndarray((halves, pairs, size), np.uint8, data, start, (uv_stride, size, 1))
-        return Plane(rows, channels, 2, 2)
 
-    match kind:
-        case "rgb" | "bgr":
-            return [Plane(first(width, 3), (0, 1, 2) if kind == "rgb" else (2, 1, 0))]
-        case "yuyv":
-            return [Plane(first(width, 2), (0,)), Plane(first(pairs, 4), (1, 3), 2)]
-        case "uyvy":
-            return [Plane(first(width, 2), (1,)), Plane(first(pairs, 4), (0, 2), 2)]
-    order = {"nv12": (0, 1), "nv21": (1, 0)}.get(kind, (0,))
-    return [Plane(first(width, 1), (0,)), *(colours(start, *order) for start in later.values())]
+def _box(box: Sequence[float]) -> Box:
+    try:
+        left, top, right, bottom = map(float, box)
+    except (TypeError, ValueError):
+        raise InvalidInput(f"box is (left, top, right, bottom), not {box!r}") from None
+    return left, top, right, bottom
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not None, in Python's own types."""
+    return {
+        key: it if type(it) in _PLAIN else _plain(it)
+        for key, it in fields.items()
+        if it is not None
+    }
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, (np.generic, np.ndarray)):
         return value.tolist()
-    return [*map(_plain, value)] if isinstance(value, tuple | list | set | range) else value
+    if isinstance(value, (tuple, list, set, range)):
+        return [it if type(it) in _PLAIN else _plain(it) for it in value]
+    return value

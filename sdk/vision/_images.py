@@ -112,7 +112,11 @@ def _as_shown(image: Any) -> Pixels:
     gamma = 2.2 * info.get("gamma", 0) if info.keys().isdisjoint(("icc_profile", "srgb")) else 0
     if gamma and abs(gamma - 1) > 0.05:
         pixels = np.rint(255 * np.linspace(0, 1, 256) ** (1 / gamma)).astype(np.uint8)[pixels]
-    pixels = from_array(pixels if alpha is None else np.dstack([pixels, alpha]))
+    pixels = from_array(pixels)
+    if alpha is not None and alpha.getextrema()[0] < 255:
+        ink = np.multiply(~pixels, np.asarray(alpha)[..., None], dtype=np.uint16)
+        ink //= 255
+        pixels = ~ink.astype(np.uint8)
     mirrored = pixels[:, ::-1] if orientation in (2, 4, 5, 7) else pixels
     return np.rot90(mirrored, (0, 0, 2, 2, 1, 3, 3, 1)[orientation - 1])
 
@@ -148,8 +152,8 @@ def _srgb(image: Any, mode: str, profile: bytes | None) -> Pixels:
 
 
 def from_array(array: NDArray[Any]) -> Pixels:
-    """The result has a last axis of 1 or 3. An array that is so already is not copied."""
-    if array.dtype.name not in ("uint8", "uint16"):
+    """The result has bytes, and a third axis. An array of bytes is not copied."""
+    if array.dtype.kind != "u" or array.itemsize > 2:
         raise InvalidInput(
             f"pixels are uint8 or uint16, not {array.dtype}, whose range could be anything"
         )
@@ -159,10 +163,25 @@ def from_array(array: NDArray[Any]) -> Pixels:
             f"an image has the shape (height, width), or a third axis of 1 to 4, not {array.shape}"
         )
     check_size("the array", pixels.shape[1], pixels.shape[0])
-    if pixels.itemsize == 2:
-        pixels = (pixels >> 8).astype(np.uint8)
-    if pixels.shape[2] % 2 == 0:
-        ink = np.multiply(~pixels[..., :-1], pixels[..., -1:], dtype=np.uint16)
-        ink //= 255
-        pixels = ~ink.astype(np.uint8)
-    return pixels
+    return (pixels >> 8).astype(np.uint8) if pixels.itemsize == 2 else pixels
+
+
+def check_spare_channel(pixels: Pixels) -> None:
+    """Refuse an array's second or fourth channel, unless leaving it out is right whatever it is.
+
+    An array cannot say whether that is alpha, padding, or a part of another format. If it is
+    opaque it changes nothing, and a fourth that is all 0 would leave no picture to show.
+    """
+    if pixels.shape[2] == 2 and pixels[..., 1].min() < 255:
+        raise InvalidInput(
+            "the array's second channel could be alpha, or colours; give a Frame of the format "
+            '"yuyv" or "uyvy", or for alpha a Pillow image'
+        )
+    if pixels.shape[2] == 4:
+        # The fourth byte is the highest of a word, and whole words are much faster to scan.
+        words = np.ascontiguousarray(pixels).view("<u4")
+        if words.min() >> 24 < 255 and words.max() >> 24 > 0:
+            raise InvalidInput(
+                "the array's fourth channel could be alpha, padding or a colour; give a Frame of "
+                'the format "rgbx", "bgrx", "xrgb" or "xbgr", or for alpha a Pillow image'
+            )

@@ -1,62 +1,29 @@
-"""From a raw frame to a model's input.
+"""From a raw frame to a model's input, and from the model's results back to the frame."""
 
-Resizing and the change from YCbCr to RGB are both linear, so their order matters only where a
-colour clips. Each plane is therefore resized as it lies, and colours are converted last, on the few
-pixels that the model takes. Scaling and quantising are linear too, and join that conversion.
-"""
-
-import math
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
-from msgspec import Meta, Struct
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from inferd.sdk.kinds import LoadFailed, TensorSpec, describe
 from inferd.sdk.metadata import Metadata
-from inferd.sdk.vision._frames import Box, Frame, planes_of
-from inferd.sdk.vision._resizing import Floats, average, sample
+from inferd.sdk.plugin import DataInfo, InvalidInput, encode
+from inferd.sdk.vision._frames import Frame, form_of
+from inferd.sdk.vision._options import InputOptions
+from inferd.sdk.vision._placement import Placement, place
+from inferd.sdk.vision._planes import planes_of
+from inferd.sdk.vision._resizing import in_order, mask_in_frame, opencv, resized, turned
+from inferd.sdk.vision._scaling import has_bgr_means, levels_of, scaling_of, writer_of
+from inferd.sdk.vision._sending import ASK_RESIZING
 
-Fit = Literal["stretch", "crop", "pad"]
-Side = Annotated[int, Meta(ge=1, le=8192)]
-PerChannel = float | tuple[float, float, float]
-Range = tuple[float, float]
-
-USUAL_RANGES = ((0.0, 255.0), (0.0, 1.0), (-1.0, 1.0))
-
-#: The shares of red, green and blue in brightness.
-LUMA = {"bt601": (0.299, 0.587, 0.114), "bt709": (0.2126, 0.7152, 0.0722)}
-
-
-class InputOptions(Struct, kw_only=True):
-    """How a picture becomes a model's input. What is None comes from the model."""
-
-    fit: Fit | None = None
-    fill: Annotated[int, Meta(ge=0, le=255)] | None = None
-    antialias: bool | None = None
-    size: tuple[Side, Side] | None = None
-    layout: Literal["nhwc", "nchw"] | None = None
-    channels: Literal["rgb", "bgr"] | None = None
-    range: Range | None = None
-    mean: PerChannel = 0.0
-    std: PerChannel = 1.0
-
-    def __post_init__(self) -> None:
-        if self.range is None and (self.mean, self.std) != (0, 1):
-            raise ValueError("mean and std need the `range` that they apply to, such as [0, 1]")
-        numbers = np.hstack([self.range or (), self.mean, self.std])
-        if not np.isfinite(numbers).all() or not np.all(self.std):
-            raise ValueError("range, mean and std must be finite, and std cannot be 0")
-        if self.range and self.range[0] == self.range[1]:
-            raise ValueError("range gives black and white the same value")
+__all__ = ["ImageInput", "InputOptions"]
 
 
 class ImageInput:
     """Crops, resizes, pads, converts, scales and quantises frames for the input `spec`.
 
     `size` is that input's width and height, and `range` what black and white become before the
-    options `mean` and `std`. It serves one thread at a time.
+    options `mean` and `std`. It serves one thread at a time, and sets OpenCV to use no others.
     """
 
     def __init__(
@@ -69,101 +36,110 @@ class ImageInput:
         self._dtype = dtype = np.dtype(spec.dtype)
         if dtype.kind != "f" and (dtype.kind not in "iu" or dtype.itemsize > 2):
             raise LoadFailed(f"pixels are floats, or integers of 8 or 16 bits, not {dtype}")
-        self._planar, self._channels, self.size, shape = _geometry(spec, options, metadata)
-        self.range, extremes = _scaling(spec, options, metadata)
-        if extremes.shape[1] > self._channels:
+        planar, channels, self.size, self._shape = _geometry(spec, options, metadata)
+        self.range, extremes = scaling_of(spec, options, metadata)
+        if extremes.shape[1] > channels:
             raise LoadFailed("the model takes grey, so mean and std are one number each")
-        self._fit = options.fit or "stretch"
-        self._resize = sample if options.antialias is False else average
-        self._bgr = (options.channels or metadata.channels) == "bgr"
+        order = options.channels or metadata.channels
+        if order is None and has_bgr_means(extremes):
+            raise LoadFailed(
+                "the mean is ImageNet's with blue first, and nothing says that the model takes "
+                'blue first; set the option `channels` to "bgr" or "rgb"'
+            )
+        self._order = "grey" if channels == 1 else order or "rgb"
+        self._fit = options.fit or metadata.fit or "stretch"
+        self._antialias, self._fill = options.antialias is not False, options.fill or 0
 
-        # From here on, values are in the input's own units, and have a row for each channel.
-        limits = (-np.inf, np.inf)
-        if dtype.kind != "f":
-            extremes = extremes / (spec.scale or 1) + spec.zero_point
-            limits = np.iinfo(dtype).min, np.iinfo(dtype).max
-        extremes = np.broadcast_to(extremes, (2, self._channels))[..., None]
-        self._black, self._step = extremes[0], (extremes[1] - extremes[0]) / 255
-        self._bounds = np.sort(extremes, axis=0).clip(*limits).astype(np.float32)
-        fill = (self._black + self._step * (options.fill or 0)).clip(*limits)
-        self._blank = np.empty(shape, dtype)
-        self._by_channel(self._blank)[:] = (fill if dtype.kind == "f" else np.rint(fill))[..., None]
-        # Kept, since the allocator would hand so much back to the kernel after every frame.
-        self._scratch = np.empty(6 * math.prod(self.size), np.float32)
-        self._conversions: dict[object, tuple[Floats, Floats]] = {}
+        opencv().setNumThreads(1)  # its pool would take every core, whatever the engine may use
+        levels = np.broadcast_to(levels_of(spec, extremes), (256, channels))
+        # A layer is a part of the tensor that is written at once: a channel, or all of them.
+        layers = np.hsplit(levels, channels) if planar else [levels]
+        self._writers = [writer_of(each) for each in layers]
+        self._layered = (len(layers), *self.size[::-1], *([] if planar or channels == 1 else [3]))
+        self._blank_rows = [np.tile(each[self._fill], self.size[0]) for each in layers]
+        self._kept: NDArray[Any] | None = None
+        self._kept_size = self.size  # of the picture in it, around which it is padded
 
-    def tensor(self, frame: Frame) -> NDArray[Any]:
-        """The frame, or its region of interest, as the model takes it."""
-        planes, whole = planes_of(frame)
-        box, (left, top, width, height) = self._placement(whole)
-        count = sum(len(plane.channels) for plane in planes)
-        room = self._scratch[: 6 * height * width].reshape(6, height, width)
-        small, values, at = room[:count], room[3 : 3 + self._channels], 0
-        for plane in planes:
-            self._resize(plane, box, small[at : (at := at + len(plane.channels))])
+    def tensor(self, frame: Frame, *, reuse: bool = False) -> NDArray[Any]:
+        """The frame, or its region, as the model takes it.
 
-        key = (frame.matrix, frame.full_range) if len(planes) > 1 else count
-        if key not in self._conversions:
-            self._conversions[key] = self._conversion(frame, count, len(planes) > 1)
-        weights, offsets = self._conversions[key]
-        np.matmul(weights, small.reshape(count, -1), values.reshape(self._channels, -1))
-        values += offsets[..., None]
-        for channel, low, high in zip(values, *self._bounds[..., 0], strict=True):
-            channel.clip(low, high, channel)
-        if self._dtype.kind != "f":
-            np.rint(values, values)
+        With `reuse`, which is faster, it overwrites the array that the last such call gave.
+        """
+        form = form_of(frame)
+        planes, placement = planes_of(frame, form), place(form, self.size, self._fit)
+        if placement.turned:
+            picture = turned(planes, form, placement, self._antialias, self._fill)
+        else:
+            picture = resized(planes, form, placement.source, placement.size, self._antialias)
+        pixels = in_order(picture, self._order)
+        layers = self._padded(placement.size, reuse)
+        (x, y), (width, height) = placement.corner, placement.size
+        sources = opencv().split(pixels) if len(layers) > 1 else [pixels]
+        for at, write in enumerate(self._writers):
+            write(sources[at], layers[at, y : y + height, x : x + width])
+        return layers.reshape(self._shape)
 
-        tensor = self._blank.copy()
-        inside = self._by_channel(tensor)[:, top : top + height, left : left + width]
-        for channel, source in zip(inside, values.astype(self._dtype, copy=False), strict=True):
-            channel[:] = source  # all at once would go three at a time
-        return tensor
+    def to_frame(self, boxes: ArrayLike, frame: Frame) -> NDArray[np.float64]:
+        """Boxes in the pixels of the model's input, in those of the frame. They are cut to it.
 
-    def to_frame(self, boxes: NDArray[Any], frame: Frame) -> NDArray[np.float64]:
-        """Boxes in the pixels of the model's input, in those of the frame. They are cut to it."""
-        whole = frame.roi or (0, 0, frame.width, frame.height)
-        (x0, y0, x1, y1), (left, top, width, height) = self._placement(whole)
-        scale = ((x1 - x0) / width, (y1 - y0) / height)
-        corners = np.subtract(boxes.reshape(-1, 2), (left, top)) * scale + np.array((x0, y0))
-        inside: NDArray[np.float64] = np.minimum(np.maximum(corners, whole[:2]), whole[2:])
-        return inside.reshape(-1, 4)
+        From a turned region, each becomes the upright box around it.
+        """
+        return self._placement(frame).boxes(_coordinates("boxes", boxes, 4))
 
-    def _by_channel(self, tensor: NDArray[Any]) -> NDArray[Any]:
-        width, height = self.size
-        if self._planar:
-            return tensor.reshape(-1, height, width)
-        return tensor.reshape(height, width, -1).transpose(2, 0, 1)
+    def points_to_frame(self, points: ArrayLike, frame: Frame) -> NDArray[np.float64]:
+        """Points in the pixels of the model's input, in those of the frame. They may lie outside.
 
-    def _placement(self, box: Box) -> tuple[Box, tuple[int, int, int, int]]:
-        """The part of `box` that is used, and its left, top, width and height in the input."""
-        left, top, right, bottom = box
-        (width, height), across, down = self.size, right - left, bottom - top
-        if self._fit == "crop":
-            x = max(across - width * down / height, 0) / 2
-            y = max(down - height * across / width, 0) / 2
-            box = (left + x, top + y, right - x, bottom - y)
-        elif self._fit == "pad":
-            ratio = max(across / width, down / height)
-            width, height = max(round(across / ratio), 1), max(round(down / ratio), 1)
-        return box, ((self.size[0] - width) // 2, (self.size[1] - height) // 2, width, height)
+        The last axis is x and y. Multiply fractions of the input by `size` first.
+        """
+        return self._placement(frame).points(_coordinates("points", points, 2))
 
-    def _conversion(self, frame: Frame, count: int, ycbcr: bool) -> tuple[Floats, Floats]:
-        """The weights and offsets that turn the frame's channels into the model's."""
-        weights, zero = np.ones((3, 1)) if count == 1 else np.eye(3), np.zeros((count, 1))
-        if ycbcr:
-            red, green, blue = LUMA[frame.matrix]
-            cb, cr = 2 * (1 - blue), 2 * (1 - red)
-            weights = np.array([[1, 0, cr], [1, -cb * blue / green, -cr * red / green], [1, cb, 0]])
-            zero = np.array([[0 if frame.full_range else 16], [128], [128]])
-            if not frame.full_range:
-                weights *= [255 / 219, 255 / 224, 255 / 224]
-        if self._channels == 1:
-            weights = np.array([LUMA["bt601"]]) @ weights
-        weights = (weights[::-1] if self._bgr else weights) * self._step
-        offsets = self._black - weights @ zero
-        if self._dtype.kind != "f":  # halves are common, and should round up whatever the noise
-            offsets += 2**-11
-        return weights.astype(np.float32), offsets.astype(np.float32)
+    def mask_to_frame(self, mask: ArrayLike, frame: Frame, fill: float = 0) -> NDArray[Any]:
+        """A mask over the model's input, as an array of the frame's height and width.
+
+        Args:
+            mask: Rows and columns, of any number, that cover the input with its padding. Floats
+                are interpolated. Classes and booleans take the nearest value.
+            frame: The one that the model was given.
+            fill: The value for what the model did not see.
+        """
+        mask, form = np.asarray(mask), form_of(frame)
+        if mask.ndim != 2 or not mask.size or mask.dtype.kind not in "biuf":
+            raise InvalidInput(f"mask is rows of numbers, not {mask.dtype} of shape {mask.shape}")
+        return mask_in_frame(mask, form, place(form, self.size, self._fit), self.size, fill)
+
+    def prepared(self, data: DataInfo | bytes = b"") -> bytes:
+        """What an image plugin's `prepare` hook answers to `data`: `size` and `range`.
+
+        A client that asks is also told how pictures are resized, so that it can send fewer pixels.
+        """
+        resizing = (self._fit, self._antialias) if bytes(data) == ASK_RESIZING else ()
+        return encode(*self.size, *self.range, *resizing)
+
+    def _placement(self, frame: Frame) -> Placement:
+        return place(form_of(frame), self.size, self._fit)
+
+    def _padded(self, size: tuple[int, int], reuse: bool) -> NDArray[Any]:
+        """A tensor by layer, row and column, with the fill around a picture of this size."""
+        layers = self._kept if reuse else None
+        if layers is not None and size == self._kept_size:
+            return layers
+        if layers is None:
+            layers = np.empty(self._layered, self._dtype)
+        if size != self.size:
+            for layer, row in zip(layers, self._blank_rows, strict=True):
+                layer.reshape(len(layer), -1)[:] = row
+        if reuse:
+            self._kept, self._kept_size = layers, size
+        return layers
+
+
+def _coordinates(name: str, values: ArrayLike, count: int) -> NDArray[Any]:
+    array = np.asarray(values)
+    if not array.size and array.ndim == 1:
+        return array.reshape(0, count)
+    if array.shape[-1:] != (count,):
+        raise InvalidInput(f"{name} have a last axis of {count}, unlike the shape {array.shape}")
+    return array
 
 
 def _geometry(
@@ -194,66 +170,3 @@ def _geometry(
         raise LoadFailed(f"{takes}; set the option `size` to a [width, height] that fits")
     full = (1, channels, *size[::-1]) if planar else (1, *size[::-1], channels)
     return planar, channels, size, full[-len(shape) :]
-
-
-def _scaling(
-    spec: TensorSpec, options: InputOptions, metadata: Metadata
-) -> tuple[Range, NDArray[np.float64]]:
-    """The range to show, and the real values of black and of white, for one channel or three."""
-    if options.range:
-        extremes = _extremes(options.range, options.mean, options.std)
-        if not _fits(spec, extremes):
-            raise LoadFailed(
-                f"the options `range`, `mean` and `std` give values from {extremes.min():.4g} to "
-                "{:.4g}, and the model's input spans {:.4g} to {:.4g}".format(
-                    extremes.max(), *_span(spec)
-                )
-            )
-        return options.range, extremes
-    # uint8 with no scale takes pixels as they are, whatever its metadata says.
-    raw = spec.dtype == "uint8" and not spec.scale
-    if not raw and {len(metadata.mean), len(metadata.std)} <= {1, 3} and all(metadata.std):
-        extremes = _extremes(USUAL_RANGES[0], metadata.mean, metadata.std)
-        if (extremes == extremes[:, :1]).all():
-            extremes = extremes[:, :1]
-        if np.isfinite(extremes).all() and _fits(spec, extremes):
-            black, white = extremes[:, 0].tolist() if extremes.size == 2 else USUAL_RANGES[0]
-            return (black, white), extremes
-    stated = USUAL_RANGES[0] if raw else _stated_range(spec)
-    return stated, _extremes(stated, 0, 1)
-
-
-def _extremes(
-    span: Range, mean: float | Sequence[float], std: float | Sequence[float]
-) -> NDArray[np.float64]:
-    values: NDArray[np.float64] = (np.array(span)[:, None] - np.array(mean)) / np.array(std)
-    return values
-
-
-def _stated_range(spec: TensorSpec) -> Range:
-    """A quantised input spans the values that its converter saw, and so may state the range."""
-    why = "does not say how its pixels are scaled"
-    if np.dtype(spec.dtype).kind != "f" and spec.scale:
-        low, high = _span(spec)
-        for black, white in USUAL_RANGES:
-            if math.dist((low, high), (black, white)) <= 0.02 * (white - black):
-                return black, white
-        why = f"spans {low:.4g} to {high:.4g}, which is no usual scaling of pixels"
-    raise LoadFailed(
-        f"the model's input ({spec.dtype}) {why}. Set the option `range` to the values of black "
-        "and white in training, such as [0, 1], [-1, 1] or [0, 255], and `mean` and `std` if any"
-    )
-
-
-def _fits(spec: TensorSpec, extremes: NDArray[Any]) -> bool:
-    """False for a scaling under which quantisation would leave little of a picture."""
-    if np.dtype(spec.dtype).kind == "f":
-        return True
-    low, high = _span(spec)
-    kept = np.ptp(extremes.clip(low, high), axis=0)
-    return bool((kept >= 0.6 * np.ptp(extremes, axis=0)).all() and kept.max() >= (high - low) / 16)
-
-
-def _span(spec: TensorSpec) -> Range:
-    limits, scale = np.iinfo(spec.dtype), spec.scale or 1
-    return (limits.min - spec.zero_point) * scale, (limits.max - spec.zero_point) * scale

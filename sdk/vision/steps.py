@@ -61,7 +61,7 @@ class Classifier:
         self, frame: Frame, request: Request | None = None, top_k: int = 5
     ) -> list[Prediction]:
         """The best first. With `request`, the model's layers are part of its dump."""
-        scores = self._scorer.run(self.input.tensor(frame), request)
+        scores = self._scorer.run(self.input.tensor(frame, reuse=True), request)
         if top_k == 1:
             classes = scores.argmax(0, keepdims=True)
         else:

@@ -135,7 +135,7 @@ def test_nv12_in_its_other_forms(mirror):
         (Frame(bytes(47), "rgb", 4, 4), "rgb frame of 4 x 4 needs 48 bytes, and has 47"),
         (Frame(bytes(64), "rgb", 4, 4), "takes 48 bytes, and has 64.*give its stride"),
         (Frame(bytes(64), "rgb", 4, 4, stride=4), "rows of 12 bytes, and a stride of only 4"),
-        (Frame(bytes(36), "nv12", 4, 4, stride=4), "give its uv_offset, which is 16 unless"),
+        (Frame(bytes(36), "nv12", 4, 4, stride=4), "give its uv_offset and uv_stride as"),
         (Frame(bytes(24), "nv12", 4, 4, uv_offset=8), "inside the brightness plane"),
         (Frame(PICTURE, "bgr", 96, 128), r"rows of 288 bytes, unlike its array \(96, 128, 3\)"),
         (Frame(bytes(32), "p010", 4, 4), r"'p010' - at `\$.format"),
@@ -219,11 +219,11 @@ def test_what_is_transparent_is_white(mirror, tmp_path):
     hidden = (COLOURS["red"] == PICTURE).all(axis=2, keepdims=True)
     alpha = np.where(hidden, 0, 255).astype("uint8")
     shown = np.where(hidden, 255, PICTURE).astype("uint8")
-    assert_alike(mirror, np.dstack([PICTURE, alpha]), shown)
+    assert_alike(mirror, Image.fromarray(np.dstack([PICTURE, alpha])), shown)
     palette = Image.fromarray(PICTURE).quantize(4)
     palette.save(tmp_path / "a.png", transparency=palette.getpixel((0, 0)))
     assert_alike(mirror, tmp_path / "a.png", shown)
-    assert set(seen(mirror, np.full((4, 4, 2), (0, 51), "uint8"))) == {204}
+    assert set(seen(mirror, Image.new("LA", (4, 4), (0, 51)))) == {204}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from inferd.sdk.vision import Frame, to_frame
 from inferd.sdk.vision.steps import ImageInput, InputOptions
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (4, 6, 3), "uint8")
+GREY = np.rint(PICTURE @ [0.299, 0.587, 0.114])
 NHWC = (1, 4, 6, 3)
 
 Y, X = np.mgrid[:360, :640]
@@ -64,10 +65,10 @@ def test_range_comes_before_mean_and_std():
         ((1, None, None, 3), {"size": [6, 4]}, PICTURE[None]),
         ((None,) * 4, {"size": [6, 4], "layout": "nchw"}, PICTURE.transpose(2, 0, 1)[None]),
         (NHWC, {"channels": "bgr", "mean": [1, 2, 3]}, PICTURE[None, ..., ::-1] - [1, 2, 3]),
-        ((1, 4, 6, 1), {}, PICTURE[None] @ [[0.299], [0.587], [0.114]]),
-        ((1, 4, 6), {}, PICTURE[None] @ [0.299, 0.587, 0.114]),
-        ((None, 4, 6), {"layout": "nhwc"}, PICTURE[None] @ [0.299, 0.587, 0.114]),
-        ((4, 6), {}, PICTURE @ [0.299, 0.587, 0.114]),
+        ((1, 4, 6, 1), {}, GREY[None, ..., None]),
+        ((1, 4, 6), {}, GREY[None]),
+        ((None, 4, 6), {"layout": "nhwc"}, GREY[None]),
+        ((4, 6), {}, GREY),
         ((1, 4, 2, 3), {"fit": "crop"}, PICTURE[None, :, 2:4]),
         ((1, 6, 6, 3), {"fit": "pad"}, np.pad(PICTURE, [(1, 1), (0, 0), (0, 0)])[None]),
     ],
@@ -163,7 +164,7 @@ def test_i420_with_planes_of_its_own_strides():
     form = {"stride": 644, "uv_stride": 336, "uv_offset": start}
     spaced = Frame(data, "i420", 640, 360, **form, v_offset=start + planes[1].size)
     np.testing.assert_array_equal(small(spaced), small(tight))
-    with pytest.raises(InvalidInput, match="give its v_offset"):
+    with pytest.raises(InvalidInput, match="give its v_offset as"):
         small(Frame(data, "i420", 640, 360, **form))
 
 
@@ -214,3 +215,43 @@ def test_a_box_in_the_input_leads_back_to_the_frame(fit):
     boxes = np.array([[xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], [-999, -999, 999, 999]])
     wanted = [(260, 120, 330, 200), (100, 50, 450, 250)]
     np.testing.assert_allclose(step.to_frame(boxes, frame), wanted, atol=1)
+
+
+@pytest.mark.parametrize("planar", [True, False])
+@pytest.mark.parametrize("std", [0.5, (0.4, 0.5, 0.6)])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int16", "int8", "uint8"])
+def test_every_type_is_scaled_and_padded_alike(dtype, std, planar):
+    scale = None if "float" in dtype else 3 / np.iinfo(dtype).max
+    shape, options = (3, 4, 8) if planar else (4, 8, 3), {"fit": "pad", "fill": 51, "std": std}
+    tensor = given(shape, dtype, scale, range=[0, 1], **options) * (scale or 1)
+    wanted = np.pad(PICTURE, [(0, 0), (1, 1), (0, 0)], constant_values=51) / 255 / std
+    wanted = wanted.transpose(2, 0, 1) if planar else wanted
+    np.testing.assert_allclose(tensor, wanted, atol=0.501 * (scale or 0.004))
+
+
+def test_only_a_tensor_that_is_reused_is_overwritten():
+    step = ImageInput(TensorSpec("x", "uint8", (6, 6, 3)), InputOptions(fit="pad", fill=9))
+    frames = [to_frame(each) for each in (PICTURE, ~PICTURE, np.rot90(PICTURE), WAVES[:6, :6])]
+    fresh = [step.tensor(frame) for frame in frames]
+    first = step.tensor(frames[0], reuse=True)
+    for frame, wanted in 2 * list(zip(frames, fresh, strict=True)):
+        assert np.shares_memory(step.tensor(frame, reuse=True), first)
+        np.testing.assert_array_equal(first, wanted)
+    np.testing.assert_array_equal(fresh[0][1:5], PICTURE)
+
+
+def test_metadata_says_how_a_picture_is_fitted():
+    shape, stated = (1, 4, 2, 3), Metadata(fit="crop")
+    np.testing.assert_array_equal(given(shape, "uint8", metadata=stated)[0], PICTURE[:, 2:4])
+    chosen = given(shape, "uint8", metadata=stated, fit="stretch")
+    np.testing.assert_array_equal(chosen, given(shape, "uint8"))
+
+
+def test_a_mean_with_blue_first_needs_the_order_of_channels():
+    caffe = {"range": [0, 255], "mean": [104, 117, 123]}
+    torch = {"range": [0, 1], "mean": [0.406, 0.456, 0.485], "std": [0.225, 0.224, 0.229]}
+    for options in (caffe, torch, {"metadata": Metadata(mean=caffe["mean"], std=[1])}):
+        with pytest.raises(LoadFailed, match="set the option `channels`"):
+            given(**options)
+    wanted = PICTURE[..., ::-1] - np.array(caffe["mean"])
+    np.testing.assert_allclose(given(**caffe, channels="bgr")[0], wanted, atol=1e-4)
