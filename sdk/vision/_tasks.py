@@ -10,7 +10,7 @@ import numpy as np
 from inferd.sdk import Session
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.task import Input, Result, Task, Wish
-from inferd.sdk.vision import ImageClassifier, ObjectDetector, is_picture, to_frame
+from inferd.sdk.vision import ImageClassifier, ObjectDetector, is_picture, reports, to_frame
 from inferd.sdk.vision._drawing import draw_boxes
 
 _MADE_UP = (480, 640, 3)
@@ -39,8 +39,7 @@ class Classifying(_Looking):
     def run(self, session: Session, inputs: Iterable[Input], wish: Wish) -> Iterator[Result]:
         with ImageClassifier(session.engine, client=session.client, channel=wish.channel) as eye:
             for picture in map(_picture, inputs):
-                best = [each._asdict() for each in eye.classify(picture, wish.top_k or 5)]
-                yield Result({"range": eye.range, "predictions": best})
+                yield Result(reports.predictions(eye.range, eye.classify(picture, wish.top_k or 5)))
 
     def _lines(self, fields: Mapping[str, Any]) -> list[str]:
         return ["{score:8.3f}  {label}".format(**each) for each in fields["predictions"]]
@@ -58,7 +57,7 @@ class Detecting(_Looking):
         with ObjectDetector(session.engine, client=session.client, channel=wish.channel) as eye:
             for picture in map(_picture, inputs):
                 found = eye.detect(picture, max_results=wish.top_k)
-                fields = {"range": eye.range, "detections": [each._asdict() for each in found]}
+                fields = reports.detections(eye.range, found)
                 yield Result(fields, partial(draw_boxes, picture, found))
 
     def _lines(self, fields: Mapping[str, Any]) -> list[str]:
