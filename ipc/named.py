@@ -7,13 +7,16 @@ it through its descriptor, where shrinking is a short read.
 import os
 import weakref
 from contextlib import suppress
-
-import posix_ipc
+from typing import TYPE_CHECKING
 
 from inferd.ipc.block import Block
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import AccessDenied, InvalidInput, LimitExceeded
 from inferd.ipc.segment import Segment, hazard
+
+# Most processes use no named segment, and go without the library.
+if TYPE_CHECKING:
+    import posix_ipc
 
 
 class Created(DataInfo):
@@ -31,6 +34,8 @@ class Created(DataInfo):
 
 
 def _unlink(name: str, owner: int) -> None:
+    import posix_ipc
+
     if os.getpid() == owner:
         with suppress(posix_ipc.ExistentialError):
             posix_ipc.unlink_shared_memory(name)
@@ -39,7 +44,7 @@ def _unlink(name: str, owner: int) -> None:
 def create(name: str, length: int, mode: int) -> DataInfo:
     if length <= 0:
         raise InvalidInput(f"the named segment {name!r} needs a positive length, not {length}")
-    memory = _open(name, posix_ipc.O_CREX, read_only=False)
+    memory = _open(name, os.O_CREAT | os.O_EXCL, read_only=False)
     try:
         os.fchmod(memory.fd, mode)
         os.posix_fallocate(memory.fd, 0, length)
@@ -84,7 +89,7 @@ def attach_descriptor(fd: int) -> DataInfo:
     return DataInfo(((Block(segment.memory, segment), 0, size),))
 
 
-def _named_block(memory: posix_ipc.SharedMemory, name: str, writable: bool) -> Block:
+def _named_block(memory: "posix_ipc.SharedMemory", name: str, writable: bool) -> Block:
     segment = Segment(memory.fd, memory.size, writable)
     segment.name, segment.named = f"the named segment {name!r}", True
     return Block(segment.memory, segment)
@@ -114,7 +119,9 @@ def _shrunk(segment: Segment) -> InvalidInput:
     return InvalidInput(f"{segment.name} has shrunk from {segment.size} to {now} bytes")
 
 
-def _open(name: str, flags: int, read_only: bool) -> posix_ipc.SharedMemory:
+def _open(name: str, flags: int, read_only: bool) -> "posix_ipc.SharedMemory":
+    import posix_ipc
+
     try:
         return posix_ipc.SharedMemory("/" + name.removeprefix("/"), flags, read_only=read_only)
     except posix_ipc.ExistentialError:
