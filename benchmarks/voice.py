@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inferd.plugins.kws.micro_wake_word import SETTLING
 from inferd.runtime.server.usage import cpu_seconds
 from inferd.sdk import Client, Service, kws
 from inferd.sdk.kws._sound_files import read_audio
@@ -107,6 +108,10 @@ class _Local:
         self._word = open_tflite(folder / manifest["model"])
         (self._input,) = self._word.get_input_details()
         (self._output,) = self._word.get_output_details()
+        silence = np.full(self._input["shape"], self._input["quantization"][1], np.int8)
+        for _ in range(0, SETTLING, silence.shape[1]):
+            self._word.set_tensor(self._input["index"], silence)
+            self._word.invoke()
 
     def __call__(self, chunk: Chunk) -> None:
         self.scores.append(self._listener.hear(chunk, self._run))
@@ -127,7 +132,7 @@ class _Local:
                 score = sum(self._recent) / len(self._recent)
                 if score > self._cutoff and not self._in_word:
                     self.words.append(score)
-                self._in_word = score > self._cutoff
+                self._in_word = score > self._cutoff / (2 if self._in_word else 1)
 
     def _run(self, name: str, audio: NDArray[Any], rate: object = None) -> Any:
         session, first = self._models[name]

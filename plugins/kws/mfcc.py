@@ -16,9 +16,10 @@ Samples = Annotated[int, Meta(ge=1, le=2**20)]
 Channels = Annotated[int, Meta(ge=1, le=1024)]
 
 FULL_SCALE = 32768
+PAUSE = 0.25  # of the loudest magnitude in a window, which is 12 dB less
 
 
-class Features(Struct, frozen=True, kw_only=True):
+class Features(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The defaults are those of MLPerf Tiny. Lengths are in samples, frequencies in hertz."""
 
     sample_rate: Annotated[int, Meta(ge=1000, le=192_000)] = 16_000
@@ -113,6 +114,15 @@ class SlidingWindow:
         kept = 0 if misaligned else max(len(self._energies) - moved, 0)
         _shift_in(self._energies, self._mfcc.energies(window[kept * step :]))
         return self._mfcc.cepstrum(self._energies, int(window.max()))
+
+    def paused(self) -> bool:
+        """Whether the latest frame is much quieter than the window's loudest."""
+        levels = self._energies.sum(axis=1)
+        return bool(levels[-1] <= PAUSE * levels.max())
+
+    def loudest(self) -> int:
+        """The sample of the window at which its loudest frame starts."""
+        return int(self._energies.sum(axis=1).argmax()) * self._mfcc.features.frame_step
 
 
 def _shift_in(old: NDArray[Any], new: NDArray[Any]) -> None:

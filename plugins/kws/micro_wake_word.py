@@ -2,6 +2,10 @@
 
 TFLite Micro's front end turns the latest 30 ms into 40 features, every 10 ms. The model takes a
 few such frames at a time, remembers the earlier ones, and gives the probability of its phrase.
+
+A new model's memory holds nothing that audio could have put there, and some models take that for
+their phrase. ESPHome therefore ignores the first 100 frames. Here that many frames of silence come
+before a stream, so that a word at its very start still counts.
 """
 
 import math
@@ -11,8 +15,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
-from inferd.sdk import LoadFailed
+from inferd.sdk import LoadFailed, PluginError
 from inferd.sdk.extras import require
 from inferd.sdk.kinds import describe
 from inferd.sdk.kws import Detection
@@ -22,6 +27,7 @@ from inferd.sdk.scorer import quantised
 RATE = 16_000
 STEP = 160  # samples, which the front end takes at a time
 FEATURES = 40
+SETTLING = 100  # frames
 MAX_MANIFEST = 2**16
 
 Cutoff = Annotated[float, Meta(ge=0, le=1)]
@@ -83,6 +89,7 @@ class WakeWord:
             micro = Micro(micro.probability_cutoff, micro.sliding_window_average_size, 20)
         self.model = context.open_model(context.model_source.parent / manifest.model, state="keep")
         self.frames = _frames_per_run(self.model)
+        self.silence = quantised(np.zeros((1, self.frames, FEATURES)), self.model.inputs[0])
         self.steps_per_frame = micro.feature_step_size // 10
         self.hop = self.frames * self.steps_per_frame * STEP
         self.threshold: float = micro.probability_cutoff
@@ -98,6 +105,17 @@ class WakeWord:
     def stream(self, threshold: float, debounce: float) -> "Stream":
         return Stream(self, threshold, debounce)
 
+    def check(self) -> None:
+        """Score silence. With no request, the run has a state of its own."""
+        self.score(self.silence, None)
+
+    def score(self, frames: NDArray[Any], request: Request | None) -> float:
+        (output,), spec = self.model.run([frames], request), self.model.outputs[0]
+        score: float = (output.item() - spec.zero_point) * (spec.scale or 1)
+        if not -0.01 <= score <= 1.01:
+            raise PluginError(f"the model gave the score {score:.3g}, which is no probability")
+        return score
+
 
 class Stream:
     """One session's audio, from its start to its end."""
@@ -107,20 +125,19 @@ class Stream:
         self._frontend = word.frontend()
         self._waiting = b""  # less than a step
         self._features: list[float] = []  # less than the model takes
-        self._recent: deque[float] = deque(maxlen=word.smoothing)
+        self._recent = deque([0.0] * word.smoothing, word.smoothing)
         self._position = 0  # in samples, as is the next
         self._deaf_until = 0
         self._in_word = False
 
     def hear(self, pcm: bytes, request: Request) -> list[Detection]:
+        word, detections = self._word, []
         if not self._position:
-            self._word.model.forget(request.session)
-        detections = []
-        positions, inputs = self._inputs(pcm)
-        model, spec = self._word.model, self._word.model.outputs[0]
-        for position, given in zip(positions, inputs, strict=True):
-            (output,) = model.run([given], request)
-            self._recent.append((output.item() - spec.zero_point) * (spec.scale or 1))
+            word.model.forget(request.session)
+            for _ in range(0, SETTLING, word.frames):
+                word.score(word.silence, request)
+        for position, frames in zip(*self._inputs(pcm), strict=True):
+            self._recent.append(word.score(frames, request))
             if detection := self._decide(position):
                 detections.append(detection)
         return detections
@@ -148,11 +165,11 @@ class Stream:
         return positions, tensors.reshape(-1, 1, word.frames, FEATURES)
 
     def _decide(self, position: int) -> Detection | None:
-        """A score stays high for some time, and only its first step there is a detection."""
+        """An utterance lasts until its score has fallen well below the cut-off again."""
         score = sum(self._recent) / self._word.smoothing
-        if score <= self._threshold or len(self._recent) < self._word.smoothing:
-            self._in_word = False
-        elif not self._in_word and position >= self._deaf_until:
+        if self._in_word:
+            self._in_word = score > self._threshold / 2
+        elif score > self._threshold and position >= self._deaf_until:
             self._in_word, self._deaf_until = True, position + self._debounce
             return Detection(self._word.labels[0], score, position / RATE)
         return None

@@ -6,7 +6,7 @@ from inferd.plugins.kws.mfcc import Features, Mfcc, SlidingWindow
 from tests.support.tflite import Graph
 
 PITCHES = {"low": 400, "high": 2000}
-TONE_OPTIONS = {"labels": [*PITCHES, "silence"]}
+TONE_OPTIONS = {"labels": [*PITCHES, "silence"], "features": {}}
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200), "grey": (93,) * 3}
 

@@ -1,15 +1,19 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 
+from inferd.plugins.kws.micro_wake_word import WakeWord
 from inferd.sdk import Client, LoadFailed, Service, decode
 from inferd.sdk.kws import KeywordSpotter
+from inferd.sdk.plugin import PluginSession, Request
 from tests.support import inferd, worker_pid
 from tests.support.media import tones
+from tests.support.opening import opened
 from tests.support.tflite import Graph, add_constant
 
 V2 = {"probability_cutoff": 0.9, "sliding_window_size": 5, "feature_step_size": 10}
@@ -18,8 +22,8 @@ BANDS = {"low": 4, "high": 20}  # of the front end, in which the tones lie
 WORDS = ("okay_nabu", "alexa")
 
 
-def beep_model(path, pitch="high", frames=3):
-    """Its word is one of the tones."""
+def beep_model(path, pitch="high", frames=3, jumpy=False):
+    """Its word is one of the tones. A jumpy one also hears it until its state has filled."""
     graph, weights = Graph(), np.zeros((frames, 40))
     for name, band in BANDS.items():
         weights[:, band] = (1 if name == pitch else -1) / frames
@@ -27,6 +31,15 @@ def beep_model(path, pitch="high", frames=3):
     matrix = graph.tensor("weights", [1, weights.size], value=weights)
     inputs = [x, matrix, graph.tensor("bias", [1], value=[-5])]
     graph.operator("FULLY_CONNECTED", inputs, [logit], "FullyConnected")
+    if jumpy:  # the state falls from 0 to -20, by a tenth of the rest in each run
+        state, filled, raised, total = (graph.tensor(name, [1, 1]) for name in "sfrt")
+        graph.graph.tensors[state].isVariable = True
+        none, decay = (graph.tensor("w", [1, 1], value=[each]) for each in (0, 0.9))
+        step, start = (graph.tensor("b", [1], value=[each]) for each in (-2, 20))
+        graph.operator("RNN", [logit, none, decay, step, state], [filled], "RNN")
+        graph.operator("ADD", [filled, start], [raised], "Add")
+        graph.operator("ADD", [raised, logit], [total], "Add")
+        logit = total
     graph.operator("LOGISTIC", [logit], [y])
     return graph.save(path, [x], [y])
 
@@ -64,10 +77,12 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("micro")
     beep_model(folder / "beep.tflite")
     beep_model(folder / "single.tflite", frames=1)
+    beep_model(folder / "jumpy.tflite", jumpy=True)
     add_constant(folder / "add.tflite")
     texts = {
         "v2": "\ufeff" + manifest().replace("\n", "\r\n"),
         "v1": manifest(version=1, micro=V1, model="single.tflite"),
+        "jumpy": manifest(model="jumpy.tflite"),
         **{name: text for name, (text, _) in BROKEN.items()},
     }
     for name, text in texts.items():
@@ -87,6 +102,33 @@ def test_a_manifest_gives_the_phrase_and_the_step(client, name, hop):
     assert [each.label for each in heard] == ["Beep", "Beep"]
     assert [each.time for each in heard] == pytest.approx([1.65, 4.65], abs=0.1)
     assert spot(client, name, tones("low", "high", "low", "high"), 333) == heard
+
+
+def test_a_stream_does_not_fire_while_the_state_fills_and_still_hears_an_early_word(client):
+    assert spot(client, "jumpy", np.zeros(16_000, "int16")) == []
+    (early,) = spot(client, "jumpy", np.r_[np.zeros(3200, "int16"), tones("high")])
+    assert early.time == pytest.approx(0.35, abs=0.1)
+
+
+def test_a_score_that_wavers_around_the_cut_off_is_one_utterance(client):
+    audio = np.tile(np.r_[tones("high")[2000:7000], np.zeros(480, "int16")], 3)
+    assert len(spot(client, "v2", audio, debounce=0)) == 1
+
+
+def test_a_check_leaves_a_stream_alone(tmp_path):
+    def hears(checking):
+        stream, heard = word.stream(0.9, 0), []
+        for chunk in tones("low", "high").reshape(-1, 4800):
+            heard += stream.hear(chunk.tobytes(), request)
+            if checking:
+                word.check()
+        return heard
+
+    beep_model(tmp_path / "beep.tflite", jumpy=True)
+    (path := tmp_path / "beep.json").write_text(manifest())
+    word = WakeWord(SimpleNamespace(model=path, model_source=path, open_model=opened), None)
+    request = Request(1, 0, b"", PluginSession(1, 0, 0), None)
+    assert hears(True) == hears(False) != []
 
 
 def test_options_take_the_place_of_its_cut_off_and_window(client):
@@ -125,6 +167,7 @@ def test_the_model_that_it_names_changes_only_with_a_reload(tmp_path):
 @pytest.fixture(scope="module")
 def published(data):
     engines = {name: engine(data / f"public/voice/{name}.json") for name in WORDS}
+    engines["eager"] = engine(data / "guesses/wake-at-start/alexa.json")
     npu = {"device": "ethos-u-emulator", "accelerator": "ethos-u65-256"}
     engines["emulated"] = {**engines["alexa"], **npu}
     with Service(config={"engines": engines}) as service:
@@ -163,6 +206,11 @@ def test_a_word_at_the_very_end_is_heard(listener, clips):
     (whole,) = spot(listener, "alexa", clips["alexa_1"])
     (cut,) = spot(listener, "alexa", clips["alexa_1"][: int(16_000 * (whole.time - 0.12))])
     assert cut.label == "Alexa"
+
+
+def test_a_low_cut_off_gives_no_word_at_the_start(listener, data):
+    audio, _ = soundfile.read(data / "guesses/wake-at-start/clip.wav", dtype="int16")
+    assert [round(each.time) for each in spot(listener, "eager", audio)] == [2]
 
 
 def test_an_offset_costs_no_word(listener, clips):

@@ -37,7 +37,11 @@ def service(tmp_path_factory):
     with_metadata(spare := tone_model(folder / "spare.tflite"), "???\ndo\nla\nsilence")
 
     def engine(model, **options):
-        return {"plugin": "keyword-spotting", "model": model, "options": options}
+        return {
+            "plugin": "keyword-spotting",
+            "model": model,
+            "options": {"features": {}, **options},
+        }
 
     engines = {
         "tones": engine(model, labels=str(folder / "labels.txt")),
@@ -47,7 +51,7 @@ def service(tmp_path_factory):
         "described": engine(described),
         "spare-label": engine(spare),
         "unlabelled": engine(model),
-        "wrong-features": engine(model, **TONE_OPTIONS, features={"coefficients": 13}),
+        "wrong-features": engine(model, **TONE_OPTIONS | {"features": {"coefficients": 13}}),
         "probe": {"plugin": "probe"},
     }
     with Service(config={"engines": engines}) as service:
@@ -224,7 +228,9 @@ def test_a_spotter_that_waits_has_heard_what_it_was_fed(client):
 
 
 def test_a_session_has_its_own_threshold_and_debounce(client):
-    assert len(spot(client, tones("low"), debounce=0)) > 2
+    hurried = np.r_[tones("low")[:9600], tones("high")]
+    (_, soon), (_, late) = spot(client, hurried, debounce=0), spot(client, hurried)
+    assert soon.time < late.time
     assert labels(spot(client, tones(*SONG), debounce=2.5)) == ["low", "low"]
     eager, strict = (spot(client, tones("low"), threshold=each)[0] for each in (0.4, 0.999))
     assert eager.time < strict.time
@@ -267,7 +273,7 @@ def test_a_reload_to_another_rate_does_not_leave_a_stream_silently_deaf(tmp_path
         (tmp_path / "inferd.toml").write_text(f"[engines.tones]\n{engine}")
 
     model, errors = tone_model(tmp_path / "tones.tflite"), []
-    configure('labels = ["low", "high", "silence"]')
+    configure('labels = ["low", "high", "silence"], features = {}')
     with (
         Service(config=tmp_path / "inferd.toml") as service,
         Client(service.dir) as client,
@@ -288,7 +294,7 @@ def test_the_error_of_a_callback_reaches_the_caller(client):
 
 
 def test_logits_are_not_taken_for_probabilities(client):
-    with pytest.raises(PluginError, match="softmax = true"):
+    with pytest.raises((LoadFailed, PluginError), match="softmax = true"):
         spot(client, tones("low"), engine="logits")
     assert labels(spot(client, tones(*SONG), engine="softmax")) == SONG
 
@@ -296,7 +302,7 @@ def test_logits_are_not_taken_for_probabilities(client):
 @pytest.mark.parametrize(
     ("engine", "error", "message"),
     [
-        ("unlabelled", LoadFailed, "scores 3 classes, and there are 12 labels"),
+        ("unlabelled", LoadFailed, "give the option `labels`, its 3 words in order$"),
         ("wrong-features", LoadFailed, r"\(1, 49, 10, 1\).*49 frames of 13 coefficients"),
         ("probe", InvalidInput, "runs probe, not keyword-spotting"),
     ],

@@ -44,7 +44,7 @@ def service(tmp_path_factory):
         name: {"plugin": "keyword-spotting", "model": model, "options": options}
         for name, options in [
             ("tones", TONE_OPTIONS),
-            ("hum", {"labels": ["Hum", "unknown", "silence"]}),
+            ("hum", {**TONE_OPTIONS, "labels": ["Hum", "unknown", "silence"]}),
         ]
     }
     with Service(config={"engines": {**engines, "probe": {"plugin": "probe"}}}) as service:
