@@ -15,7 +15,15 @@ from inferd.sdk.labels import read_labels, scored
 from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import Context, Model, PluginError, Request, TensorSpec
 
-__all__ = ["Labels", "Scorer", "choose_labels", "open_described", "quantised", "real"]
+__all__ = [
+    "Labels",
+    "Scorer",
+    "choose_labels",
+    "open_described",
+    "quantised",
+    "read_metadata",
+    "real",
+]
 
 #: The option `labels`: a list, or the name of a file.
 Labels = str | list[str] | None
@@ -64,14 +72,19 @@ class Scorer:
 def open_described(context: Context, name: str | None = None) -> tuple[Model, Metadata]:
     """`context.open_model`, and what the file says about itself."""
     model = context.open_model() if name is None else context.open_model(name)
+    return model, read_metadata(context, name)
+
+
+def read_metadata(context: Context, name: str | None = None) -> Metadata:
+    """What the engine's `model`, or the one of its `models` by `name`, says about itself."""
     path = context.model if name is None else context.accept(context.models[name])
     source = context.model_source if name is None else context.models[name]
     assert path is not None and source is not None
     try:
-        return model, context.find(Framework, source.suffix.lower()[1:]).metadata(path)
+        return context.find(Framework, source.suffix.lower()[1:]).metadata(path)
     except ValueError as error:
         log.warning("the model's metadata is damaged, and is not used: %s", error)
-        return model, Metadata()
+        return Metadata()
 
 
 def choose_labels(

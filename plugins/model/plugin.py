@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from inferd.plugins.model.batching import check_batching, run_stacked, stacking_key
+from inferd.plugins.model.batching import run_stacked, stacking_key, stacks
+from inferd.plugins.model.trial import Trial
 from inferd.sdk import InferdError
 from inferd.sdk.plugin import (
     Context,
@@ -34,11 +35,22 @@ class ModelPlugin(Plugin):
     def load(self, context: Context) -> None:
         self._model = context.open_model()
         self.inputs, self.outputs = self._model.inputs, self._model.outputs
-        if context.max_batch > 1:
-            check_batching(self._model)
+        self._trial = Trial(self._model)
+        if context.max_batch > 1:  # other engines' workers are spared these modules
+            from inferd.plugins.model.independence import proven_rows
+            from inferd.sdk.scorer import read_metadata
+
+            self._max_rows = proven_rows(self._model, read_metadata(context), context.max_batch)
+            self._model.trim()
+
+    def check(self) -> None:
+        self._trial.check()
 
     def sync_process(self, request: Request) -> Response:
-        return Response(request.encode(*self._model.run(decode(request.msg), request)))
+        outputs = self._model.run(decode(request.msg), request)
+        if not self._trial.answered:
+            self._trial.remember(request.msg)
+        return Response(request.encode(*outputs))
 
     def batch_process(self, requests: Sequence[Request]) -> Sequence[Response | Exception]:
         groups: dict[object, dict[Request, Sequence[Any]]] = {}
@@ -49,10 +61,11 @@ class ModelPlugin(Plugin):
                     groups.setdefault(key, {})[request] = values
         results: dict[Request, Sequence[Any]] = {}
         for group in groups.values():
-            if len(group) > 1:
-                with suppress(InferdError):  # each runs alone then, which shows whose fault it is
-                    outputs = run_stacked(self._model, [*group.values()])
-                    results.update(zip(group, outputs, strict=True))
+            for stack in stacks(group, self._max_rows):
+                if len(stack) > 1:
+                    with suppress(InferdError):  # each then runs alone, which shows who is at fault
+                        outputs = run_stacked(self._model, [*stack.values()])
+                        results.update(zip(stack, outputs, strict=True))
         return [self._answer(request, results.get(request)) for request in requests]
 
     def _answer(self, request: Request, outputs: Sequence[Any] | None) -> Response | Exception:

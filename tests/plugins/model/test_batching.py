@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 
 from inferd.ipc.codec import decode, encode
-from inferd.plugins.model.batching import check_batching
+from inferd.plugins.model.independence import proven_rows
 from inferd.plugins.model.plugin import ModelPlugin
+from inferd.plugins.model.trial import Trial
+from inferd.plugins.onnx.plugin import Onnx
 from inferd.sdk import InvalidInput, LoadFailed
+from inferd.sdk.metadata import Metadata
 from inferd.sdk.plugin import PluginSession, Request
 from tests.support import onnx
 from tests.support.opening import opened
@@ -30,9 +33,15 @@ class Counting:
         return self._model.run(inputs, request)
 
 
+def check_batching(model, max_batch=8):
+    assert proven_rows(model, Metadata(), max_batch) == max_batch
+
+
 def answers(model, *messages):
     plugin = ModelPlugin()
     plugin._model = counting = Counting(model)
+    plugin._trial, plugin._max_rows = Trial(model), 8
+    plugin.check()
     requests = [Request(1, 0, each, PluginSession(1, 0, 0), None) for each in messages]
     results = plugin.batch_process(requests)
     return [r if isinstance(r, Exception) else decode(r.result) for r in results], counting.shapes
@@ -48,6 +57,14 @@ def test_requests_whose_other_dimensions_agree_run_as_one(tmp_path):
     for x, result in zip(inputs, results, strict=True):
         for got, wanted in zip(result, model.run([x]), strict=True):
             np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_no_run_has_more_rows_than_the_trial_had(tmp_path):
+    model = opened(onnx.save(tmp_path / "m.onnx", LOOKUP))
+    inputs = [np.zeros((rows, 1), "int64") for rows in (3, 4, 2, 6, 20)]
+    results, shapes = answers(model, *map(encode, inputs))
+    assert shapes == [(7, 1), (8, 1), (20, 1)]
+    assert [len(each[0]) for each in results] == [3, 4, 2, 6, 20]
 
 
 def test_a_bad_request_fails_alone(tmp_path):
@@ -100,6 +117,11 @@ def test_an_integer_model_is_exact_in_a_batch(tmp_path):
             "dynamic quantisation",
         ),
         (
+            f"{ROWS} {{ a = NonZero(x) n = Size(a) f = Cast<to = 1>(n) z = Sub(f, f) "
+            "y = Add(x, z) }",
+            "its NonZero in .* depends on the values",
+        ),
+        (
             "(float[N, M] x) => (float[N, 7] y) "
             "{ c = Constant<value = float[7] {1, 1, 1, 1, 1, 1, 1}>() "
             "s = Constant<value = int64[2] {-1, 7}>() r = Reshape(x, s) y = Add(r, c) }",
@@ -110,6 +132,67 @@ def test_an_integer_model_is_exact_in_a_batch(tmp_path):
 def test_a_model_that_could_mix_rows_is_refused(tmp_path, text, reason):
     with pytest.raises(LoadFailed, match=f"cannot have a `max_batch`: .*{reason}"):
         check_batching(opened(onnx.save(tmp_path / "m.onnx", f"g {text}")))
+
+
+def traced(path, rows, kept="Identity(x)"):
+    """Fills only the first `rows` of a batch, as a loop does that an exporter has unrolled."""
+    text = f"""g {ROWS} <int64 zero = {{0}}, int64 one = {{1}}, int64 traced = {{{rows}}},
+        int64[1] axes = {{1}}, float nought = {{0}}, float rare = {{1e9}},
+        float[4] gates = {{-1e9, -1e9, -1e9, 1e9}}> {{
+        shape = Shape(x) count = Gather(shape, zero) places = Range(zero, count, one)
+        early = Less(places, traced) filled = Unsqueeze(early, axes)
+        found = Greater(x, rare) objects = Where(found, x, nought)
+        open = Greater(x, gates)
+        kept = {kept} y = Where(filled, kept, nought)
+    }}"""
+    return opened(onnx.save(path, text))
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept", "reason"),
+    [
+        (1, "Identity(objects)", "was the same for every trial input"),
+        (7, "Identity(x)", "changed with its place"),
+        (7, "Where(open, x, nought)", "had an element that was 0"),
+    ],
+)
+def test_a_model_that_could_drop_rows_is_refused(tmp_path, rows, kept, reason):
+    with pytest.raises(LoadFailed, match=reason):
+        check_batching(traced(tmp_path / "m.onnx", rows, kept))
+
+
+def test_one_that_fills_enough_rows_is_not(tmp_path):
+    check_batching(traced(tmp_path / "m.onnx", 8))
+
+
+def test_a_small_score_cannot_hide_beside_a_large_box(tmp_path):
+    text = f"""g {ROWS} <float[4] boxes = {{900, 900, 900, 0}}, float[4] last = {{0, 0, 0, 1}}> {{
+        {AXIS} h = Constant<value = float {{0.5}}>() p = Greater(x, h)
+        f = Cast<to = 1>(p) m = ReduceMean(f, axes) s = Mul(m, last) b = Mul(x, boxes)
+        t = Mul(s, h) y = Add(b, t)
+    }}"""
+    with pytest.raises(LoadFailed, match="not independent"):
+        check_batching(opened(onnx.save(tmp_path / "m.onnx", text)))
+
+
+def test_a_class_that_noise_never_changes_is_no_objection(tmp_path):
+    text = """g (float[N, 2] x) => (float[N, 2] y, int64[N, 1] best) <float[2] b = {0, 9}> {
+        s = Sigmoid(x) y = Add(s, b) best = ArgMax<axis = 1>(y)
+    }"""
+    check_batching(opened(onnx.save(tmp_path / "m.onnx", text)))
+
+
+def test_the_notes_of_an_export_with_nms_are_believed(tmp_path):
+    model = onnx.build(f"g {ROWS} {{ y = Neg(x) }}")
+    model.metadata_props.add(key="args", value="{'batch': 1, 'dynamic': True, 'nms': True}")
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(LoadFailed, match="exported with `nms`"):
+        proven_rows(opened(path), Onnx().metadata(path), 8)
+
+
+def test_a_detector_that_finds_nothing_in_noise_is_refused_without_its_notes_too(data):
+    with pytest.raises(LoadFailed, match="cannot be shown to be independent"):
+        check_batching(opened(data / "guesses/batched-nms/model.onnx"))
 
 
 def test_a_model_with_state_is_refused(tmp_path):
