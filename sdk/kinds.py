@@ -311,6 +311,13 @@ class Framework(Component):
         """Labels and the like, of a file that `read` takes. `ValueError` if they are damaged."""
         return Metadata()
 
+    def parts(self, path: Path, source: Path) -> Iterable[Path]:
+        """Name the files or folders beside `source` that the model at `path` needs.
+
+        The service keeps copies of them in the same places beside `path`.
+        """
+        return ()
+
     def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
         """If the model at `path` has parts in files beside `source`: the whole as one file.
 

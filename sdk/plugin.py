@@ -165,7 +165,8 @@ class Context:
     Attributes:
         engine: The engine's name.
         options: An instance of the plugin's `Options`, or a dict if it declares none.
-        model: The path to read the model from. It has the accepted bytes, which never change.
+        model: The accepted copy of the model's file or folder, which never changes. It has the
+            original's name, on a path that differs when the content does.
         model_source: The configured file, for its name and its neighbours.
         device: The engine's setting `device`.
         threads: The engine's setting `threads`.
@@ -176,8 +177,9 @@ class Context:
         find: Gives a plugin of another kind.
         max_batch: The most requests that `batch_process` gets at once.
         models: The configured path of each of the engine's `models`, by name.
-        accept: Call it in `load` for any other file, such as labels. It returns the path of a
-            sealed copy, which only a reload changes, and raises `OSError` as `open` does.
+        accept: Call it in `load` for any other file or folder, such as labels. It returns the path
+            of a copy, which only a reload changes, and raises `OSError` as `open` does. Copies lie
+            beside each other as their originals do.
     """
 
     engine: str

@@ -34,7 +34,7 @@ class OnnxKernel(Kernel):
         self._data = data = contents(graph.path)
         self._tables: list[Any] = []  # lent to the session, as that data is
         self._is_ort = graph.framework == "ort"
-        options = options_for(target)
+        options = options_for(target, graph.path)
         with reader.reading():
             scalars = ort.scalars(data) if self._is_ort else reader.scalars(data)
             model = self._model(options)
@@ -64,7 +64,7 @@ class OnnxKernel(Kernel):
         if self._is_ort:
             options.add_session_config_entry("session.load_model_format", "ORT")
             return path
-        if weights.with_weights(path, self._target.source) is not None:
+        if weights.with_weights(path, path) is not None:
             return path.read_bytes()  # which it keeps, but only with them takes a weights folder
         lend = getattr(options, "add_external_initializers_from_files_in_memory", None)
         on_cpu = set(self._target.providers) <= {CPU}
@@ -131,7 +131,7 @@ class OnnxKernel(Kernel):
         shown = {spec.name for spec in self.outputs or ()}
         hidden = [name for _, made in ends for name in made if name not in shown]
         plain = self._target.changed(providers=(), session_options={})
-        options, fed = options_for(plain), self._fed(inputs)
+        options, fed = options_for(plain, self._graph.path), self._fed(inputs)
         options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
         second = open_session(reader.with_outputs(model, hidden), options, plain)
         names = [each.name for each in second.get_outputs() if _is_array(each.type)]

@@ -35,6 +35,13 @@ class Onnx(Framework):
     def metadata(self, path: Path) -> Metadata:
         return metadata.read(path)
 
+    def parts(self, path: Path, source: Path) -> Iterable[Path]:
+        with reader.reading():
+            pieces = weights.with_weights(path, source) or ()
+            compiled = weights.precompiled(contents(path))
+        files = {each.file for each in pieces if isinstance(each, weights.Outside)}
+        return sorted(files | {weights.beside(source, name) for name in compiled})
+
     def gather(self, path: Path, source: Path) -> Iterable[bytes | memoryview] | None:
         with reader.reading():
             pieces = weights.with_weights(path, source)

@@ -16,14 +16,14 @@ def library() -> Any:
     return require("onnxruntime", "onnx")
 
 
-def options_for(target: Target) -> Any:
+def options_for(target: Target, model: Path) -> Any:
     options = library().SessionOptions()
     settings = {
         "intra_op_num_threads": target.threads,  # a stated number keeps threads unpinned
         "inter_op_num_threads": 1,
         "log_severity_level": 4,  # errors reach the caller instead
         "session.intra_op.allow_spinning": False,
-        "session.model_external_initializers_file_folder_path": str(target.source.parent),
+        "session.model_external_initializers_file_folder_path": str(model.parent),
         # Weights in the arena would keep it from shrinking.
         "session.use_device_allocator_for_initializers": True,
         **target.session_options,

@@ -21,6 +21,8 @@ _INITIALISER = 5  # of a graph
 _DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA = 1, 2, 8, 9  # of a tensor
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 _KEY, _VALUE = 1, 2  # of an entry of external data
+_OPERATOR, _ATTRIBUTE = 4, 5  # of a node
+_NAME, _INTEGER, _STRING = 1, 3, 4  # of an attribute
 
 # The fields of each message that lead to tensors.
 _WAYS = {
@@ -105,6 +107,31 @@ def with_weights(path: Path, source: Path) -> list[Piece] | None:
     return pieces if any(isinstance(piece, Outside) for piece in pieces) else None
 
 
+def precompiled(model: memoryview) -> list[str]:
+    """Name the files in which a provider keeps what it has compiled for `EPContext` operators."""
+    files: list[str] = []
+    for node in nodes(model):
+        if b"EPContext" in values(node, _OPERATOR):
+            given = {texts(each, [_NAME])[0]: each for each in values(node, _ATTRIBUTE)}
+            outside = "embed_mode" in given and not any(
+                varint(mode, 0)[0] for mode in values(given["embed_mode"], _INTEGER)
+            )
+            if outside and "ep_cache_context" in given:
+                files += filter(None, texts(given["ep_cache_context"], [_STRING]))
+    return files
+
+
+def beside(source: Path, name: str) -> Path:
+    """In a download cache, the model and its weights are links into one other folder."""
+    file = source.parent / name
+    if not file.is_file():
+        raise LoadFailed(f"it keeps weights in {file}, which is not a file")
+    folders = source.parent.resolve(), source.resolve().parent
+    if not any(map(file.resolve().is_relative_to, folders)):
+        raise LoadFailed(f"it keeps weights in {file}, which is outside its folder")
+    return file
+
+
 def chunks(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
     for piece in pieces:
         if not isinstance(piece, Outside):
@@ -136,13 +163,7 @@ def _tensor(message: memoryview, source: Path) -> list[Piece]:
 
 
 def _outside(entries: dict[str, str], source: Path, needed: int) -> Outside:
-    """In a download cache, the model and its weights are links into one other folder."""
-    file = source.parent / entries["location"]
-    if not file.is_file():
-        raise LoadFailed(f"it keeps weights in {file}, which is not a file")
-    folders = source.parent.resolve(), source.resolve().parent
-    if not any(map(file.resolve().is_relative_to, folders)):
-        raise LoadFailed(f"it keeps weights in {file}, which is outside its folder")
+    file = beside(source, entries["location"])
     size, offset = file.stat().st_size, int(entries.get("offset", 0))
     end = offset + (int(entries.get("length", 0)) or needed)
     if not 0 <= offset <= end <= size:

@@ -4,7 +4,6 @@ import grp
 import os
 import pwd
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from inferd.ipc.errors import ConfigError
 from inferd.ipc.messages import pack
 from inferd.ipc.segment import physical_memory
 from inferd.runtime.config.declarations import installed, plugin_of
+from inferd.runtime.config.repository import model_files
 from inferd.runtime.config.settings import Config, EngineConfig, Size
 from inferd.runtime.config.tables import check_table, suggest
 
@@ -51,12 +51,17 @@ def load(source: ConfigSource) -> Config:
     return config
 
 
+def is_empty(config: Config) -> bool:
+    """Say whether it has no engines but those that every service has."""
+    return config.engines.keys() <= installed().declared.engines.keys()
+
+
 def _assemble(source: ConfigSource) -> Config:
     try:
         config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
     except ConfigError as error:
         raise ConfigError(f"{source.file or 'configuration'}: {error}") from None
-    for name, model in _model_files(source.models):
+    for name, model in model_files(source.models):
         if name in config.engines:
             other = config.engines[name].model or source.file
             raise ConfigError(f"{model} and {other} would both be the engine {name!r}")
@@ -97,12 +102,14 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
         if not Path(path).is_dir():
             raise ConfigError(f"plugin_path: {path} is not a folder")
     config.cache_dir = config.cache_dir and str(folder / config.cache_dir)
+    config.state_dir = config.state_dir and str(folder / config.state_dir)
     if isinstance(config.group, str):
         try:
             config.group = grp.getgrnam(config.group).gr_gid
         except (KeyError, ValueError):
             raise ConfigError(f"group: there is no group {config.group!r}") from None
-    config.shared_memory = config.shared_memory or Size(physical_memory() // 2)
+    # Rounded, as the total differs a little at each boot, and the store would see a change.
+    config.shared_memory = config.shared_memory or Size(physical_memory() // 2**23 * 2**22)
     config.client_memory = config.client_memory or Size(min(config.shared_memory // 2, 2**30))
     for engine in config.engines.values():
         engine.heuristics = {**config.heuristics, **engine.heuristics}
@@ -122,6 +129,8 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
         engine.model = str(folder / engine.model)
     elif engine.plugin == "model":
         raise ConfigError(f"{where}: it needs a model or a plugin")
+    elif engine.sha256:
+        raise ConfigError(f"{where}.sha256: it pins `model`, which is not set")
     engine.models = {key: str(folder / path) for key, path in engine.models.items()}
     if engine.exclusive and engine.workers > 1:
         raise ConfigError(f"{where}.workers: an exclusive engine has one worker")
@@ -179,44 +188,3 @@ def _gather_heuristics(table: Any) -> Any:
 def _check_name(name: str) -> None:
     if not (0 < len(name) <= 256 and name.isprintable()):
         raise ConfigError(f"the engine name {name!r} must have 1 to 256 printable characters")
-
-
-def _model_files(paths: list[str]) -> Iterator[tuple[str, Path]]:
-    """Each with the name of its engine."""
-    for path in map(Path, paths):
-        if path.is_dir():
-            found = [(each.stem, each) for each in _models_in(path)]
-            for folder in filter(Path.is_dir, _visible(path)):
-                found += _latest(folder)
-            if not (found := found or _latest(path)):
-                kinds = " or ".join(installed().formats)
-                raise ConfigError(f"{path} holds no {kinds} file, and none as NAME/VERSION/FILE")
-            yield from found
-        elif path.exists():
-            yield path.stem, path
-        else:
-            raise ConfigError(f"{path}: no such model file or folder")
-
-
-def _latest(folder: Path) -> list[tuple[str, Path]]:
-    """The highest version of a model in a repository of Triton's or OpenVINO's, if this is one."""
-    inside = _visible(folder) if os.access(folder, os.R_OK | os.X_OK) else []  # as lost+found
-    versions = [each for each in inside if each.name.isdecimal() and each.is_dir()]
-    for version in sorted(versions, key=lambda each: -int(each.name)):
-        files = _models_in(version)
-        if files := [each for each in files if each.stem == "model"] or files:
-            return [(Path(os.path.normpath(folder)).name, each) for each in files]
-        if _visible(version):  # in another format, and an older version would be the wrong one
-            break
-    return []
-
-
-def _models_in(folder: Path) -> list[Path]:
-    """Triton keeps a model of several files in a folder that is named as the model would be."""
-    found = [each for each in _visible(folder) if each.suffix.lower() in installed().formats]
-    return [each / each.name if (each / each.name).is_file() else each for each in found]
-
-
-def _visible(folder: Path) -> list[Path]:
-    """Names with a leading dot are not models: macOS leaves "._kws.tflite" beside a copy."""
-    return [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]

@@ -25,7 +25,11 @@ class EngineConfig(Struct, kw_only=True):
         "model"
     )
     version: Annotated[int | None, _doc("The plugin's version, if several are installed.")] = None
-    model: Annotated[str | None, _doc("The model file.")] = None
+    model: Annotated[str | None, _doc("The model's file or folder.")] = None
+    sha256: Annotated[
+        Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")] | None,
+        _doc("The SHA-256 of `model`. Any other content is refused."),
+    ] = None
     models: Annotated[
         dict[str, str], _doc("Further model files, by the names that the plugin opens them with.")
     ] = {}
@@ -96,6 +100,9 @@ class EngineConfig(Struct, kw_only=True):
 class Config(Struct, kw_only=True):
     plugin_path: Annotated[tuple[str, ...], _doc("Folders of plugin files.")] = ()
     cache_dir: Annotated[str | None, _doc("A folder that plugins may write to.")] = None
+    state_dir: Annotated[
+        str | None, _doc("Keeps the last good versions. The default is `$STATE_DIRECTORY`.")
+    ] = None
     group: Annotated[
         str | Id | None, _doc("A group, by name or id, whose members may use every engine.")
     ] = None

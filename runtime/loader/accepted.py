@@ -7,7 +7,8 @@ from types import ModuleType
 
 from inferd.runtime.loader.registry import Registry, run
 from inferd.runtime.loader.sources import Source
-from inferd.runtime.store import sealed
+from inferd.runtime.shared.memory_files import executable
+from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
 from inferd.runtime.store.modules import OwnModules
 
@@ -65,7 +66,7 @@ class AcceptedRegistry(Registry):
         files, libraries = self._accepted_files, self._snapshot.libraries
 
         def copy_of(path: str) -> Path | None:
-            return files.accept(path) if path == place or self._is_own(path) else None
+            return executable(files.accept(path)) if path == place or self._is_own(path) else None
 
         files.accept(place)
         if place not in libraries:
@@ -74,9 +75,9 @@ class AcceptedRegistry(Registry):
                 files.accept(path)
             return module
         own = [*filter(self._is_own, libraries[place]), place]
-        if all(sealed.digest_if_any(path) == self._snapshot.copies[path] for path in own):
+        if all(content.digest_if_any(path) == self._snapshot.copies[path] for path in own):
             return native.load(place, copy_of)[0]
-        copies = {path: files.accept(path) for path in own}
+        copies = {path: executable(files.accept(path)) for path in own}
         return native.load_copy(place, libraries[place], copies, self._scratch)
 
     def _is_own(self, library: str) -> bool:

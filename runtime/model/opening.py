@@ -19,7 +19,7 @@ from inferd.runtime.model.pipeline import Part, Pipeline
 from inferd.runtime.model.surplus import trim_heap
 from inferd.runtime.shared.control import Load
 from inferd.runtime.shared.log import TRACE, log
-from inferd.runtime.store.sealed import blank, path_of
+from inferd.runtime.shared.memory_files import blank, path_of
 from inferd.sdk.kinds import Device, Framework, Graph, Kernel, Node, Target, Tensor
 from inferd.sdk.plugin import Model, Placement, Plan
 

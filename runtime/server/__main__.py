@@ -1,4 +1,4 @@
-"""The server's start: the supervisor sends the files that it has kept, and then `Boot`."""
+"""The server's start: the supervisor sends `Boot` first."""
 
 import os
 import socket
@@ -14,14 +14,12 @@ from inferd.runtime.shared.log import start_logging
 
 def main() -> None:
     start_logging("server")
-    loop, kept, server = Loop(), dict[str, int](), None
+    loop, server = Loop(), None
 
     def on_message(message: c.FromSupervisor, fds: Sequence[int]) -> None:
         nonlocal server
-        if isinstance(message, c.Accepted):
-            kept[message.sha256] = fds[0]
-        elif isinstance(message, c.Boot):
-            server = Server(loop, supervisor, message, kept)
+        if isinstance(message, c.Boot):
+            server = Server(loop, supervisor, message)
         elif server is not None:
             server.on_supervisor(message)
 

@@ -28,7 +28,8 @@ class _Lookup:
         self, context: Context, engine: Engine, on_done: Callable[[Findings], None]
     ) -> None:
         self._on_done = on_done
-        self._inspection = Inspection(Order(engine.service.plugin_path, None, *_plugin_of(engine)))
+        plugin_path = engine.files.setup.plugin_path
+        self._inspection = Inspection(Order(plugin_path, None, *_plugin_of(engine)))
         child = context.spawn(self, MODULE, engine.name, os.dup(self._inspection.fd))
         limit = min(engine.config.load_timeout, IMPORT_TIME)
 
@@ -102,10 +103,10 @@ class Algorithms:
 
 
 def _accepted(engine: Engine) -> Findings | None:
-    if engine.snapshot is None:
+    if engine.files.snapshot is None:
         return None
     found = Found(kind=ALGORITHM, name=engine.config.plugin, source="")
-    found.algorithm_type, found.version = engine.snapshot.algorithm
+    found.algorithm_type, found.version = engine.files.snapshot.algorithm
     return Findings([found])
 
 

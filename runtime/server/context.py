@@ -11,7 +11,7 @@ from inferd.ipc.packets import Peer
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config
 from inferd.runtime.server.clients import SessionRecord, SharedMemory
-from inferd.runtime.server.store import Store
+from inferd.runtime.server.keeper import Keeper
 from inferd.runtime.shared import control as c
 
 
@@ -28,11 +28,12 @@ class Context:
     folder: Path
     source: ConfigSource
     config: Config  # the accepted one
-    store: Store
+    keeper: Keeper
     place: Callable[[SessionRecord], None]  # finds a session its engine
     on_engine_changed: Callable[[], None]
-    on_accepted: Callable[[], None]  # an engine that serves has got its snapshot
+    on_accepted: Callable[[], None]  # what later servers start from has changed
     is_serving: Callable[[object], bool]  # says whether clients can reach an engine
+    outdated: str | None = None  # why `config` is not what its source has now
     memory: SharedMemory = field(default_factory=SharedMemory)
     children: dict[int, Child] = field(default_factory=dict)
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))

@@ -1,41 +1,42 @@
 """An engine moves its workers towards the wanted number, and gives them sessions."""
 
+import os
 from functools import partial
 from time import monotonic
 
-from msgspec.structs import replace
-
 from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
 from inferd.ipc.messages import EngineInfo
-from inferd.runtime.config.settings import Config
+from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
+from inferd.runtime.server.engine_files import EngineFiles
 from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
 from inferd.runtime.server.worker import WorkerRecord
-from inferd.runtime.shared.control import Leaving, Load, Loaded
+from inferd.runtime.shared.control import Leaving, Loaded
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Tally
-from inferd.runtime.store.sealed import SealedFile
 from inferd.runtime.store.snapshot import Snapshot
 
 
 class Engine:
     def __init__(self, context: Context, name: str, service: Config) -> None:
         self.name = name
-        self.service = service
-        self.config = service.engines[name]
+        self.files = EngineFiles(context, name, service)
         self.life = EngineLife()
         self.workers: list[WorkerRecord] = []
         self.waiting: list[SessionRecord] = []  # for want of a worker that is loading or ready
         self.error: str | None = None  # the latest
-        self.snapshot: Snapshot | None = None
         self.info: EngineInfo | None = None
         self.tally = Tally()
         self._context = context
 
     def __str__(self) -> str:
         return f"engine {self.name!r}"
+
+    @property
+    def config(self) -> EngineConfig:
+        return self.files.setup.engine
 
     @property
     def is_candidate(self) -> bool:
@@ -54,14 +55,14 @@ class Engine:
         return "restarting" if stuck or self.life.state is State.RESTARTING else "loading"
 
     @property
-    def files(self) -> dict[str, SealedFile]:
-        """These are its sealed copies, by path."""
-        copies, fds = self.snapshot.copies if self.snapshot else {}, self._context.store.files
-        return {path: SealedFile(fds[sha256], sha256) for path, sha256 in copies.items()}
-
-    @property
-    def model(self) -> SealedFile | None:
-        return self.files.get(self.config.model or "")
+    def problem(self) -> str | None:
+        """Say why it is not healthy: it cannot answer, or not from the files that are meant."""
+        if self.state in ("failed", "restarting"):
+            return "; ".join(filter(None, dict.fromkeys([self.error, self.files.holding.outdated])))
+        models = [] if self.files.snapshot else [self.config.model, *self.config.models.values()]
+        if missing := [each for each in models if each and not os.access(each, os.F_OK)]:
+            return f"the model {missing[0]} is missing"
+        return self.files.holding.outdated
 
     @property
     def session_records(self) -> list[SessionRecord]:
@@ -95,8 +96,7 @@ class Engine:
         """Drain every worker, for good."""
         self.life.on_retired()
         self.stop(reason)
-        self.snapshot = None
-        self._context.store.release(self)
+        self.files.release()
         for session in self.waiting:
             self._context.loop.post(partial(self._context.place, session))
         self.waiting.clear()
@@ -129,17 +129,16 @@ class Engine:
         else:
             self.stop("it is not in use")
 
-    def hold(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self._context.store.hold(self, snapshot.copies.values())
-
-    def offer(self, snapshot: Snapshot) -> bool:
-        """A worker has loaded from the disk. Say whether its files are the engine's."""
-        if self.snapshot is None and self.life.state is not State.RETIRED:
-            self.hold(snapshot)
+    def offer(self, snapshot: Snapshot) -> None:
+        """A worker has loaded the originals. The first to do so decides what all of them serve."""
+        if self.files.snapshot is None and self.life.state is not State.RETIRED:
+            self.files.on_loaded(snapshot)
             if not self.is_candidate:
                 self._context.on_accepted()
-        return self.snapshot is not None and self.snapshot.copies == snapshot.copies
+        accepted = self.files.snapshot
+        for worker in tuple(self.workers):
+            if worker.snapshot and not (accepted and accepted.copies == worker.snapshot.copies):
+                worker.drain("another worker loaded a different file")
 
     def on_loaded(self, worker: WorkerRecord, loaded: Loaded) -> None:
         assert worker.page is not None
@@ -184,19 +183,39 @@ class Engine:
             log.error("%s %s", worker, cause)
             life.on_death(now, now - worker.life.ready_since, was_used)
         else:
-            text = worker.load_error or f"the worker {cause} while it loaded"
+            failure = worker.load_error
+            text = failure.message if failure else f"the worker {cause} while it loaded"
             repeated, self.error = life.last_load_failed and text == self.error, text
             who = f"the new version of {self}" if self.is_candidate else self
             log.error("%s cannot load: %s", who, "for the same reason" if repeated else text)
-            kind: LoadFailure = "error" if worker.load_error else "crash"
+            kind: LoadFailure = "error" if failure else "crash"
             life.on_load_failure(
                 "timeout" if worker.life.hang else kind, now, self.state == "ready"
             )
+            if not self.is_candidate and self._has_other_files(worker, text):
+                life.on_other_files()
+                self._context.on_accepted()
         if life.state is not State.PARKED:
             self.tally.restarts += 1
             self._context.loop.call_later(life.not_before - now, self._reconcile)
         elif not self.is_candidate:
             log.error("%s is parked as failed", self)
+
+    def _has_other_files(self, failed: WorkerRecord, error: str) -> bool:
+        if failed.load_error and failed.load_error.by_store and self.files.on_store_failed(error):
+            return True
+        if self.life.state is not State.PARKED or not self.files.on_load_failed(error):
+            return False
+        for worker in tuple(self.workers):
+            if worker.state == "loading":
+                worker.drain("it loads the files that have failed")
+        return True
+
+    def _on_files_checked(self) -> None:
+        if not self.is_candidate:
+            self._context.on_accepted()
+        self._reconcile()
+        self._context.on_engine_changed()
 
     def _reconcile(self) -> None:
         refusal = self._spawn()
@@ -217,16 +236,15 @@ class Engine:
         # A worker that is leaving counts until it is gone: it may hold a device, or the memory.
         context = self._context
         while self.life.may_spawn(monotonic()) and len(self.workers) < self.config.workers:
-            limit, service = context.config.max_workers, replace(self.service, engines={})
-            order = Load(
-                self.name, self.config, service, str(context.folder), context.source.folder
-            )
+            if not self.files.is_checked(self._on_files_checked):
+                break
+            limit = context.config.max_workers
             try:
                 if len(context.children) >= limit and not self.is_candidate:
                     raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
                 if shortage := descriptors.shortage(descriptors.WORK):
                     raise shortage
-                self.workers.append(WorkerRecord(context, order, self))
+                self.workers.append(WorkerRecord(context, self.files.order(), self))
             except (LimitExceeded, OSError) as error:
                 if self.workers:
                     break

@@ -73,6 +73,11 @@ class EngineLife:
             self.not_before = 0.0
         self._move(State.RUNNING, State.RESTARTING, State.PARKED)
 
+    def on_other_files(self) -> None:
+        """The failures so far say nothing about what it will load next."""
+        self._patience, self._streak, self.not_before = _PATIENCE, 0, 0.0
+        self._move(State.RESTARTING, State.PARKED)
+
     def on_worker_lost(self) -> None:
         self._move(State.RESTARTING, State.RUNNING)
 

@@ -6,9 +6,8 @@ loaded do they take over, and the old ones drain. Exclusive engines come last, b
 means stopping its old worker; if anything then fails, that starts again from its old model.
 """
 
-import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,15 +18,12 @@ from inferd.runtime.config import reading
 from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import suggest
-from inferd.runtime.loader import sources
 from inferd.runtime.server import descriptors
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.engine_life import ACTIVE
 from inferd.runtime.shared import sockets
 from inferd.runtime.shared.log import log
-from inferd.runtime.store import sealed
-from inferd.runtime.store.snapshot import Snapshot
 
 Summary = dict[str, Any] | InferdError
 Steps = Generator[Callable[[], bool], None, None]  # yields what it waits for
@@ -73,6 +69,8 @@ class Reload:
         self._parked: set[str] = set()  # as they were before any was paused
         self._failed: dict[str, str] = {}  # engines that did not work before either
         self._untried: list[str] = []
+        self._read: Config | None = None  # the whole of what the source has now
+        self._outdated: set[str] = set()  # engines whose files or settings are not the present ones
         self._steps = self._run()
         self._awaited: Callable[[], bool] = lambda: True
 
@@ -92,40 +90,14 @@ class Reload:
             engine.resume()
 
     def _run(self) -> Steps:
-        old = dict(self._engines)
         summary: Summary
         try:
-            if shortage := descriptors.shortage(descriptors.WORK):
-                raise shortage
-            new = reading.load(self._context.source)
-            if self._only:
-                new = _with_engines(self._context.config, new, self._only)
-                changed = [name for name in new.engines if name in self._only]
-            else:
-                sockets.check_group(new.group)
-                # An engine that is loading for the first time may have read the earlier files.
-                outdated = {n for n, each in old.items() if each.workers and not each.snapshot}
-                yield self._compare_files(new, outdated)
-                changed = [n for n in new.engines if n in outdated or self._differs(n, new)]
-            yield from self._try(changed, new)
+            summary, leaving = yield from self._apply()
         except InferdError as error:
             log.error("the reload is refused: %s", error)
             summary, leaving = error, list(self._candidates.values())
-        else:
-            summary = {
-                "added": [name for name in changed if name not in old],
-                "replaced": [n for n in self._candidates if n in old and n not in self._failed],
-                "removed": [name for name in old if name not in new.engines],
-                "unchanged": [name for name in new.engines if name not in changed],
-                "untried": self._untried,
-                "failed": self._failed,
-            }
-            if self._check_only:
-                leaving = list(self._candidates.values())
-            else:
-                leaving = self._adopt(new, self._candidates)
-                self._candidates = {}
-                log.info("reloaded: %s", {key: names for key, names in summary.items() if names})
+        if not self._check_only:
+            self._note_outcome(summary)
         for engine in leaving:
             engine.retire("a reload")
         yield lambda: all(engine.stopped for engine in leaving)
@@ -133,30 +105,84 @@ class Reload:
             engine.resume()
         self._on_done(summary)
 
-    def _compare_files(self, new: Config, outdated: set[str]) -> Callable[[], bool]:
-        """Compare on a thread, because slow storage must not hold up the server."""
-        context, done = self._context, threading.Event()
-        snapshots = {name: each.snapshot for name, each in self._engines.items() if each.snapshot}
+    def _apply(self) -> Generator[Callable[[], bool], None, tuple[dict[str, Any], list[Engine]]]:
+        """Return the summary, and the engines that are left over."""
+        old, accepted = dict(self._engines), self._context.config
+        if shortage := descriptors.shortage(descriptors.WORK):
+            raise shortage
+        new = self._read = reading.load(self._context.source)
+        if reading.is_empty(new) and not reading.is_empty(accepted) and not self._force:
+            raise ConfigError("the configuration is empty; --force removes every engine")
+        if self._only:
+            new = _with_engines(accepted, new, self._only)
+        sockets.check_group(new.group)
+        yield from self._compare(new)
+        changed = [name for name in new.engines if self._is_due(name)]
+        yield from self._try(changed, new)
+        summary = {
+            "added": [name for name in changed if name not in old],
+            "replaced": [n for n in self._candidates if n in old and n not in self._failed],
+            "removed": [name for name in old if name not in new.engines],
+            "unchanged": [name for name in new.engines if name not in changed],
+            "untried": self._untried,
+            "failed": self._failed,
+        }
+        if self._check_only:
+            return summary, list(self._candidates.values())
+        leaving, self._candidates = self._adopt(new, self._candidates), {}
+        log.info("reloaded: %s", {key: names for key, names in summary.items() if names})
+        if new.state_dir != accepted.state_dir:
+            log.warning("the new state_dir is used from the next restart on")
+        return summary, leaving
 
-        def work() -> None:
-            digest = cache(sealed.digest_if_any)
-            try:
-                plugins = sources.files(new.plugin_path)
-            except OSError:  # loading will say why
-                outdated.update(snapshots)
-            else:
-                outdated.update(n for n, s in snapshots.items() if _outdated(s, digest, plugins))
-            done.set()
-            context.loop.post(context.on_engine_changed)
+    def _note_outcome(self, summary: Summary) -> None:
+        """What goes on serving after a refusal is older than what is configured."""
+        context = self._context
+        if isinstance(summary, ConfigError | LoadFailed):
+            reason = f"a reload was refused: {summary}"
+            if self._read != context.config:
+                context.outdated = reason
+            for name in self._outdated:
+                if self._engines[name].files.version:
+                    self._engines[name].files.holding.outdated = reason
+        elif isinstance(summary, dict):
+            if self._read == context.config:
+                context.outdated = None
+            for name in () if self._only else summary["unchanged"]:
+                self._engines[name].files.on_unchanged()
+        context.on_accepted()
 
-        threading.Thread(target=work, daemon=True).start()
-        return done.is_set
+    def _compare(self, new: Config) -> Steps:
+        context, results = self._context, list[set[str]]()
+        old = {n: each for n, each in self._engines.items() if n in (self._only or new.engines)}
+        versions = {name: each.files.version for name, each in old.items() if name in new.engines}
 
-    def _differs(self, name: str, new: Config) -> bool:
+        def changed_files() -> set[str]:
+            differs = partial(context.keeper.has_changed, plugin_path=new.plugin_path)
+            return {name for name, each in versions.items() if each and differs(each.snapshot)}
+
+        def on_done(names: set[str]) -> None:
+            results.append(names)
+            context.on_engine_changed()
+
+        for name, version in versions.items():
+            # An engine that is loading for the first time may have read the earlier files.
+            loading = old[name].workers and not old[name].files.snapshot
+            other_reserve = version and version.setup != old[name].files.setup
+            if loading or other_reserve or not _same_settings(old[name], new):
+                self._outdated.add(name)
+        context.keeper.in_background(changed_files, on_done)
+        yield lambda: bool(results)
+        self._outdated |= results[0]
+
+    def _is_due(self, name: str) -> bool:
+        """Say whether the engine gets a candidate."""
+        if self._only:
+            return name in self._only
         old = self._engines.get(name)
-        if old is None or not _same_settings(old, new) or old.state in ("failed", "restarting"):
+        if old is None or name in self._outdated or old.state in ("failed", "restarting"):
             return True
-        return old.snapshot is None and bool(old.config.model or old.config.models)
+        return old.files.version is None and bool(old.config.model or old.config.models)
 
     def _try(self, names: list[str], new: Config) -> Steps:
         old = self._engines
@@ -185,18 +211,18 @@ class Reload:
     def _load(self, name: str, new: Config, in_use: bool) -> Steps:
         old = self._engines.get(name)
         candidate = self._candidates[name] = Engine(self._context, name, new)
-        unused = old and old.state == "idle" and not old.snapshot and old.config == candidate.config
+        unused = old and old.state == "idle" and not old.files.version
+        unused = unused and old and old.config == candidate.config
         if unused and name in installed().declared.engines and not self._only:
             return  # nobody has asked for it, and its extra need not be installed
         candidate.start()
         yield lambda: candidate.settled
         if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker
-            worked = old and old.snapshot and name not in self._parked
+            worked = old and old.files.version and name not in self._parked
             if old is None or worked or not _same_settings(old, new):
                 raise LoadFailed(f"{candidate} cannot load: {candidate.error}")
             self._failed[name] = candidate.error
-            if old.snapshot is not None:
-                candidate.hold(old.snapshot)
+            candidate.files.take_over(old.files.holding)
         elif old and (old.sessions or in_use) and not self._force:
             _check_tensors(old, candidate)
         if self._check_only or not candidate.is_needed(old):
@@ -215,19 +241,10 @@ def _with_engines(accepted: Config, read: Config, names: Sequence[str]) -> Confi
     return replace(accepted, engines=engines)
 
 
-def _outdated(
-    snapshot: Snapshot, digest: Callable[[str], str | None], plugins: list[sources.Source]
-) -> bool:
-    """Say whether a file differs, or a new one has a plugin that the engine has looked for."""
-    added = (each for each in plugins if each.place not in snapshot.digests)
-    if any(each.answers(snapshot.sought) for each in added):
-        return True
-    return any(digest(path) != sha256 for path, sha256 in snapshot.digests.items())
-
-
 def _same_settings(old: Engine, new: Config) -> bool:
-    shared = ("plugin_path", "cache_dir", "group")  # the service's settings that workers read
-    same = all(getattr(old.service, key) == getattr(new, key) for key in shared)
+    shared = ("cache_dir", "group")  # with `plugin_path`, the service's settings that workers read
+    same = all(getattr(old.files.service, key) == getattr(new, key) for key in shared)
+    same = same and old.files.setup.plugin_path == new.plugin_path
     return same and old.config == new.engines[old.name]
 
 

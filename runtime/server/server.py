@@ -13,6 +13,7 @@ from inferd.ipc.errors import (
     InferdError,
     InvalidInput,
     LimitExceeded,
+    LoadFailed,
     ServiceDead,
 )
 from inferd.ipc.loop import Loop
@@ -23,25 +24,24 @@ from inferd.runtime.server.algorithms import Algorithms
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.keeper import Keeper
 from inferd.runtime.server.listener import Listener
 from inferd.runtime.server.reload import Reloader
 from inferd.runtime.server.shutdown import Shutdown
 from inferd.runtime.server.status import Reporter
-from inferd.runtime.server.store import Store
 from inferd.runtime.server.watch import Watch
 from inferd.runtime.shared import control as c
+from inferd.runtime.shared.log import log
 
 
 class Server:
-    """`kept` has the files of the snapshots that an earlier server accepted."""
-
-    def __init__(self, loop: Loop, supervisor: Peer, boot: c.Boot, kept: dict[str, int]) -> None:
-        store = Store(supervisor, kept)
-        settings = Path(boot.folder), boot.source, boot.config
+    def __init__(self, loop: Loop, supervisor: Peer, boot: c.Boot) -> None:
+        config = boot.accepted.config
+        settings = Path(boot.folder), boot.source, config, Keeper(loop, boot)
         callbacks = self._place, self._on_engine_changed, self._keep, self._is_serving
-        context = Context(loop, supervisor, *settings, store, *callbacks)
+        context = Context(loop, supervisor, *settings, *callbacks, boot.accepted.outdated)
         self._context = context
-        self._engines = {name: Engine(context, name, boot.config) for name in boot.config.engines}
+        self._engines = {name: Engine(context, name, config) for name in config.engines}
         self._listener = Listener(context, self._on_request, self._on_client_gone)
         self._reloader = Reloader(context, self._engines, self._adopt)
         self._algorithms = Algorithms(context, self._engines)
@@ -50,9 +50,12 @@ class Server:
         self._up = False
         self._shutdown: Shutdown | None = None
         self._listener.listen()
-        for name, snapshot in boot.snapshots.items():
-            self._engines[name].hold(snapshot)
+        for name, holding in boot.accepted.holdings.items():
+            self._engines[name].files.take_over(holding)
+        self._keep()
         for engine in self._engines.values():
+            if engine.problem:
+                log.error("%s is not healthy: %s", engine, engine.problem)
             if engine.config.preload:
                 engine.start()
         self._on_engine_changed()
@@ -83,11 +86,13 @@ class Server:
 
     def _adopt(self, config: Config, candidates: dict[str, Engine]) -> list[Engine]:
         """Switch to a new configuration, and return the engines that it has no place for."""
-        old, engines, self._context.config = dict(self._engines), self._engines, config
+        old, engines = dict(self._engines), self._engines
+        new = {name: candidates.get(name) or old[name] for name in config.engines}
+        self._context.keeper.record(config, {n: each.files.version for n, each in new.items()})
+        self._context.config = config
         engines.clear()
-        engines.update({name: candidates.get(name) or old[name] for name in config.engines})
+        engines.update(new)
         stale = [engine for name, engine in old.items() if engines.get(name) is not engine]
-        self._keep()
         for name, candidate in candidates.items():
             candidate.succeed(old.get(name))
         self._algorithms = Algorithms(self._context, engines)
@@ -98,8 +103,15 @@ class Server:
         return engine in self._engines.values()
 
     def _keep(self) -> None:
-        snapshots = {name: each.snapshot for name, each in self._engines.items() if each.snapshot}
-        self._context.store.keep(self._context.config, snapshots)
+        """Have what is accepted outlive this server, and a restart too if the disk allows."""
+        context = self._context
+        holdings = {name: engine.files.holding for name, engine in self._engines.items()}
+        try:
+            context.keeper.record(context.config, {n: each.version for n, each in holdings.items()})
+        except LoadFailed as error:
+            log.warning("what serves now may not outlive a restart: %s", error)
+        context.supervisor.send(c.Accepted(context.config, holdings, context.outdated))
+        context.keeper.sweep()
 
     def _on_request(self, client: ClientRecord, message: m.ToServer) -> None:
         match message:

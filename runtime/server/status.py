@@ -1,7 +1,7 @@
 """The server's status report."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from inferd.ipc.loop import Timer
@@ -10,6 +10,7 @@ from inferd.runtime.server import usage
 from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.keeper import Keeper, is_in_memory
 from inferd.runtime.server.watch import Watch
 from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.server.worker_life import ALIVE
@@ -59,7 +60,8 @@ class Reporter:
         self._timer.cancel()
         askers, self._askers, self._timer = self._askers, [], None
         self._awaited.clear()
-        engines = {name: _engine(each, self._watch) for name, each in self._engines.items()}
+        keeper = self._context.keeper
+        engines = {name: _engine(each, self._watch, keeper) for name, each in self._engines.items()}
         totals = self._totals([worker for each in engines.values() for worker in each["workers"]])
         reports = {asker: self._report(asker, engines) | totals for asker in dict(askers)}
         for asker, question in askers:
@@ -67,7 +69,10 @@ class Reporter:
 
     def _totals(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
         others = [pid for pid in (os.getppid(), os.getpid(), self.template) if pid]
-        shared = _size(self._context.store.files.values()) + self._context.memory.reserved
+        copies: dict[str, int] = {}
+        for engine in self._engines.values():
+            copies |= _copies(engine, self._context.keeper)[1]
+        shared = sum(copies.values()) + self._context.memory.reserved
         memory = [shared, *map(usage.share_of, others), *(each["memory"] for each in workers)]
         times = [*map(usage.cpu_seconds, others), *(each["cpu_seconds"] for each in workers)]
         # A process that has just ended is in neither list for a moment.
@@ -88,11 +93,13 @@ class Reporter:
             for client in sorted(self._clients, key=lambda client: client.id)
             if who.is_member(config) or client.who.uid == who.uid
         ]
+        problem = self._context.outdated
+        if problem and not who.is_member(config):
+            problem = "the service has not taken its present configuration"
         holders = [*clients, *(worker for each in engines.values() for worker in each["workers"])]
         return {
-            "healthy": not any(
-                each["state"] in ("failed", "restarting") for each in engines.values()
-            ),
+            "healthy": not problem and all(each["healthy"] for each in engines.values()),
+            "problem": problem,
             "supervisor": {"pid": os.getppid()},
             "server": {"pid": os.getpid(), "restarts": self._restarts},
             "template": {"pid": self.template},
@@ -106,30 +113,40 @@ class Reporter:
         }
 
 
-def _size(files: Iterable[int]) -> int:
-    return sum(os.fstat(fd).st_size for fd in files)
+def _copies(engine: Engine, keeper: Keeper) -> tuple[dict[str, int], dict[str, int]]:
+    """Give the sizes of its stored files by digest: of all, and of those that take up memory."""
+    if (version := engine.files.version) is None:
+        return {}, {}
+    store = keeper.store_of(version.snapshot)
+    sizes = store.sizes(version.snapshot)
+    return sizes, sizes if is_in_memory(store) else {}
 
 
-def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
+def _engine(engine: Engine, watch: Watch, keeper: Keeper) -> dict[str, Any]:
     pages = [worker.page for worker in engine.workers if worker.page is not None]
     totals = engine.tally.totals()
     buckets = page.buckets(totals.histogram)
     workers = [_worker(worker, worker.pid) for worker in engine.workers if worker.pid is not None]
-    sealed = _size({file.fd for file in engine.files.values()})
+    stored, sealed = (sum(each.values()) for each in _copies(engine, keeper))
+    digests = engine.files.snapshot.digests if engine.files.snapshot else {}
+    problem = engine.problem
     return {
         "state": engine.state,
+        "healthy": problem is None,
+        "problem": problem,
         "plugin": engine.config.plugin,
         "model": engine.config.model,
         "device": engine.config.device,
         "channels": engine.config.channels,
         "backend": engine.info and (engine.info.backend or None),
-        "sha256": engine.model and engine.model.sha256,
+        "sha256": digests.get(engine.config.model or ""),
         "models": {
-            name: {"model": path, "sha256": (file := engine.files.get(path)) and file.sha256}
+            name: {"model": path, "sha256": digests.get(path)}
             for name, path in engine.config.models.items()
         },
-        "files": engine.snapshot.digests if engine.snapshot else {},
+        "files": digests,
         "memory": sealed + sum(worker["memory"] for worker in workers),
+        "stored": stored,
         "sealed": sealed,
         "cpu_seconds": watch.cpu_seconds(engine),
         "sessions": engine.sessions,

@@ -9,8 +9,6 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
-from msgspec.structs import replace
-
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Timer
@@ -33,9 +31,7 @@ _budget_decoder = c.decoder(c.Reserve)
 class Owner(Protocol):
     """A record tells its engine about these events."""
 
-    snapshot: Snapshot | None
-
-    def offer(self, snapshot: Snapshot) -> bool: ...
+    def offer(self, snapshot: Snapshot) -> None: ...
     def on_loaded(self, worker: "WorkerRecord", loaded: c.Loaded) -> None: ...
     def on_leaving(self, notice: c.Leaving) -> None: ...
     def on_stuck(self, worker: "WorkerRecord") -> None: ...
@@ -49,7 +45,8 @@ class WorkerRecord:
         self.page: Page | None = None
         self.info: EngineInfo | None = None
         self.sessions: dict[int, SessionRecord] = {}
-        self.load_error: str | None = None
+        self.load_error: c.LoadError | None = None
+        self.snapshot = order.version if isinstance(order.version, Snapshot) else None
         self._context, self._order, self._engine = context, order, engine
         self._timer: tuple[float | None, Timer | None] = None, None
         self._killed_for: str | None = None
@@ -58,6 +55,7 @@ class WorkerRecord:
         self._control = packets.Peer(context.loop, ours, _decoder, self._on_message, self._on_eof)
         module, shared = "inferd.runtime.worker", preload.modules_for(order.engine)
         self._child = context.spawn(self, module, order.name, theirs.detach(), shared)
+        context.keeper.hold(self, self.snapshot.version if self.snapshot else str(order.version))
 
     def __str__(self) -> str:
         return f"worker {self.pid} of engine {self._order.name!r}"
@@ -69,7 +67,7 @@ class WorkerRecord:
     def on_spawned(self, pid: int) -> None:
         # Plugin code runs only from here on, when the supervisor's death is sure to kill it.
         self.pid = pid
-        self._control.send(replace(self._order, snapshot=self._engine.snapshot))
+        self._control.send(self._order)
         self.life.on_work(monotonic())
         self._act()
 
@@ -97,7 +95,7 @@ class WorkerRecord:
         self.life.on_exit()
         self._act()
         self._control.close()
-        self._context.store.release(self)
+        self._context.keeper.release(self)
         if self._budget is not None:
             self._budget.close()
         if self.pid is not None:
@@ -132,17 +130,15 @@ class WorkerRecord:
         self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits))
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
-        if isinstance(message, c.Share | c.Loaded) and descriptors.shortage(descriptors.LOADING):
+        if isinstance(message, c.Loaded) and descriptors.shortage(descriptors.LOADING):
             packets.close_all(fds)
             self.kill("found the server near its limit on open files (ulimit -n)")
             return
         match message:
-            case c.Share():
-                self._share(message, fds)
             case c.Loaded():
                 self._on_loaded(message, fds)
             case c.LoadError():
-                self.load_error = message.message
+                self.load_error = message
             case c.Attached() if message.session in self.sessions:
                 self._on_attached(self.sessions[message.session], message.address)
             case c.Detached() if message.session in self.sessions:
@@ -157,20 +153,13 @@ class WorkerRecord:
         self.life.on_eof(monotonic())
         self._act()
 
-    def _share(self, request: c.Share, fds: Sequence[int]) -> None:
-        store = self._context.store
-        if fds:
-            store.add(request.sha256, fds[0])
-        if request.sha256 in store.files:  # or its engine has retired, and it is being killed
-            store.hold(self, [request.sha256])
-            self._control.send(request, os.dup(store.files[request.sha256]))
-
     def _on_loaded(self, loaded: c.Loaded, fds: Sequence[int]) -> None:
         self.info, self.page = loaded.info, Page.adopt(fds[0])
         loop, sock = self._context.loop, socket.socket(fileno=fds[1])
         self._budget = packets.Peer(loop, sock, _budget_decoder, self._on_reserve, lambda _: None)
-        if loaded.snapshot and not self._engine.offer(loaded.snapshot):
-            self.drain("another worker loaded a different file")
+        if loaded.snapshot:
+            self.snapshot = loaded.snapshot
+            self._engine.offer(loaded.snapshot)
         if self.life.on_loaded(monotonic()):
             for session in tuple(self.sessions.values()):
                 self._introduce_after_delay(session)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import field
+from msgspec import Struct, field
 from msgspec.msgpack import Decoder
 
 from inferd.ipc import packets
@@ -14,7 +14,8 @@ from inferd.ipc.messages import EngineInfo, Message, Open, unpack
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.config.tables import convert_size
-from inferd.runtime.store.snapshot import Snapshot
+from inferd.runtime.store.snapshot import Snapshot, Version
+from inferd.runtime.store.store import Store
 
 CONTROL_FD = "INFERD_CONTROL_FD"
 
@@ -24,7 +25,7 @@ def decoder(kinds: Any) -> "Decoder[Any]":
 
 
 def await_message(sock: socket.socket, expected: "Decoder[Any]") -> tuple[Any, Sequence[int]]:
-    """For a process that has no loop yet. It exits if the other side has gone."""
+    """Wait in a process that has no loop yet. It exits if the other side has gone."""
     waiter = select.poll()  # the descriptor's number may be too high for select(2)
     waiter.register(sock, select.POLLIN)
     waiter.poll()
@@ -44,21 +45,33 @@ class Drain(Message, tag=True):
     reason: str
 
 
-class Accepted(Message, tag=True):
-    """Carries a sealed file of a snapshot. The supervisor keeps it for later servers."""
-
-    sha256: str
-
-
 # Between supervisor and server.
+
+
+class Holding(Struct):
+    """An engine holds the last version that has loaded, be it in use or in reserve."""
+
+    version: Version | None = None
+    in_use: bool = False  # whether its workers start from that
+    stamp: int | None = None  # of the copies, when their digests were last known to be right
+    outdated: str | None = None  # why it serves older files than are configured
+
+
+class Accepted(Message, tag=True):
+    """A server starts from this, and sends each change to the supervisor for the next one."""
+
+    config: Config
+    holdings: dict[str, Holding] = field(default_factory=dict)  # by engine
+    outdated: str | None = None  # why this is not the configuration that its source has now
 
 
 class Boot(Message, tag=True):
     folder: str
     source: ConfigSource
-    config: Config
-    restarts: int
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)  # by engine
+    accepted: Accepted
+    lasting_store: Store | None
+    temporary_store: Store
+    restarts: int = 0
 
 
 class Up(Message, tag=True):
@@ -72,16 +85,8 @@ class ReloadNow(Message, tag=True):
     """
 
 
-class Adopted(Message, tag=True):
-    """What later servers start from. No snapshot has the `stale` files any more."""
-
-    config: Config
-    stale: list[str]
-    snapshots: dict[str, Snapshot]
-
-
 class Spawn(Message, tag=True):
-    """Carries the one descriptor that the child gets: for a worker, its control socket."""
+    """It carries the one descriptor that the child gets: for a worker, its control socket."""
 
     child: int
     module: str
@@ -108,8 +113,8 @@ class TemplateIs(Message, tag=True):
     pid: int | None
 
 
-ToSupervisor = Up | Accepted | ReloadNow | Adopted | Spawn | Signal | Ping
-FromSupervisor = Accepted | Boot | ReloadNow | Spawned | Exited | TemplateIs | Ping | Drain
+ToSupervisor = Up | Accepted | ReloadNow | Spawn | Signal | Ping
+FromSupervisor = Boot | ReloadNow | Spawned | Exited | TemplateIs | Ping | Drain
 
 
 # Between server and worker.
@@ -121,20 +126,12 @@ class Load(Message, tag=True):
     service: Config  # without its engines
     folder: str  # of the sockets
     base: str  # of relative paths
-    snapshot: Snapshot | None = None  # once a worker of the engine has loaded
-
-
-class Share(Message, tag=True):
-    """A loading worker asks for the service's copy of a file, and may carry one to become that.
-
-    The answer is the same message, which carries the copy.
-    """
-
-    sha256: str
+    store: Store | None = None
+    version: Snapshot | str = ""  # the accepted one, or the name of the one to make
 
 
 class Loaded(Message, tag=True):
-    """Carries the worker's status page, and the server's end of its budget socket."""
+    """It carries the worker's status page, and the server's end of its budget socket."""
 
     info: EngineInfo
     snapshot: Snapshot | None  # if the worker was given none
@@ -142,10 +139,11 @@ class Loaded(Message, tag=True):
 
 class LoadError(Message, tag=True):
     message: str
+    by_store: bool = False  # the files may be good
 
 
 class Attach(Message, tag=True):
-    """Carries the worker's end of the link."""
+    """It carries the worker's end of the link."""
 
     session: int
     client: int
@@ -182,11 +180,11 @@ class Leaving(Message, tag=True):
 
 
 ToWorker = Load | Attach | Detach | Ping | Drain
-FromWorker = Share | Loaded | LoadError | Attached | Detached | Leaving
+FromWorker = Loaded | LoadError | Attached | Detached | Leaving
 
 
 class Reserve(Message, tag=True):
-    """Changes a session's shared memory. The server answers an increase with `Reserved`."""
+    """It changes a session's shared memory. The server answers an increase with `Reserved`."""
 
     session: int
     size: int

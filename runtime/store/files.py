@@ -1,122 +1,133 @@
-"""A worker's files: taken from the disk for a new snapshot, or given by an accepted one."""
+"""A loading engine's files, which are copied into a new version or come from an accepted one."""
 
-import builtins
 import errno
-import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import msgspec
-from numpy.lib.npyio import DataSource
 
 from inferd.ipc.errors import LoadFailed
-from inferd.runtime.store import sealed
-from inferd.runtime.store.sealed import SealedFile
-from inferd.runtime.store.snapshot import CODE, Snapshot
+from inferd.runtime.store import content, watching
+from inferd.runtime.store.snapshot import Snapshot
+from inferd.runtime.store.store import Store
 
-# Gives the service's one copy of some content. A descriptor offers it, and is no longer ours.
-Share = Callable[[str, int | None], int]
-# Gives what to keep in the place of a file's copy, such as a model joined with its weights.
-Complete = Callable[[SealedFile], SealedFile]
+
+class StoreFailed(LoadFailed):
+    """The files may be good, but the store cannot take them."""
 
 
 class Files:
-    def __init__(self, accepted: Snapshot | None, share: Share) -> None:
-        self.snapshot = accepted or Snapshot()
-        self.is_new = accepted is None
-        self._share, self._finished = share, False
-        self._fds = {path: share(sha256, None) for path, sha256 in self.snapshot.copies.items()}
-        self._code: dict[str, bytes] = {}
-        if CODE in self._fds:
-            self._code = msgspec.msgpack.decode(sealed.path_of(self._fds[CODE]).read_bytes())
-            os.close(self._fds.pop(CODE))
+    """`version` is an accepted snapshot, or the name of the version to make."""
 
-    def accept(self, path: str, complete: Complete = lambda copy: copy) -> Path:
-        """Where to read a file's accepted bytes. Raises `OSError`."""
-        if path not in self._fds:
+    def __init__(self, store: Store, version: Snapshot | str) -> None:
+        self.is_new = isinstance(version, str)
+        self.snapshot = Snapshot(version, store.lasting) if isinstance(version, str) else version
+        self._store, self._finished = store, False
+        self._failure: StoreFailed | None = None
+        self._originals = {self._place(path): path for path in self.snapshot.copies}
+
+    def has(self, path: str) -> bool:
+        return path in self.snapshot.copies or path in self.snapshot.folders
+
+    def was_missing(self, path: str) -> bool:
+        return not self.is_new and self.snapshot.digests.get(path, "") is None
+
+    def accept(self, path: str) -> Path:
+        """Give the path of the accepted copy of a file or folder. This raises `OSError`."""
+        if not self.has(path):
             if self._finished:
                 raise LoadFailed(f"{path} must be accepted while the plugin loads")
             if self.was_missing(path):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
             self.snapshot.digests[path] = None
-            copy = sealed.take(path)
-            self.snapshot.digests[path] = copy.sha256
-            fd, sha256 = complete(copy)
-            self._fds[path] = self._share(sha256, fd)
-            self.snapshot.copies[path] = sha256
-        return sealed.path_of(self._fds[path])
+            take = self._take_folder if Path(path).is_dir() else self._take_file
+            self.snapshot.digests[path] = take(path)
+        return self._place(path)
 
-    def was_missing(self, path: str) -> bool:
-        return not self.is_new and self.snapshot.digests.get(path, "") is None
-
-    def has_code(self, path: str) -> bool:
-        return path in self._code
+    def replace(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """Keep other bytes in the place of a file's copy, such as a model with its weights."""
+        with self._writing(path):
+            self.snapshot.copies[path] = self._store.write(self.snapshot.version, path, pieces)
 
     def code(self, path: str) -> bytes:
-        if path not in self._code:
-            self._code[path] = Path(path).read_bytes()
-        return self._code[path]
+        """Give the text of one of the plugin's own modules."""
+        if self.is_new:
+            watching.enable()
+        return (self.accept(path) if self.is_new or self.has(path) else Path(path)).read_bytes()
 
-    def watch(self, path: str) -> None:
-        """Have a reload compare a file that workers read from the disk."""
+    def watch(self, path: str, by: Callable[[str], str | None] = content.fingerprint) -> None:
+        """Have a reload compare a file that has no copy."""
         if self.is_new and path not in self.snapshot.digests:
-            self.snapshot.digests[path] = sealed.digest_if_any(path)
+            self.snapshot.digests[path] = None  # or `loading` would hear that it is opened
+            self.snapshot.digests[path] = by(path)
 
     @contextmanager
-    def watching(self, except_in: Sequence[str] = ()) -> Iterator[None]:
-        """Watch the files that Python code opens meanwhile, unless it also writes to them.
+    def loading(self, unwatched: Sequence[str] = ()) -> Iterator[None]:
+        """Watch the files that a user's code opens meanwhile, unless it also writes to them.
 
         They are not replaced with copies, since one may hold state that the plugin saves later.
-        An audit hook would see more, but it stays for good and every request would pay for it.
         """
-        real, read, written = io.open, dict[str, str | None](), set[str]()
-        real_numpy = DataSource.open  # behind `loadtxt`; it has kept the real `open` for itself
-        others = tuple(f"{folder}/" for folder in ("/dev/fd", "/proc", "/sys", *except_in))
+        read, written = dict[str, str | None](), set[str]()
+        others = tuple(f"{each}/" for each in ("/dev/fd", "/proc", "/sys", self._store.root))
+        others += tuple(f"{each}/" for each in unwatched)
 
-        def note(opened: Any, file: Any, mode: str) -> Any:
-            if io.open is ours and isinstance(file, str | Path):  # a module may keep this
-                path = str(Path(file).absolute())
-                if set(mode) & set("wax+"):
-                    written.add(path)
-                elif not (path in read or path.startswith(others) or path.endswith(".py")):
-                    read[path] = None  # since taking its digest opens it again
-                    read[path] = sealed.digest_if_any(path)  # now, as it may change during the load
-            return opened
+        def on_open(path: str, for_writing: bool) -> None:
+            known = path in read or path in self.snapshot.digests
+            if for_writing:
+                written.add(path)
+            elif self.is_new and not (known or path.startswith(others) or path.endswith(".py")):
+                read[path] = None  # since taking its digest opens it again
+                read[path] = content.fingerprint(path)  # now, as it may change during the load
 
-        def noting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-            return note(real(file, mode, *arguments, **keywords), file, mode)
-
-        def noting_numpy(source: Any, path: Any, mode: Any = "r", *more: Any, **named: Any) -> Any:
-            return note(real_numpy(source, path, mode, *more, **named), path, mode)
-
-        # Like the real `open`, it must not become a method when a class keeps it.
-        ours: Any = staticmethod(noting) if self.is_new else real
-        builtins.open = io.open = ours
-        DataSource.open = noting_numpy if self.is_new else real_numpy  # type: ignore[method-assign]
         try:
-            yield
+            with watching.listening(on_open):
+                yield
         finally:
-            builtins.open = io.open = real
-            DataSource.open = real_numpy  # type: ignore[method-assign]
-        for path, sha256 in read.items():
-            if sha256 and path not in written and Path(path).is_file():
-                self.snapshot.digests.setdefault(path, sha256)
+            if self._failure:  # whatever the plugin has made of it
+                raise self._failure
+        for path, fingerprint in read.items():
+            if fingerprint and path not in written and Path(path).is_file():
+                self.snapshot.digests.setdefault(path, fingerprint)
 
     def finish(self) -> Snapshot | None:
-        """End the loading. Returns the snapshot, if it is a new one."""
-        self._finished = True
-        if not self.is_new:
+        """End the loading, and return the snapshot if it is a new one."""
+        is_new, self.is_new, self._finished = self.is_new, False, True
+        if not is_new:
             return None
-        self.is_new = False
-        if self._code:
-            from hashlib import sha256
-
-            digests = {path: sha256(text).hexdigest() for path, text in self._code.items()}
-            self.snapshot.digests.update(digests)
-            bundle = sealed.hold([msgspec.msgpack.encode(self._code, order="sorted")])
-            os.close(self._share(bundle.sha256, bundle.fd))
-            self.snapshot.copies[CODE] = bundle.sha256
+        with self._writing("the engine's files"):
+            self._store.flush(self.snapshot.version)
         return self.snapshot
+
+    def _place(self, path: str) -> Path:
+        return self._store.place(self.snapshot.version, path)
+
+    def _take_file(self, path: str) -> str | None:
+        snapshot = self.snapshot
+        if other := self._originals.get(self._place(path)):  # one of the two paths has a ".."
+            if not Path(path).samefile(other):
+                raise LoadFailed(f"{path} and {other} differ, and would have one copy")
+            snapshot.copies[path] = snapshot.copies[other]
+            return snapshot.digests[other]
+        with content.open_file(path) as source, self._writing(path):
+            snapshot.copies[path] = self._store.copy(snapshot.version, path, source)
+        self._originals[self._place(path)] = path
+        return snapshot.copies[path]
+
+    def _take_folder(self, path: str) -> str:
+        names = content.listing(path, [Path(self._store.root)])
+        with self._writing(path):
+            self._store.make_folder(self.snapshot.version, path)
+        for name in names:
+            self.accept(f"{path}/{name}")
+        self.snapshot.folders[path] = names
+        return content.digest_of_folder({n: self.snapshot.digests[f"{path}/{n}"] for n in names})
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """A plugin would take an `OSError` to mean that an optional file is not there."""
+        try:
+            yield
+        except OSError as error:
+            problem = f"cannot copy {what} into {self._store.root}: {error.strerror}"
+            self._failure = StoreFailed(problem)
+            raise self._failure from None

@@ -65,7 +65,7 @@ class OwnModules:
         return spec
 
     def spec(self, name: str, path: str) -> ModuleSpec:
-        known = self._files.has_code(path)
+        known = self._files.has(path)
         text = self._files.code(path)
         spec = spec_from_file_location(name, path, loader=_Loader(name, path, text))
         assert spec is not None

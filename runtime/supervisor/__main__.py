@@ -10,16 +10,20 @@ import os
 import resource
 import signal
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.folder import candidates
 from inferd.ipc.loop import Loop
 from inferd.runtime.config import reading
+from inferd.runtime.config.settings import Config
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared import sockets
 from inferd.runtime.shared.children import reap_all
 from inferd.runtime.shared.log import log, start_logging
+from inferd.runtime.store.record import Record
+from inferd.runtime.supervisor import storage
 from inferd.runtime.supervisor.relay import Relay
 from inferd.runtime.supervisor.spawner import Template
 from inferd.runtime.supervisor.supervisor import Supervisor, report
@@ -75,33 +79,68 @@ def _read_source(arguments: argparse.Namespace) -> reading.ConfigSource:
     return reading.ConfigSource.of(arguments.config, table, arguments.models)
 
 
+def _prepare(arguments: argparse.Namespace, folder: Path, stack: ExitStack) -> c.Boot:
+    """Read the configuration, and take the folders. `stack` gives them back."""
+    source, read = _read_source(arguments), None
+    try:
+        config = reading.load(source)
+        sockets.check_group(config.group)
+        read, problem = config, f"{source.file or 'the configuration'} is empty"
+    except ConfigError as error:
+        problem = str(error)
+    state_dir = storage.state_dir(source, read, private=bool(arguments.owner))
+    if read is None and state_dir is None:
+        raise ConfigError(problem)
+    sockets.claim(folder)
+    stack.callback(_leave, folder, remove=bool(arguments.owner))
+    lasting, record = storage.open_lasting(state_dir) if state_dir else (None, None)
+    accepted = _choose(source, read, problem, record)
+    sockets.open_up(folder, accepted.config)
+    temporary = stack.enter_context(storage.temporary(folder))
+    return c.Boot(str(folder), source, accepted, lasting, temporary)
+
+
+def _choose(
+    source: reading.ConfigSource, read: Config | None, problem: str, record: Record | None
+) -> c.Accepted:
+    """Take the configuration that was read, or the last good one if that is damaged or empty."""
+    last = record.config if record and record.source == source else None
+    if last and (read is None or (reading.is_empty(read) and not reading.is_empty(last))):
+        log.error("starting with the last good configuration: %s", problem)
+        accepted = c.Accepted(last, outdated=f"the last good configuration serves: {problem}")
+    elif read:
+        accepted = c.Accepted(read)
+    else:
+        raise ConfigError(problem)
+    for name, version in record.versions.items() if record else ():
+        if name in accepted.config.engines:
+            accepted.holdings[name] = c.Holding(version)
+    return accepted
+
+
+def _leave(folder: Path, remove: bool) -> None:
+    sockets.sweep(folder)
+    if remove:
+        with suppress(OSError):
+            folder.rmdir()
+
+
 def _supervise(
     arguments: argparse.Namespace, loop: Loop, template: Template, notifier: Notifier
 ) -> int:
-    folder = candidates(arguments.dir)[0]
-    try:
-        source = _read_source(arguments)
-        settings = reading.load(source)
-        sockets.check_group(settings.group)
-        sockets.claim(folder)
-        sockets.open_up(folder, settings)
-    except ConfigError as error:
-        if arguments.ready_fd is None:
-            log.error("%s", error)
-        report(arguments.ready_fd, str(error))
-        return 2
-    boot = c.Boot(str(folder), source, settings, 0)
-    supervisor = Supervisor(loop, template, notifier, boot, arguments.ready_fd)
-    _watch_signals(supervisor)
-    if arguments.owner:
-        _watch_owner(supervisor, arguments.owner)
-    try:
-        return supervisor.run()
-    finally:
-        sockets.sweep(folder)
+    with ExitStack() as stack:
+        try:
+            boot = _prepare(arguments, candidates(arguments.dir)[0], stack)
+        except ConfigError as error:
+            if arguments.ready_fd is None:
+                log.error("%s", error)
+            report(arguments.ready_fd, str(error))
+            return 2
+        supervisor = Supervisor(loop, template, notifier, boot, arguments.ready_fd)
+        _watch_signals(supervisor)
         if arguments.owner:
-            with suppress(OSError):
-                folder.rmdir()
+            _watch_owner(supervisor, arguments.owner)
+        return supervisor.run()
 
 
 def _set_up_process() -> None:

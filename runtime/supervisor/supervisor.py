@@ -39,7 +39,6 @@ class Supervisor:
         self._boot = boot
         self._ready_fd = ready_fd
         self._notifier = notifier
-        self._files: dict[str, int] = {}  # sealed ones, by SHA-256
         self._server: Tethered | None = None
         self._peer: packets.Peer | None = None
         self._workers: dict[int, Launch] = {}  # of the present server, by its numbers
@@ -70,7 +69,7 @@ class Supervisor:
         if self._peer is not None:
             self._peer.send(c.Drain("the service is stopping"))
             self._signal_server(signal.SIGCONT)
-        timeout = self._boot.config.drain_timeout
+        timeout = self._boot.accepted.config.drain_timeout
         self.loop.call_later(timeout, partial(self._signal_server, signal.SIGKILL))
 
     def _start_server(self) -> None:
@@ -87,8 +86,6 @@ class Supervisor:
         self._peer = packets.Peer(
             self.loop, ours, c.decoder(c.ToSupervisor), self._on_message, lambda _: None
         )
-        for sha256, fd in self._files.items():
-            self._peer.send(c.Accepted(sha256), os.dup(fd))
         self._peer.send(self._boot)
         self._announce_template()
         if self._reloads:
@@ -130,21 +127,13 @@ class Supervisor:
             case c.ReloadNow():
                 self._reloads -= 1
             case c.Accepted():
-                self._drop_files([message.sha256])
-                self._files[message.sha256] = fds[0]
-            case c.Adopted():
-                self._boot.config = message.config
-                self._boot.snapshots = message.snapshots
-                self._drop_files(message.stale)
+                self._boot.accepted = message
             case c.Up():
                 self._notifier.send("READY=1")
                 log.info("ready in %s", self._boot.folder)
                 self._life.on_up(monotonic())
                 report(self._ready_fd, None)
                 self._ready_fd = None
-
-    def _drop_files(self, digests: list[str]) -> None:
-        packets.close_all(self._files.pop(each) for each in digests if each in self._files)
 
     def _spawn(self, request: c.Spawn, control_fd: int) -> None:
         peer, workers = self._peer, self._workers

@@ -15,6 +15,7 @@ from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared import preload
 from inferd.runtime.shared.log import log, name_process, start_logging
+from inferd.runtime.store.files import StoreFailed
 
 _decoder = c.decoder(c.ToWorker)  # made in the template, since that touches many pages
 
@@ -49,7 +50,7 @@ def _serve(control: socket.socket) -> int:
         if not expected:
             log.exception("loading failed")
         text = str(error) if expected else f"{type(error).__name__}: {error}"
-        control.send(pack(c.LoadError(sendable(text)[:MAX_TEXT])))
+        control.send(pack(c.LoadError(sendable(text)[:MAX_TEXT], isinstance(error, StoreFailed))))
         return 1
     worker.run()
     return 0

@@ -1,56 +1,44 @@
 """From an engine's configuration to its loaded plugin."""
 
-import os
 import socket
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from inferd.ipc import packets
 from inferd.ipc.errors import LoadFailed
-from inferd.ipc.messages import EngineInfo, TensorSpec, pack
+from inferd.ipc.messages import EngineInfo, TensorSpec
 from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.tables import check_table, suggest
 from inferd.runtime.loader.accepted import AcceptedRegistry
 from inferd.runtime.loader.registry import Registry
-from inferd.runtime.shared.control import Load, Loaded, Share, await_message, decoder
-from inferd.runtime.store import sealed
+from inferd.runtime.shared.control import Load, Loaded
+from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
 from inferd.runtime.worker.hooks import LoadedPlugin
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin
-
-_decoder = decoder(Share)
 
 
 def load_worker(control: socket.socket, order: Load) -> Worker:
     sys.dont_write_bytecode = True  # the service does not write to plugin_path
     service = order.service
     elsewhere = [*(set(sys.path) - {"", *service.plugin_path}), *filter(None, [service.cache_dir])]
-    files = Files(order.snapshot, partial(_share, control))
+    assert order.store is not None
+    files = Files(order.store, order.version)
     registry = AcceptedRegistry(service.plugin_path, files, order.folder)
-    with files.watching(except_in=elsewhere):
+    with files.loading(unwatched=elsewhere):
         loaded = load_plugin(order, files, registry)
-    registry.finish()
+        registry.finish()
     declared = loaded.plugin.declaration
     files.snapshot.algorithm = declared.algorithm_type, declared.version
     snapshot = files.finish()
     worker = Worker(control, order, loaded)
     worker.announce(Loaded(loaded.info, snapshot))
     return worker
-
-
-def _share(control: socket.socket, sha256: str, offered: int | None) -> int:
-    """The server sends a loading worker nothing but the answers to these."""
-    fds = [] if offered is None else [offered]
-    packets.send(control, pack(Share(sha256)), fds)
-    packets.close_all(fds)
-    return await_message(control, _decoder)[1][0]
 
 
 class _Models:
@@ -61,13 +49,24 @@ class _Models:
         self.opened: list[Model] = []
         self.named = {name: Path(order.base, path) for name, path in order.engine.models.items()}
 
-    def accept(self, source: Path) -> Path:
+    def accept(self, source: Path, sha256: str | None = None) -> Path:
+        """Give the copy of a model, which has what the model needs beside it."""
+        files = self._files
+        is_known = files.has(str(source))
         try:
-            return self._files.accept(str(source), partial(self._with_parts, source))
+            copy = files.accept(str(source))
         except OSError as error:
-            if not source.is_file():
-                raise LoadFailed(f"the model {source} is not a file") from None
-            raise LoadFailed(f"cannot read the model {source}: {error.strerror}") from None
+            if not (source.is_file() or source.is_dir()):
+                raise LoadFailed(f"the model {source} is not a file or a folder") from None
+            raise LoadFailed(f"cannot read {error.filename or source}: {error.strerror}") from None
+        if sha256 and (found := files.snapshot.digests[str(source)]) != sha256.lower():
+            raise LoadFailed(f"{source} has the SHA-256 {found}, and `sha256` asks for {sha256}")
+        if not is_known and copy.is_file():
+            try:
+                self._accept_parts(source, copy)
+            except (LoadFailed, OSError) as error:
+                raise LoadFailed(f"cannot load {source}: {error}") from None
+        return copy
 
     def open(self, which: str | Path | None = None, /, **settings: Any) -> Model:
         from inferd.runtime.model.opening import open_model  # a plugin with no model does without
@@ -90,23 +89,19 @@ class _Models:
         self.opened.append(model)
         return model
 
-    def _with_parts(self, source: Path, alone: sealed.SealedFile) -> sealed.SealedFile:
-        """One copy of a model and of what it keeps in other files, which a reload compares too."""
+    def _accept_parts(self, source: Path, copy: Path) -> None:
         from inferd.sdk.kinds import Framework  # a plugin with no model does without
 
         suffix = source.suffix.lower().removeprefix(".")
         if not self._registry.offers(Framework.kind, suffix):
-            return alone
-        try:
-            framework = self._registry.find(Framework, suffix)
-            with self._files.watching():
-                if (chunks := framework.gather(sealed.path_of(alone.fd), source)) is None:
-                    return alone
-                whole = sealed.hold(chunks)
-        except (LoadFailed, OSError) as error:
-            raise LoadFailed(f"cannot load {source}: {error}") from None
-        os.close(alone.fd)
-        return whole
+            return
+        framework = self._registry.find(Framework, suffix)
+        if (whole := framework.gather(copy, source)) is not None:
+            for part in framework.parts(copy, source):
+                self._files.watch(str(part), by=content.digest_if_any)
+            self._files.replace(str(source), whole)
+        for part in framework.parts(copy, source):
+            self._files.accept(str(part))
 
     def _source(self, which: str | Path | None) -> Path:
         engine = self._order.engine
@@ -125,7 +120,8 @@ class _Models:
 def load_plugin(order: Load, files: Files, registry: Registry) -> LoadedPlugin:
     engine, base, cache_dir = order.engine, Path(order.base), order.service.cache_dir
     opener = _Models(order, files, registry)
-    model, models = opener.accept(Path(engine.model)) if engine.model else None, opener.opened
+    model = opener.accept(Path(engine.model), engine.sha256) if engine.model else None
+    models = opener.opened
     for source in opener.named.values():
         opener.accept(source)
     cls = registry.plugin(Plugin, engine.plugin, engine.version)

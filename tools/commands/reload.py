@@ -10,7 +10,7 @@ from inferd.tools.commands.common.target import CONNECT_TIME
 
 @click.command()
 @click.argument("engines", nargs=-1)
-@click.option("--force", is_flag=True, help="Allow other inputs or outputs despite open sessions.")
+@click.option("--force", is_flag=True, help="Allow other tensors under sessions, or no engines.")
 @click.option("--check", is_flag=True, help="Try the changes, and keep the service as it is.")
 @options.folder
 @options.as_json

@@ -31,7 +31,8 @@ _SPARE_COLUMNS = ("runs on", "workers", "p99", "queued", "sessions")  # in the o
 def command(watch: bool, folder: str | None, as_json: bool) -> None:
     """Show engines, workers and memory.
 
-    Exits 0 if the service is healthy, 1 if it does not answer, and 3 if an engine is down.
+    Exits 0 if the service is healthy, 1 if it does not answer, and 3 if an engine cannot answer
+    or serves older files than are configured.
     """
     if watch and as_json:
         raise click.UsageError("--watch draws a screen, and cannot be combined with --json")
@@ -70,7 +71,7 @@ def render(status: Status, width: int, before: Status | None = None, seconds: fl
     """With an earlier status, rates and latencies are those since; otherwise, since the start."""
     rate = "req/s" if before else "requests"
     columns = ("workers", "sessions", rate, "p50", "p99", "queued", "restarts", "memory", "CPU")
-    rows, errors = [], []
+    rows, errors = [], [Text(printable(status["problem"]), "red")] if status["problem"] else []
     for name, engine in status["engines"].items():
         earlier = before["engines"].get(name) if before else None
         requests = engine["requests"] - (earlier["requests"] if earlier else 0)
@@ -87,8 +88,10 @@ def render(status: Status, width: int, before: Status | None = None, seconds: fl
         state = Text(engine["state"], _COLOURS.get(engine["state"], ""))
         runs_on = printable(f"{engine['backend'] or engine['plugin']}, {engine['device']}")
         rows.append([Text(name), state, Text(runs_on), *map(Text, cells)])
+        if engine["problem"]:
+            errors.append(Text(printable(f"{name} is not healthy: {engine['problem']}"), "red"))
         for label, key in (("last error", "error"), ("last failed request", "request_error")):
-            if engine[key]:
+            if engine[key] and engine[key] not in (engine["problem"] or ""):
                 errors.append(Text(printable(f"{name}, {label}: {engine[key]}"), "yellow"))
     buffers, template = status["buffers"], status["template"]["pid"]
     heading = Text(

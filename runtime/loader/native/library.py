@@ -20,7 +20,7 @@ from inferd.ipc.segment import map_at
 from inferd.runtime.loader.native import abi
 from inferd.runtime.loader.native.call import Call, address_of, send
 from inferd.runtime.shared import sockets
-from inferd.runtime.store import sealed
+from inferd.runtime.shared.memory_files import path_of
 from inferd.sdk.plugin import (
     API_VERSION,
     Callback,
@@ -34,7 +34,7 @@ from inferd.sdk.plugin import (
 
 SYMBOL = "PLUGIN_INTERFACE"
 
-CopyOf = Callable[[str], Path | None]  # the sealed copy of a file that may be overwritten
+CopyOf = Callable[[str], Path | None]  # the stored copy of a file that may be overwritten
 
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
@@ -68,7 +68,7 @@ def load_copy(
     """
     with TemporaryDirectory(sockets.SCRATCH, f"w{os.getpid()}-", scratch) as tree:
         root_fd = os.open(tree, os.O_PATH)
-        root = str(sealed.path_of(root_fd))
+        root = str(path_of(root_fd))
         for each in (path, *libraries):
             Path(tree + each).parent.mkdir(parents=True, exist_ok=True)
             Path(tree + each).symlink_to(copies.get(each, each))
@@ -107,11 +107,11 @@ def _loaded_after(library: CDLL) -> Iterator[str]:
             yield os.fsdecode(link.name)
 
 
-def _detach(file: Path, sealed_fd: int) -> None:
+def _detach(file: Path, copy_fd: int) -> None:
     """Put copies in the place of a file's pages, so that writing to the file changes no code.
 
     Loading a copy of the file would be simpler, but a plugin finds its libraries by its own path.
-    Pages that the linker has not changed come from the sealed copy, which all workers share.
+    Pages that the linker has not changed come from the stored copy, which all workers share.
     """
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, rights, offset, _, _, *name = os.fsdecode(line).split(maxsplit=5)
@@ -119,10 +119,10 @@ def _detach(file: Path, sealed_fd: int) -> None:
             continue
         start, end = (int(each, 16) for each in span.split("-"))
         pages, at = memoryview((c_char * (end - start)).from_address(start)), int(offset, 16)
-        with mmap.mmap(sealed_fd, 0, prot=mmap.PROT_READ) as accepted:
+        with mmap.mmap(copy_fd, 0, prot=mmap.PROT_READ) as accepted:
             unchanged = accepted.find(pages, at, at + len(pages)) == at
         if unchanged:
-            _map_over(start, end, rights, sealed_fd, at)
+            _map_over(start, end, rights, copy_fd, at)
             continue
         with os.fdopen(os.memfd_create("inferd-plugin"), "wb") as copy:
             copy.write(pages)

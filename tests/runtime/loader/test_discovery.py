@@ -7,6 +7,7 @@ from inferd.runtime.loader import sources
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.shared.control import Load
 from inferd.runtime.store.files import Files
+from inferd.runtime.store.store import Store
 from inferd.runtime.worker.loading import load_plugin
 from inferd.sdk import Client, InferdError, LoadFailed, Service
 from inferd.sdk.kinds import Device, register_jit
@@ -132,6 +133,6 @@ def test_an_attribute_of_the_wrong_type_fails_the_load(tmp_path, monkeypatch, li
     (tmp_path / "a.py").write_text(algorithm("a", body=f"sync_process = None; {line}"))
     table = {"plugin_path": [str(tmp_path)], "engines": {"a": {"plugin": "a"}}}
     config = load(ConfigSource.of(None, table, []))
-    files, registry = Files(None, lambda sha256, fd: fd), Registry(config.plugin_path)
+    files, registry = Files(Store(str(tmp_path / "store")), "new"), Registry(config.plugin_path)
     with pytest.raises(LoadFailed, match=message):
         load_plugin(Load("a", config.engines["a"], config, ".", "."), files, registry)

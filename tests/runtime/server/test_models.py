@@ -3,15 +3,13 @@
 import hashlib
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 
 from inferd.sdk import Client, LoadFailed, Service
-from tests.support import inferd, wait_until, worker_pid
+from tests.support import inferd, worker_pid
 from tests.support.onnx import build
 from tests.support.rig import Listening, engine_status
 from tests.support.tflite import add_constant
@@ -87,25 +85,20 @@ def test_a_model_that_the_engine_does_not_name_is_an_error(tmp_path):
         client.prepare("chain")
 
 
-def sealed_copies(service):
-    supervisor = psutil.Process(service.pid)
-    inodes = set()
-    for process in (supervisor, *supervisor.children(recursive=True)):
-        for fd in Path(f"/proc/{process.pid}/fd").glob("*"):
-            if fd.exists() and "inferd-model" in str(fd.readlink()):
-                inodes.add(fd.stat().st_ino)
-    return len(inodes)
+def copies(folder):
+    return len({each.stat().st_ino for each in folder.rglob("add.tflite")})
 
 
 def test_engines_with_the_same_model_hold_one_copy_and_old_copies_go(tmp_path):
     model = add_constant(tmp_path / "add.tflite", 1)
     engines = {name: {"model": str(model), "preload": True} for name in "ab"}
-    with Service(config={"engines": engines}) as service, Client(service.dir) as client:
-        assert sealed_copies(service) == 1
+    settings = {"engines": engines, "state_dir": tmp_path / "state"}
+    with Service(config=settings) as service, Client(service.dir) as client:
+        assert copies(tmp_path / "state") == 1
         add_constant(model, 2)
         assert client.reload()["replaced"] == ["a", "b"]
         assert [client.prepare(name).infer(ZEROS)[0, 0] for name in "ab"] == [2, 2]
-        wait_until(lambda: sealed_copies(service) == 1)
+        assert copies(tmp_path / "state") == 1
 
 
 def test_a_model_with_weights_in_another_file_is_replaced_only_when_they_change(tmp_path):

@@ -20,6 +20,7 @@ ENGINE_EVENTS = {
     "resumed": lambda life, now: life.on_resumed(),
     "retired": lambda life, now: life.on_retired(),
     "loaded": lambda life, now: life.on_loaded(),
+    "other files": lambda life, now: life.on_other_files(),
     "lost": lambda life, now: life.on_worker_lost(),
     "died unused": lambda life, now: life.on_death(now, 0.1, False),
     "died in use": lambda life, now: life.on_death(now, 0.1, True),

@@ -207,7 +207,8 @@ def test_status_has_memory_and_cpu_time_that_outlasts_a_worker(tmp_path):
         wait_until(lambda: engine_status(client, "rig")["restarts"] and worker_pid(client, "rig"))
         last = client.status()
     old, new = before["engines"]["rig"], after["engines"]["rig"]
-    assert 5 * MB <= new["sealed"] == new["memory"] - new["workers"][0]["memory"] < 6 * MB
+    assert 5 * MB <= new["stored"] < 6 * MB
+    assert new["sealed"] == new["memory"] - new["workers"][0]["memory"] in (0, new["stored"])
     for grown in (new["memory"] - old["memory"], after["memory"] - before["memory"]):
         assert 27 * MB < grown < 70 * MB
     assert last["engines"]["rig"]["cpu_seconds"] > new["cpu_seconds"] >= old["cpu_seconds"] + 0.2

@@ -1,0 +1,130 @@
+"""Which files an engine's next worker loads: the originals, or the version that was accepted.
+
+After a restart, the last good version is only a reserve. It comes into use if the originals are
+the same, or if they do not load. No version is used before its digests have been checked.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from inferd.runtime.config import repository
+from inferd.runtime.config.settings import Config
+from inferd.runtime.server.context import Context
+from inferd.runtime.shared import control as c
+from inferd.runtime.shared.log import log
+from inferd.runtime.store.snapshot import Setup, Snapshot, Version
+
+
+class EngineFiles:
+    def __init__(self, context: Context, name: str, service: Config) -> None:
+        self.service = service
+        self.setup = Setup(service.engines[name], service.plugin_path, context.source.folder)
+        self.holding = c.Holding()
+        self._context, self._keeper, self._name = context, context.keeper, name
+        self._configured = self.setup
+        self._store = context.keeper.preferred  # for a new version
+        self._checking: Version | None = None
+
+    @property
+    def version(self) -> Version | None:
+        return self.holding.version
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """This is what its workers start from, once there is such a thing."""
+        return self.version.snapshot if self.version and self.holding.in_use else None
+
+    def take_over(self, holding: c.Holding) -> None:
+        """Go on where an earlier run, server or engine has left off."""
+        self.holding = holding
+        if holding.version is not None:
+            self._keeper.hold(self, holding.version.snapshot.version)
+            if holding.in_use:
+                self._use(holding.version)
+
+    def release(self) -> None:
+        self.holding = c.Holding()
+        self._keeper.release(self)
+
+    def order(self) -> c.Load:
+        """Say what a new worker is to load."""
+        setup, snapshot = self.setup, self.snapshot
+        service = replace(self.service, engines={}, plugin_path=setup.plugin_path)
+        store = self._keeper.store_of(snapshot) if snapshot else self._store
+        places = str(self._context.folder), setup.base, store
+        return c.Load(self._name, setup.engine, service, *places, snapshot or os.urandom(6).hex())
+
+    def is_checked(self, on_checked: Callable[[], None]) -> bool:
+        """Say whether a worker may start. If not, `on_checked` is called when that has changed."""
+        if (version := self.version) is None:
+            return True
+        snapshot, store = version.snapshot, self._keeper.store_of(version.snapshot)
+        if (stamp := store.stamp(snapshot)) == self.holding.stamp:
+            return True
+        may_be_current = not self.holding.in_use and version.setup == self.setup
+
+        def check() -> tuple[str | None, bool]:
+            plugin_path = version.setup.plugin_path
+            current = may_be_current and not self._keeper.has_changed(snapshot, plugin_path)
+            return store.damaged(snapshot), current
+
+        if self._checking is not version:
+            self._checking = version
+            self._keeper.in_background(check, partial(self._on_checked, stamp, on_checked))
+        return False
+
+    def on_loaded(self, snapshot: Snapshot) -> None:
+        """Accept what a worker has loaded from the originals."""
+        stamp = self._keeper.store_of(snapshot).stamp(snapshot)
+        self.take_over(c.Holding(Version(self.setup, snapshot), True, stamp, self.holding.outdated))
+
+    def on_unchanged(self) -> None:
+        """A reload has found that its version is what is configured."""
+        self.holding.in_use, self.holding.outdated = self.version is not None, None
+
+    def on_store_failed(self, error: str) -> bool:
+        """Say whether there is another store to try, since a full disk must not stop a device."""
+        if self._store == self._keeper.temporary:
+            return False
+        log.warning("engine %r will not keep these files over a restart: %s", self._name, error)
+        self._store = self._keeper.temporary
+        return True
+
+    def on_load_failed(self, error: str) -> bool:
+        """Turn to the last good version, or to a repository's earlier one. Say whether it did."""
+        if self.holding.in_use:
+            return False
+        if self.version is not None:
+            self._use(self.version)
+            older = "its last good version"
+        elif model := repository.earlier(self._context.source.models, self.setup.engine.model):
+            self.setup = replace(self.setup, engine=replace(self.setup.engine, model=model))
+            older = model
+        else:
+            return False
+        log.error("engine %r cannot load its present files, and turns to %s", self._name, older)
+        self.holding.outdated = self.holding.outdated or f"its present files do not load: {error}"
+        return True
+
+    def _use(self, version: Version) -> None:
+        """An old version brings its settings with it, but admits nobody who has been shut out."""
+        now = self._configured.engine
+        engine = replace(version.setup.engine, allow=now.allow, allow_dumps=now.allow_dumps)
+        self.setup, self.holding.in_use = replace(version.setup, engine=engine), True
+
+    def _on_checked(
+        self, stamp: int, then: Callable[[], None], result: tuple[str | None, bool]
+    ) -> None:
+        (damaged, current), checked, self._checking = result, self._checking, None
+        if checked is self.version:
+            if damaged:
+                problem = f"the stored copy of {damaged} is damaged"
+                log.error("engine %r turns to its present files, as %s", self._name, problem)
+                self.release()
+                self.setup = self._configured
+            else:
+                self.holding.stamp, self.holding.in_use = stamp, self.holding.in_use or current
+        then()
