@@ -17,7 +17,7 @@ def settings_of(config: str | None) -> dict[str, Any]:
     )
     for engine in settings["engines"].values():
         engine.update(engine.pop("declared"), preload=False)
-    return settings
+    return settings | {"state_dir": None}  # a trial leaves the last good versions alone
 
 
 def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

@@ -49,7 +49,7 @@ def record(session: Session, requests: Sender, count: int | None, rate: float | 
     engine = session.client.status()["engines"][session.engine]
     memory = {
         "engine": engine["memory"],
-        "files": engine["sealed"],
+        "files": engine["stored"],
         "workers": len(engine["workers"]),
         "private": timings.private_memory,
     }

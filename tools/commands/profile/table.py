@@ -42,8 +42,8 @@ def render(summary: Summary, top: int) -> Iterator[RenderableType]:
     sizes = {name: decimal(size) for name, size in memory.items()}
     workers = "its worker" if memory["workers"] == 1 else f"its {memory['workers']} workers"
     rows = [
-        [sizes["engine"], f"the engine's share of the machine: {workers} and its files"],
-        [sizes["files"], "of that, its files"],
+        [sizes["engine"], f"the engine's share of the machine: {workers}, and files in memory"],
+        [sizes["files"], "its files, in the store"],
         [sizes["private"], "what memory_limit counts: one worker, with pages that others share"],
     ]
     yield from _table([">memory", ""], rows)
