@@ -1,24 +1,22 @@
 """From a camera's frame to boxes, against the same job in one process with OpenCV and LiteRT."""
 
-import importlib
-import importlib.util
 import tempfile
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import cv2
 
+from benchmarks._opencv import AGAINST, InProcess, Pixels, in_format
 from inferd.sdk import Client, Service, Session, vision
 from inferd.tools.bench.measure import Figure, Settings, skip, take_turns
-from inferd.tools.bench.runtimes import open_tflite
 
 WIDTH, HEIGHT = 1920, 1080
 THRESHOLD = 0.05  # low enough for three boxes in the picture
 CLASSIFIERS = ("mobilenet_v2_1.0_224_quant", "mobilenet_v1_0.25_224_quant")
-AGAINST = "OpenCV and LiteRT in process"
+BURST = 50  # frames, over which a rate is taken
 
 CASCADE = f"""
 from inferd.sdk.plugin import Plugin, Response, plugin_interface_impl
@@ -41,15 +39,17 @@ class Cascade(Plugin):
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
-    if settings.data is None or importlib.util.find_spec("cv2") is None:
-        skip("the camera figures", "give --data, and run: pip install opencv-python-headless")
+    if settings.data is None:
+        skip("the camera figures", "give --data")
         return
     models = settings.data / "public/vision"
     yolo, rounds = models / "yolov8n_192.tflite", settings.count(20)
-    engines: dict[str, Any] = {"boxes": {"plugin": vision.DETECTION_PLUGIN, "model": yolo}}
+    engines: dict[str, Any] = {"boxes": {"plugin": "object-detection", "model": yolo}}
     for name in CLASSIFIERS:
         pair = {"detector": yolo, "classifier": models / f"{name}.tflite"}
         engines[name] = {"plugin": "cascade", "models": pair}
+    scene = cv2.imread(str(models / "cats_and_dogs.jpg"))
+    rgb = cv2.cvtColor(cv2.resize(scene, (WIDTH, HEIGHT)), cv2.COLOR_BGR2RGB)
     with tempfile.TemporaryDirectory() as plugins:
         Path(plugins, "cascade.py").write_text(CASCADE)
         with (
@@ -57,79 +57,56 @@ def measure(settings: Settings) -> Iterator[Figure]:
             Client(service.dir) as client,
             client.alloc(WIDTH * HEIGHT * 3 // 2) as buffer,
         ):
-            rival = _InProcess(yolo, buffer.array("uint8", (-1, WIDTH)))
-            rival.show(models / "cats_and_dogs.jpg")
-            frame = vision.Frame(buffer, "nv12", WIDTH, HEIGHT)
+            nv12, rival = buffer.array("uint8", (-1, WIDTH)), InProcess(yolo)
+            nv12[:] = in_format(rgb, "nv12")
+            frame = vision.Frame(buffer, "nv12", WIDTH, HEIGHT, matrix="bt601")
             with vision.ObjectDetector("boxes", client=client) as detector:
                 ours = partial(detector.detect, frame, threshold=THRESHOLD)
-                times = take_turns({"ours": ours, "rival": rival.detect}, rounds, 10)
-            against = (AGAINST, times["rival"])
-            yield times["ours"].figure("1080p NV12 frame to boxes", against)
+                theirs = partial(rival.detect, nv12, "nv12", THRESHOLD)
+                times = take_turns({"ours": ours, "rival": theirs}, rounds, 10)
+                yield times["ours"].figure("1080p NV12 frame to boxes", (AGAINST, times["rival"]))
+                yield _rate("NV12 in shared memory", detector, frame, theirs, settings)
+                theirs = partial(rival.detect, rgb, "rgb", THRESHOLD)
+                yield _rate("an RGB array", detector, rgb, theirs, settings)
             for name in CLASSIFIERS:
-                theirs = partial(rival.cascade, _interpreter(models / f"{name}.tflite"))
+                theirs = partial(_cascade, rival, InProcess(models / f"{name}.tflite"), nv12)
                 with client.prepare(name) as session:
                     cascade = partial(_ask, session, frame)
                     assert len(cascade()) == len(theirs()) == 3, "the jobs differ"
-                    times = take_turns({"ours": cascade, "rival": theirs}, rounds, 5)
+                    times = take_turns({"ours": cascade, "rival": theirs}, rounds // 2, 5)
                 title = f"boxes, and three crops through {name}"
                 yield times["ours"].figure(title, (AGAINST, times["rival"]))
+
+
+def _rate(
+    name: str,
+    detector: vision.ObjectDetector,
+    image: Any,
+    rival: Callable[[], object],
+    settings: Settings,
+) -> Figure:
+    def two_in_flight() -> None:
+        pending = deque([detector.submit(image, threshold=THRESHOLD)])
+        for _ in range(BURST - 1):
+            pending.append(detector.submit(image, threshold=THRESHOLD))
+            pending.popleft().result()
+        pending.pop().result()
+
+    calls = {"ours": two_in_flight, "rival": lambda: [rival() for _ in range(BURST)]}
+    times = take_turns(calls, settings.count(7), 1, warm_up=False)
+    ours, theirs = (BURST * 1e6 / times[each].p50 for each in calls)
+    return Figure(f"1080p frames, two in flight, {name}", ours, "/s", None, AGAINST, theirs)
 
 
 def _ask(session: Session, frame: vision.Frame) -> Any:
     return session.infer(*frame.values())
 
 
-class _InProcess:
-    """What a careful engineer writes by hand. Like the engines, it has one thread."""
-
-    def __init__(self, yolo: Path, nv12: NDArray[np.uint8]) -> None:
-        self._cv = importlib.import_module("cv2")
-        self._cv.setNumThreads(1)
-        self._yolo, self._nv12 = _interpreter(yolo), nv12
-        self._scale, self._zero = self._yolo.get_output_details()[0]["quantization"]
-
-    def show(self, picture: Path) -> None:
-        """Put it in front of the camera."""
-        cv = self._cv
-        planar = cv.cvtColor(
-            cv.resize(cv.imread(str(picture)), (WIDTH, HEIGHT)), cv.COLOR_BGR2YUV_I420
-        )
-        self._nv12[:HEIGHT] = planar[:HEIGHT]
-        self._nv12[HEIGHT:] = planar[HEIGHT:].reshape(2, -1).T.reshape(-1, WIDTH)
-
-    def detect(self) -> tuple[NDArray[np.uint8], list[Any]]:
-        cv = self._cv
-        rgb = cv.cvtColor(self._nv12, cv.COLOR_YUV2RGB_NV12)
-        square = np.full((1, 192, 192, 3), 114, np.uint8)
-        square[0, 42:150] = cv.resize(rgb, (192, 108))
-        output = self._yolo.run((square ^ 128).view(np.int8))[0]
-        scores = (output[4:].max(axis=0).astype(np.float32) - self._zero) * self._scale
-        likely = output[:, scores >= THRESHOLD]
-        scores, classes = scores[scores >= THRESHOLD], likely[4:].argmax(axis=0)
-        boxes = (likely[:4].T.astype(np.float32) - self._zero) * (self._scale * WIDTH)
-        boxes[:, :2] -= boxes[:, 2:] / 2 + (0, 420)
-        kept = cv.dnn.NMSBoxesBatched(boxes, scores, classes, THRESHOLD, 0.45)
-        return rgb, [(classes[at], scores[at], boxes[at]) for at in kept]
-
-    def cascade(self, classifier: Any) -> list[Any]:
-        rgb, found = self.detect()
-        things = []
-        for each in found[:3]:
-            x, y, width, height = each[2].astype(int)
-            crop = rgb[max(y, 0) : y + height, max(x, 0) : x + width]
-            things.append((each, classifier.run(self._cv.resize(crop, (224, 224))[None]).argmax()))
-        return things
-
-
-def _interpreter(model: Path) -> Any:
-    """With `run`, from one input to one output."""
-    litert = open_tflite(model)
-    given, taken = litert.get_input_details()[0]["index"], litert.get_output_details()[0]["index"]
-
-    def run(tensor: NDArray[Any]) -> Any:
-        litert.set_tensor(given, tensor)
-        litert.invoke()
-        return litert.get_tensor(taken)
-
-    litert.run = run
-    return litert
+def _cascade(detector: InProcess, classifier: InProcess, nv12: Pixels) -> list[Any]:
+    rgb, _ = detector.whole(nv12, "nv12")
+    things = []
+    for each in detector.detect(rgb, "rgb", THRESHOLD)[:3]:
+        x, y, width, height = each[2].astype(int)
+        crop = rgb[max(y, 0) : y + height, max(x, 0) : x + width]
+        things.append((each, classifier.classify(crop, "rgb", 1, cv2.INTER_LINEAR)))
+    return things
