@@ -12,7 +12,7 @@ from inferd.sdk.vision._frames import Frame, form_of
 from inferd.sdk.vision._options import InputOptions
 from inferd.sdk.vision._placement import Placement, place
 from inferd.sdk.vision._planes import planes_of
-from inferd.sdk.vision._resizing import in_order, mask_in_frame, opencv, resized, turned
+from inferd.sdk.vision._resizing import Resizer, mask_in_frame, opencv
 from inferd.sdk.vision._scaling import has_bgr_means, levels_of, scaling_of, writer_of
 from inferd.sdk.vision._sending import ASK_RESIZING
 
@@ -48,7 +48,8 @@ class ImageInput:
             )
         self._order = "grey" if channels == 1 else order or "rgb"
         self._fit = options.fit or metadata.fit or "stretch"
-        self._antialias, self._fill = options.antialias is not False, options.fill or 0
+        self._fill = options.fill or 0
+        self._resizer = Resizer(options.antialias is not False, keep=True)
 
         opencv().setNumThreads(1)  # its pool would take every core, whatever the engine may use
         levels = np.broadcast_to(levels_of(spec, extremes), (256, channels))
@@ -68,13 +69,13 @@ class ImageInput:
         form = form_of(frame)
         planes, placement = planes_of(frame, form), place(form, self.size, self._fit)
         if placement.turned:
-            picture = turned(planes, form, placement, self._antialias, self._fill)
+            picture = self._resizer.turned(planes, form, placement, self._fill)
         else:
-            picture = resized(planes, form, placement.source, placement.size, self._antialias)
-        pixels = in_order(picture, self._order)
+            picture = self._resizer.upright(planes, form, placement.source, placement.size)
+        pixels = self._resizer.in_order(picture, self._order)
         layers = self._padded(placement.size, reuse)
         (x, y), (width, height) = placement.corner, placement.size
-        sources = opencv().split(pixels) if len(layers) > 1 else [pixels]
+        sources = self._resizer.split(pixels) if len(layers) > 1 else [pixels]
         for at, write in enumerate(self._writers):
             write(sources[at], layers[at, y : y + height, x : x + width])
         return layers.reshape(self._shape)
@@ -112,7 +113,7 @@ class ImageInput:
 
         A client that asks is also told how pictures are resized, so that it can send fewer pixels.
         """
-        resizing = (self._fit, self._antialias) if bytes(data) == ASK_RESIZING else ()
+        resizing = (self._fit, self._resizer.antialias) if bytes(data) == ASK_RESIZING else ()
         return encode(*self.size, *self.range, *resizing)
 
     def _placement(self, frame: Frame) -> Placement:

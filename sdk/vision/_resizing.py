@@ -5,14 +5,16 @@ colour clips. A frame that shrinks is therefore resized plane by plane, and its 
 converted last, on the few pixels that the model takes.
 """
 
+import math
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferd.sdk.extras import require
-from inferd.sdk.vision._frames import Form, Format, Matrix
+from inferd.sdk.vision._frames import PLANAR, Form, Format, Matrix
 from inferd.sdk.vision._images import Pixels
 from inferd.sdk.vision._placement import Affine, Placement, Size, WholeBox, onto, rounded
 from inferd.sdk.vision._planes import Planes
@@ -33,6 +35,7 @@ _BYTES = {
 }
 _FEW = 4  # with up to so many pixels for each that comes out, a pass over all of them is cheap
 _LONGEST = 2**14  # OpenCV turns no picture with a side of 2**15
+_MOST_KEPT = 2**22  # bytes for one step, so that a rare huge picture leaves nothing behind
 
 
 class Resized(NamedTuple):
@@ -48,56 +51,132 @@ def opencv() -> Any:
     return require("cv2", "vision")
 
 
-def resized(planes: Planes, form: Form, box: WholeBox, size: Size, antialias: bool) -> Resized:
-    """A part of the frame, at this size."""
-    if form.reduced:
-        box = _stored(box, form.reduced)
-    left, top, right, bottom = box
-    first = planes.first[top:bottom, left:right]
-    if not planes.colours:
-        pixels = first[..., 0] if planes.format == "grey" else first
-        return Resized(_resize(pixels, size, antialias), planes.format)
+class Resizer:
+    """Makes small pictures of frames.
 
-    rows = slice(top // 2, -(-bottom // 2)) if first.shape[2] == 1 else slice(top, bottom)
-    colours = [plane[rows, left // 2 : -(-right // 2)] for plane in planes.colours]
-    usual = form.colours == "bt601" and not form.full_range
-    if usual and not (left | top | right | bottom) & 1 and _are_few(first, size):
-        pixels = _convert_usual(planes.format, first, colours)
-    else:
-        least = min(size[0], right - left), min(size[1], bottom - top)
-        brightness, differences = _BYTES[planes.format]
-        channels = _channels(first, (brightness,), least, antialias)
-        for plane in colours:
-            channels += _channels(plane, differences, least, antialias, nearest=not antialias)
-        cv = opencv()
-        pixels = cv.transform(cv.merge(channels), _to_rgb(form.colours, form.full_range))
-    return Resized(_resize(pixels, size, antialias), "rgb")
+    With `keep` it holds on to the arrays that it works in, so a picture lasts only until the next.
+    Otherwise the allocator hands them back to the kernel after each frame, and faulting them in
+    again can take longer than the work.
+    """
 
+    def __init__(self, antialias: bool, keep: bool = False) -> None:
+        self.antialias = antialias
+        self._cv, self._keep = opencv(), keep
+        self._kept: dict[int, Pixels] = {}  # by step
+        self._step = 0
 
-def turned(planes: Planes, form: Form, placement: Placement, antialias: bool, fill: int) -> Resized:
-    """A turned region of the frame, with `fill` where it leaves the frame."""
-    left, top, right, bottom = box = placement.source
-    (x, y), (width, height) = placement.corner, placement.size
-    if left == right or top == bottom:
-        return Resized(np.full((height, width), fill, np.uint8), "grey")
-    # Turning reads four pixels for each that it writes, so antialiasing must shrink first.
-    step = np.hypot(*placement.back[:2, :2]).min() if antialias else 1
-    step = max(step, 1, (right - left) / _LONGEST, (bottom - top) / _LONGEST)
-    size = max(round((right - left) / step), 1), max(round((bottom - top) / step), 1)
-    pixels, format = resized(planes, form, box, size, antialias)
-    back = onto(box, (0, 0, *size)) @ placement.back @ _shift(x, y)
-    return Resized(_warp(pixels, back, placement.size, opencv().INTER_LINEAR, fill), format)
+    def upright(self, planes: Planes, form: Form, box: WholeBox, size: Size) -> Resized:
+        """A part of the frame, at this size."""
+        self._step = 0
+        left, top, right, bottom = _stored(box, form.reduced) if form.reduced else box
+        first, format = planes.first[top:bottom, left:right], planes.format
+        if not planes.colours:
+            return Resized(self._resize(first[..., 0] if format == "grey" else first, size), format)
 
+        rows = slice(top // 2, -(-bottom // 2)) if format in PLANAR else slice(top, bottom)
+        colours = [plane[rows, left // 2 : -(-right // 2)] for plane in planes.colours]
+        usual = form.colours == "bt601" and not form.full_range
+        if usual and not (left | top | right | bottom) & 1 and _are_few(first, size):
+            pixels = self._convert_usual(format, first, colours)
+        else:
+            least = min(size[0], right - left), min(size[1], bottom - top)
+            channels = self._merge(self._ycbcr(format, first, colours, least))
+            weights = _to_rgb(form.colours, form.full_range)
+            pixels = self._cv.transform(channels, weights, self._room(*channels.shape))
+        return Resized(self._resize(pixels, size), "rgb")
 
-def in_order(picture: Resized, wanted: str) -> Pixels:
-    """The pixels as "rgb", "bgr" or "grey"."""
-    cv, (pixels, format) = opencv(), picture
-    if format.startswith("x"):  # which OpenCV has no conversion for
-        source, pixels = pixels, np.empty((*pixels.shape[:2], 3), np.uint8)
-        cv.mixChannels([source], [pixels], [1, 0, 2, 1, 3, 2])
-    if (have := format.removeprefix("x")) != wanted:
-        pixels = cv.cvtColor(pixels, _conversion(have, wanted))
-    return pixels
+    def turned(self, planes: Planes, form: Form, placement: Placement, fill: int) -> Resized:
+        """A turned region of the frame, with `fill` where it leaves the frame."""
+        left, top, right, bottom = box = placement.source
+        if left == right or top == bottom:
+            return Resized(np.full(placement.size[::-1], fill, np.uint8), "grey")
+        # Turning reads four pixels for each that it writes, so antialiasing must shrink first.
+        step = np.hypot(*placement.back[:2, :2]).min() if self.antialias else 1
+        step = max(step, 1, (right - left) / _LONGEST, (bottom - top) / _LONGEST)
+        size = max(round((right - left) / step), 1), max(round((bottom - top) / step), 1)
+        pixels, format = self.upright(planes, form, box, size)
+        back = onto(box, (0, 0, *size)) @ placement.back @ _shift(*placement.corner)
+        return Resized(_warp(pixels, back, placement.size, self._cv.INTER_LINEAR, fill), format)
+
+    def in_order(self, picture: Resized, wanted: str) -> Pixels:
+        """The latest picture as "rgb", "bgr" or "grey"."""
+        pixels, format = picture
+        if format.startswith("x"):  # which OpenCV has no conversion for
+            pixels, format = self._merge(self.split(pixels)[1:]), cast(Format, format[1:])
+        if format != wanted:
+            room = self._room(*pixels.shape[:2], *([] if wanted == "grey" else [3]))
+            pixels = self._cv.cvtColor(pixels, _conversion(format, wanted), room)
+        return pixels
+
+    def split(self, pixels: Pixels) -> Sequence[Pixels]:
+        """Each channel as a picture of its own."""
+        rows, columns, count = pixels.shape
+        room = [self._room(rows, columns) for _ in range(count)]
+        channels: Sequence[Pixels] = self._cv.split(pixels, room)
+        return channels
+
+    def _merge(self, channels: Sequence[Pixels]) -> Any:
+        return self._cv.merge(channels, self._room(*channels[0].shape[:2], len(channels)))
+
+    def _resize(self, pixels: Pixels, size: Size, nearest: bool = False) -> Pixels:
+        """Interpolation reads every pixel if a side at most halves, so antialiasing goes by halves.
+
+        That is several times as fast as INTER_AREA.
+        """
+        how = self._cv.INTER_NEAREST_EXACT if nearest else self._cv.INTER_LINEAR
+        while (now := pixels.shape[1::-1]) != size:
+            halves = max(size[0], -(-now[0] // 2)), max(size[1], -(-now[1] // 2))
+            width, height = halves if self.antialias else size
+            room = self._room(height, width, *pixels.shape[2:])
+            pixels = self._cv.resize(pixels, (width, height), room, interpolation=how)
+        return pixels
+
+    def _ycbcr(
+        self, format: Format, first: Pixels, colours: list[Pixels], size: Size
+    ) -> list[Pixels]:
+        """The three channels, each at this size."""
+        brightness, differences = _BYTES[format]
+        if self.antialias and format not in PLANAR and first.shape[1] >= 2 * size[0]:
+            # One pass serves all three, since the mean of a pair is its brightness halved.
+            pairs = self.split(self._resize(colours[0], size))
+            one, other = pairs[brightness::2]
+            mean = self._cv.addWeighted(one, 0.5, other, 0.5, 0, one)
+            return [mean, *(pairs[at] for at in differences)]
+        channels = self._channels(first, (brightness,), size, nearest=False)
+        for plane in colours:  # the nearest is also what OpenCV takes to convert a whole frame
+            channels += self._channels(plane, differences, size, nearest=not self.antialias)
+        return channels
+
+    def _channels(
+        self, plane: Pixels, which: tuple[int, ...], size: Size, nearest: bool
+    ) -> list[Pixels]:
+        """Some bytes of a plane, each as a picture of this size."""
+        if plane.shape[2] == 1:
+            return [self._resize(plane[..., 0], size, nearest)]
+        if nearest or not (self.antialias or _are_few(plane, size)):
+            channels = self.split(self._resize(plane, size, nearest))
+            return [channels[at] for at in which]
+        channels = self.split(plane)  # first, as OpenCV halves pixels of two bytes very slowly
+        return [self._resize(channels[at], size) for at in which]
+
+    def _convert_usual(self, format: Format, first: Pixels, colours: list[Pixels]) -> Any:
+        """OpenCV has a conversion in one pass for BT.601 of limited range, on an even size."""
+        code = _conversion("yuv", f"rgb_{'nv12' if format == 'i420' else format}")
+        room = self._room(*first.shape[:2], 3)
+        if format not in PLANAR:
+            return self._cv.cvtColor(first, code, room)
+        both = self._merge(colours) if format == "i420" else colours[0]
+        return self._cv.cvtColorTwoPlane(first, both, code, room)
+
+    def _room(self, *shape: int) -> Pixels:
+        """An array for the result of the next step."""
+        length = math.prod(shape)
+        if not self._keep or length > _MOST_KEPT:
+            return np.empty(shape, np.uint8)
+        self._step += 1
+        if len(self._kept.get(self._step, ())) < length:
+            self._kept[self._step] = np.empty(length, np.uint8)
+        return np.ndarray(shape, np.uint8, self._kept[self._step])
 
 
 def mask_in_frame(
@@ -132,53 +211,6 @@ def _stored(box: WholeBox, reduced: tuple[int, ...]) -> WholeBox:
 
 def _are_few(pixels: Pixels, size: Size) -> bool:
     return bool(pixels.shape[0] * pixels.shape[1] <= _FEW * size[0] * size[1])
-
-
-def _resize(pixels: Pixels, size: Size, antialias: bool) -> Pixels:
-    """Interpolation reads every pixel if a side at most halves, so antialiasing goes by halves.
-
-    That is several times as fast as INTER_AREA, and as near to what Pillow gives in training.
-    """
-    while (now := pixels.shape[1::-1]) != size:
-        halves = max(size[0], -(-now[0] // 2)), max(size[1], -(-now[1] // 2))
-        pixels = opencv().resize(pixels, halves if antialias else size)
-    return pixels
-
-
-def _channels(
-    plane: Pixels, which: tuple[int, ...], size: Size, antialias: bool, nearest: bool = False
-) -> list[Pixels]:
-    """Some bytes of a plane, each as a picture of this size.
-
-    Colours may take the `nearest` sample, as they do when OpenCV converts a whole frame.
-    """
-    cv = opencv()
-
-    def resize(pixels: Pixels) -> Any:
-        if nearest:
-            return cv.resize(pixels, size, interpolation=cv.INTER_NEAREST_EXACT)
-        return _resize(pixels, size, antialias)
-
-    if plane.shape[2] == 1:
-        return [resize(plane[..., 0])]
-    # OpenCV halves pixels of two bytes very slowly.
-    if _are_few(plane, size) or (antialias and plane.shape[2] == 2):
-        return [resize(each) for each in _split(plane, which)]
-    return _split(resize(plane), which)
-
-
-def _split(plane: Pixels, which: tuple[int, ...]) -> list[Pixels]:
-    channels = opencv().split(plane)
-    return [channels[at] for at in which]
-
-
-def _convert_usual(format: Format, first: Pixels, colours: list[Pixels]) -> Any:
-    """OpenCV has a conversion in one pass for BT.601 of limited range, on an even size."""
-    cv = opencv()
-    code = getattr(cv, f"COLOR_YUV2RGB_{'NV12' if format == 'i420' else format.upper()}")
-    if first.shape[2] == 2:
-        return cv.cvtColor(first, code)
-    return cv.cvtColorTwoPlane(first, cv.merge(colours) if format == "i420" else colours[0], code)
 
 
 @cache

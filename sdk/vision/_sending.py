@@ -26,7 +26,7 @@ from inferd.sdk.vision._images import (
 )
 from inferd.sdk.vision._placement import Fit, place
 from inferd.sdk.vision._planes import planes_of
-from inferd.sdk.vision._resizing import resized
+from inferd.sdk.vision._resizing import Resizer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -115,7 +115,9 @@ def _reduced(frame: Frame, wanted: Wanted) -> Frame:
     # As `bgr[..., ::-1]` does, a view may be slow to copy and yet be read in place.
     if data.flags.c_contiguous and data.nbytes <= 3 * width * height:
         return frame
-    pixels, format = resized(planes, form, placement.source, placement.size, wanted.antialias)
+    pixels, format = Resizer(wanted.antialias).upright(
+        planes, form, placement.source, placement.size
+    )
     reduced = (*placement.source, width, height)
     return Frame(pixels, format, form.width, form.height, roi=form.roi, reduced=reduced)
 

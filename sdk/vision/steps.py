@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from inferd.sdk import ops
 from inferd.sdk.plugin import Context, DataInfo, InvalidInput, Request, decode
 from inferd.sdk.scorer import Labels, Scorer
 from inferd.sdk.vision._detector import Detector, DetectorOptions, Share
@@ -61,12 +60,12 @@ class Classifier:
         self, frame: Frame, request: Request | None = None, top_k: int = 5
     ) -> list[Prediction]:
         """The best first. With `request`, the model's layers are part of its dump."""
+        if top_k < 1:
+            raise InvalidInput(f"top_k is 1 or more, not {top_k}")
         scores = self._scorer.run(self.input.tensor(frame, reuse=True), request)
-        if top_k == 1:
-            classes = scores.argmax(0, keepdims=True)
-        else:
-            classes = np.empty(min(top_k, len(scores)), np.int32)
-            ops.topk(np.empty(len(classes), np.float32), classes, scores)
+        others = max(len(scores) - top_k, 0)
+        (classes,) = np.nonzero(scores >= np.partition(scores, others)[others])
+        classes = classes[np.argsort(-scores[classes], kind="stable")[:top_k]]
         return [Prediction(self.labels[at], float(scores[at]), at) for at in classes.tolist()]
 
 
