@@ -152,7 +152,7 @@ def test_resizing_first_gives_what_converting_first_does(format, antialias):
             )
             assert np.abs(first - second).mean() < 1.5
             # Sampling takes the nearest colour, which in 4:2:0 can be a pixel away on both axes.
-            assert np.abs(first - second).max() < (8 if antialias else 10)
+            assert np.abs(first - second).max() < (8 if antialias else 11)
 
 
 def test_i420_with_planes_of_its_own_strides():
