@@ -56,6 +56,7 @@ nav:
   - Cameras and microphones:
       - object-detection.md
       - image-classification.md
+      - poses-and-masks.md
       - image-steps.md
       - frigate.md
       - keyword-spotting.md

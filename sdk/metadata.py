@@ -21,9 +21,11 @@ class Metadata(Struct, kw_only=True):
     fit: Literal["stretch", "crop", "pad"] | None = None  # for a picture of other proportions
     size: tuple[int, int] | None = None  # the width and height to use where the input's are free
     output_shapes: Sequence[tuple[int | None, ...]] = ()
-    #: "classify", "detect", or the exporter's word for another task, such as "pose".
+    #: "classify", "detect", "pose", "semantic" for a class for each pixel, or the exporter's word.
     task: str | None = None
-    head: Literal["ssd", "end-to-end"] | None = None
+    head: str | None = None  # as the option of that name has it
     classes: int | None = None  # how many a detector has, if its outputs do not show it
     #: For "ssd": which outputs are the boxes, the classes, the scores and the count.
     order: Sequence[int] = ()
+    rows_per_box: int = 1  # for "ssd": each of them has one of the box's best classes
+    keypoints: tuple[int, int] | None = None  # how many a pose has, and the values of each: 2 or 3

@@ -23,9 +23,14 @@ def add(notes: Mapping[str, Any], metadata: Metadata) -> None:
         metadata.task, metadata.mean, metadata.std = str(task), [0.0], [255.0]
     if task == "classify":
         metadata.fit = "crop"
+    match notes.get("kpt_shape"):
+        case [int(count), 2 | 3 as values] if count > 0:
+            metadata.keypoints = count, int(values)
     described = f"{notes.get('head')} {notes.get('description')}".lower()
     settings = notes.get("args")
     if "rtdetr" in described.replace("-", ""):
-        metadata.task = "RT-DETR"
-    elif notes.get("end2end") is True or (isinstance(settings, dict) and settings.get("nms")):
+        metadata.head = "detr-table"
+    elif str(notes.get("end2end")) == "True" or (
+        isinstance(settings, dict) and settings.get("nms")
+    ):
         metadata.head = "end-to-end"

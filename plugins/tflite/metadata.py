@@ -95,6 +95,8 @@ def _post_processing(graph: Graph, metadata: Metadata) -> None:
         metadata.task, metadata.head = "detect", "ssd"
         metadata.order = [found[role] for role in range(4)]
         metadata.classes = _integer(node.options, b"num_classes")
+        if not _integer(node.options, b"use_regular_nms"):  # which counts rows, and not boxes
+            metadata.rows_per_box = _integer(node.options, b"max_classes_per_detection") or 1
 
 
 def _integer(data: bytes, key: bytes) -> int | None:

@@ -1,4 +1,4 @@
-"""Give a picture, and get the likeliest labels, or the things in it with their boxes.
+"""Give a picture, and get the likeliest labels, the things in it, their poses, or a mask.
 
 These are the SDKs of synchronous, stateless plugins. Files are decoded here, so the service only
 ever sees raw pixels, and a frame that is in shared memory gets there without a copy. Plugin authors
@@ -13,7 +13,9 @@ from inferd.sdk.vision._clients import (
 )
 from inferd.sdk.vision._frames import Box, Format, Frame, Matrix
 from inferd.sdk.vision._images import MAX_PIXELS, is_picture
-from inferd.sdk.vision._results import Detection, Prediction
+from inferd.sdk.vision._mask_client import ImageSegmenter
+from inferd.sdk.vision._pose_client import PoseEstimator
+from inferd.sdk.vision._results import Detection, Keypoint, Pose, Prediction, Segmentation
 from inferd.sdk.vision._sending import to_frame
 
 __all__ = [
@@ -25,9 +27,14 @@ __all__ = [
     "Format",
     "Frame",
     "ImageClassifier",
+    "ImageSegmenter",
+    "Keypoint",
     "Matrix",
     "ObjectDetector",
+    "Pose",
+    "PoseEstimator",
     "Prediction",
+    "Segmentation",
     "is_picture",
     "to_frame",
 ]

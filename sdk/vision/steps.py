@@ -14,10 +14,13 @@ from msgspec import Struct
 
 from inferd.sdk.plugin import Context, DataInfo, InvalidInput, Request, decode
 from inferd.sdk.scorer import Labels, Scorer
-from inferd.sdk.vision._detector import Detector, DetectorOptions, Share
+from inferd.sdk.vision._detector import Detector, DetectorOptions
+from inferd.sdk.vision._finder import Share
 from inferd.sdk.vision._frames import Frame, Positive
 from inferd.sdk.vision._input import ImageInput, InputOptions
+from inferd.sdk.vision._poser import Poser, PoserOptions
 from inferd.sdk.vision._results import Prediction
+from inferd.sdk.vision._segmenter import Segmenter, SegmenterOptions
 from inferd.sdk.vision._suppression import suppress
 
 __all__ = [
@@ -27,7 +30,11 @@ __all__ = [
     "DetectorOptions",
     "ImageInput",
     "InputOptions",
+    "Poser",
+    "PoserOptions",
     "Positive",
+    "Segmenter",
+    "SegmenterOptions",
     "Share",
     "read_frame",
     "read_question",

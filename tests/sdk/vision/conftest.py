@@ -34,3 +34,13 @@ def detector():
 @pytest.fixture
 def classifier():
     return step(steps.Classifier, steps.ClassifierOptions)
+
+
+@pytest.fixture
+def poser():
+    return step(steps.Poser, steps.PoserOptions)
+
+
+@pytest.fixture
+def segmenter():
+    return step(steps.Segmenter, steps.SegmenterOptions)

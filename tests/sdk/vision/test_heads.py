@@ -1,34 +1,37 @@
 """Each family of detectors is told apart and decoded. The steps run in this process."""
 
+from typing import get_args
+
 import cv2
 import numpy as np
 import pytest
+from onnx import TensorProto
+from onnx.helper import make_node
 
 from inferd.sdk import InvalidInput, LoadFailed, PluginError
 from inferd.sdk.vision import to_frame
+from inferd.sdk.vision._heads.choice import BOX_HEADS, POSE_HEADS, BoxFamily, PoseFamily
 from inferd.sdk.vision.steps import suppress
 from tests.support.detectors import (
     CELLS,
+    HEIGHT,
+    PADDED,
+    PICTURE,
+    SQUARE,
+    STRETCHED,
     THINGS,
+    WIDTH,
+    assert_finds,
     constant_onnx,
     constant_tflite,
+    onnx_of,
     ssd,
+    with_keypoints,
     with_notes,
     yolo_output,
 )
 
-# Padded, it has a tenth of its size, and 16 pixels of the input on either side.
-SQUARE = to_frame(np.zeros((320, 320), "uint8"))
-PADDED = (THINGS[:, :4] - [16, 0, 16, 0]) * 10
-STRETCHED = THINGS[:, :4] * [5, 10, 5, 10]
-
 FAMILIES = ["yolov5", "yolov8", "end-to-end"]
-
-
-def assert_finds(found, boxes, class_ids=(1, 0), within=0.01):
-    assert [each.class_id for each in found] == list(class_ids)
-    np.testing.assert_allclose([each.box for each in found], boxes[:2], atol=within)
-    np.testing.assert_allclose([each.score for each in found], THINGS[:2, 4], atol=0.01)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -86,31 +89,116 @@ def test_an_ssd_without_the_operator_needs_the_option(detector, tmp_path, order)
     assert_finds(detector(model, head="ssd", range=[-1, 1]).detect(SQUARE), STRETCHED)
 
 
-def centred(output):
-    """As RT-DETR has its rows."""
-    starts, ends = output[..., :2], output[..., 2:4]
-    return np.concatenate([(starts + ends) / 2, ends - starts, output[..., 4:]], axis=2)
+@pytest.mark.parametrize("regular", [False, True])
+@pytest.mark.parametrize("classes_per_box", [2, 3])
+def test_an_ssd_with_several_classes_for_a_box(detector, tmp_path, classes_per_box, regular):
+    options = {"max_classes_per_detection": classes_per_box, "use_regular_nms": regular}
+    step = detector(ssd(tmp_path / "a.tflite", range(4), **options))
+    assert_finds(step.detect(SQUARE), STRETCHED)
+    assert [round(each.score, 2) for each in step.detect(SQUARE, threshold=0.05)] == [0.9, 0.6, 0.1]
 
 
 @pytest.mark.parametrize(
-    ("output", "notes"),
+    ("family", "grid"),
     [
-        (np.zeros((1, CELLS, 85)), {}),  # YOLOX
-        (np.zeros((1, CELLS, 6)), {}),
-        (np.zeros((1, 56, CELLS)), {}),  # a pose model
-        (np.zeros((1, 20, CELLS)), {"task": "obb"}),
-        (np.zeros((1, 84, CELLS + 1)), {}),
-        (np.zeros((1, 300, 6)), {}),
-        (np.zeros((1, 85, 4, 8)), {}),
-        (centred(yolo_output("end-to-end")), {}),
-        (yolo_output("end-to-end")[..., [0, 1, 2, 3, 5, 4]], {}),
-        (yolo_output("end-to-end"), {"task": "detect", "head": "RTDETRDecoder"}),
+        ("yolov8", {"strides": (16, 32)}),
+        ("yolov8", {"strides": (4, 8, 16, 32)}),
+        ("yolov5", {"strides": (32, 16)}),
+        ("yolov5", {"together": True}),
+        ("yolov5", {"anchors": 4, "strides": (8, 16)}),
     ],
 )
-def test_a_head_that_could_be_another_is_refused(detector, tmp_path, output, notes):
-    model = with_notes(constant_tflite(tmp_path / "a.tflite", output), **notes)
-    with pytest.raises(LoadFailed, match="set the option `head`"):
+def test_yolo_with_other_grids(detector, tmp_path, family, grid):
+    step = detector(constant_tflite(tmp_path / "a.tflite", yolo_output(family, **grid)))
+    assert step.family == family
+    assert_finds(step.detect(SQUARE), PADDED)
+
+
+def test_yolo_with_spare_outputs(detector, tmp_path):
+    spare = [np.full((1, 3, 32 // stride, 64 // stride, 7), -5) for stride in (8, 16, 32)]
+    model = constant_tflite(tmp_path / "a.tflite", spare[0], yolo_output("yolov5"), *spare[1:])
+    assert_finds(detector(model).detect(SQUARE), PADDED)
+    with pytest.raises(LoadFailed, match="more than one of its outputs holds boxes"):
+        detector(constant_tflite(tmp_path / "b.tflite", *[yolo_output("yolov8")] * 2))
+
+
+@pytest.mark.parametrize("classes", [1, 80])
+def test_yolox_takes_blue_first_and_leaves_its_boxes_undecoded(detector, tmp_path, classes):
+    step = detector(constant_onnx(tmp_path / "a.onnx", yolo_output("yolox", classes)))
+    assert step.family == "yolox"
+    assert_finds(step.detect(SQUARE), PADDED, (1 % classes, 0))
+    red = to_frame(np.full((32, 64, 3), (200, 0, 0), "uint8"))
+    assert step.input.tensor(red)[0, :, 0, 0].tolist() == [0, 0, 200]
+
+
+@pytest.mark.parametrize(("head", "white"), [("yolox", 255), ("yolov5", 1)])
+def test_one_decoded_box_for_a_cell_could_be_several_families(detector, tmp_path, head, white):
+    model = constant_onnx(tmp_path / "a.onnx", yolo_output("yolov5", anchors=1))
+    with pytest.raises(
+        LoadFailed, match=r"several families .* set the option `head` to the family"
+    ):
         detector(model)
+    step = detector(model, head=head)
+    assert step.input.range == (0, white)
+    assert_finds(step.detect(SQUARE), PADDED)
+
+
+def changed(output, columns, values):
+    output[0, :, columns] = values
+    return output
+
+
+V5, V8 = yolo_output("yolov5"), yolo_output("yolov8")
+UNFIT = {
+    "undecoded": changed(V5.copy(), slice(4), 0.5),
+    "landmarks": np.concatenate([V5[..., :5], *[V5[..., :2]] * 5, V5[..., 5:6]], axis=2),
+    "keypoints": with_keypoints(yolo_output("yolov8", 1), np.zeros((21, 2))),
+    "keypoints as fractions": with_keypoints(yolo_output("yolov8", 1, True), np.zeros((21, 2))),
+    "logits": np.concatenate([V8[:, :4], V8[:, 4:] - 8], axis=1),
+    "percentages": V5 * [1, 1, 1, 1, 100, 100, 100],
+    "not a number": V8 * np.nan,
+    "y before x": V8[:, [1, 0, 3, 2, 4, 5]],
+    "corner and size": changed(V5.copy(), slice(2), V5[0, :, :2] - V5[0, :, 2:4] / 2),
+    "centres and a class": changed(V5[..., :6].copy(), 5, V5[0, :, 6] > 0),
+    "class before score": yolo_output("end-to-end")[..., [0, 1, 2, 3, 5, 4]],
+    "zeros": np.zeros((1, CELLS, 85)),
+    "no grid": np.zeros((1, 84, CELLS + 1)),
+    "one grid as it lies": np.zeros((1, 85, 4, 8)),
+}
+
+
+@pytest.mark.parametrize("kind", UNFIT)
+def test_outputs_that_fail_their_trial_are_refused_whatever_is_named(detector, tmp_path, kind):
+    model = constant_tflite(tmp_path / "a.tflite", UNFIT[kind])
+    with pytest.raises(LoadFailed, match="no value of the option `head` fits"):
+        detector(model)
+    for head in ("ssd", "yolov5", "yolov8", "yolox", "end-to-end"):
+        with pytest.raises(LoadFailed, match=f"not the {head} that the option `head` names"):
+            detector(model, head=head)
+
+
+def test_each_value_of_the_option_is_a_head():
+    for family, heads in ((BoxFamily, BOX_HEADS), (PoseFamily, POSE_HEADS)):
+        assert sorted(get_args(family)) == sorted(each.name for each in heads)
+
+
+def test_rows_of_corners_for_each_cell_are_suppressed_once_named(detector, tmp_path):
+    """DeepStream's exports have them."""
+    centres, halves, scores = V5[0, :, :2], V5[0, :, 2:4] / 2, V5[0, :, 4:5] * V5[0, :, 5:]
+    rows = np.column_stack([centres - halves, centres + halves, scores.max(1), scores.argmax(1)])
+    model = constant_tflite(tmp_path / "a.tflite", rows[None])
+    with pytest.raises(LoadFailed, match='set the option `head` to "end-to-end" only if'):
+        detector(model)
+    with pytest.raises(LoadFailed, match="not centres and sizes that follow its grid"):
+        detector(model, head="yolov5")
+    assert_finds(detector(model, head="end-to-end").detect(SQUARE), PADDED)
+
+
+def test_a_model_for_another_task_is_refused(detector, tmp_path):
+    with pytest.raises(LoadFailed, match="for 'pose'; use the plugin pose-estimation"):
+        detector(with_notes(constant_tflite(tmp_path / "a.tflite", V8), task="pose"))
+    with pytest.raises(LoadFailed, match="for 'obb'; it needs a plugin of its own"):
+        detector(with_notes(constant_tflite(tmp_path / "b.tflite", V8), task="obb"))
 
 
 def test_the_option_or_the_metadata_settles_it(detector, tmp_path):
@@ -123,13 +211,33 @@ def test_the_option_or_the_metadata_settles_it(detector, tmp_path):
     assert [each.label for each in found] == ["dog", "cat"]
 
 
-def test_scores_that_mean_nothing_are_no_result(detector, tmp_path):
+def test_an_onnx_file_says_that_it_is_end_to_end_as_text(detector, tmp_path):
+    model = constant_onnx(tmp_path / "a.onnx", THINGS[None, :2], stride=32, end2end=True)
+    assert_finds(detector(model).detect(SQUARE), PADDED)
+
+
+def test_steps_that_are_too_large_for_scores_are_refused(detector, tmp_path):
     with pytest.raises(LoadFailed, match="leave nothing of a score"):
         detector(constant_tflite(tmp_path / "a.tflite", yolo_output("yolov8"), scale=2.5))
-    for factor in (9, np.nan):
-        step = detector(constant_tflite(tmp_path / "b.tflite", yolo_output("yolov8") * factor))
-        with pytest.raises(PluginError, match="gave a score of"):
-            step.detect(SQUARE)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "yolox"])
+@pytest.mark.parametrize("added", [8, np.nan])
+def test_an_impossible_score_after_the_trial_is_an_error(detector, tmp_path, family, added):
+    good = np.float32(yolo_output(family))
+    bad = good.copy()
+    (bad[0].T if family == "yolov8" else bad[0])[:, 4] += added
+    nodes = [
+        make_node("ReduceMax", ["x"], ["most"], keepdims=0),
+        make_node("Cast", ["most"], ["lit"], to=TensorProto.BOOL),
+        make_node("Where", ["lit", "good", "bad"], ["y"]),
+    ]
+    outputs = {"y": ("float32", good.shape)}
+    model = onnx_of(tmp_path / "a.onnx", PICTURE, {"good": good, "bad": bad}, nodes, outputs)
+    step = detector(model)
+    assert len(step.detect(SQUARE)) == 2  # which is padded with grey
+    with pytest.raises(PluginError, match=f"does not answer as {family}: it gave a score of"):
+        step.detect(to_frame(np.zeros((HEIGHT, WIDTH), "uint8")))
 
 
 def test_the_threshold_the_filter_and_the_limit(detector, tmp_path):

@@ -1,0 +1,69 @@
+"""A list of finished boxes, as YOLOv10, YOLO26 and exports with their own suppression give it."""
+
+import numpy as np
+
+from inferd.sdk.scorer import real
+from inferd.sdk.vision._heads import grid
+from inferd.sdk.vision._heads.head import (
+    MOST_OF_A_FRACTION,
+    Floats,
+    Found,
+    Head,
+    Unfit,
+    as_classes,
+    as_scores,
+    check_steps,
+    inverted,
+    whole_input,
+)
+from inferd.sdk.vision._heads.subject import Outputs, Subject
+from inferd.sdk.vision._suppression import YOLO_IOU
+
+
+class EndToEnd(Head):
+    name = "end-to-end"
+    form = "rows of left, top, right, bottom, score and class"
+    training, threshold = grid.YOLO, 0.25
+
+    _columns = 6
+
+    def __init__(self, subject: Subject) -> None:
+        if subject.ranks() not in ([0], [3]):
+            raise Unfit
+        (output,), self._size = subject.trial(self.training)
+        if output.shape[::2] != (1, self._columns) or output.ndim != 3:
+            raise Unfit
+        (self._spec,), self.classes = subject.specs, len(subject.metadata.labels) or None
+        check_steps(self._spec)
+        rows = real(output[0], self._spec)
+        boxes, scores = rows[:, :4], as_scores(rows[:, 4], self._spec)
+        self._decode(rows, 0)
+        # YOLO26 does turn a few of its faintest boxes inside out.
+        if np.count_nonzero(inverted(boxes)) > 0.2 * np.count_nonzero(boxes.any(axis=1)):
+            raise Unfit("its boxes end before they start")
+        if grid.followed(boxes, list(grid.grids(self._size, len(rows))), self._size, "corners"):
+            self.iou = YOLO_IOU  # it has a row for each cell, so nothing has been suppressed
+        self.certain = bool(
+            np.count_nonzero(boxes[:, 2] > boxes[:, 0]) >= 10
+            and not inverted(boxes).any()
+            and (np.diff(scores) <= 0).all()
+            and scores.any()
+            and self.iou is None
+        )
+
+    def decode(self, outputs: Outputs, threshold: float) -> Found:
+        return self._decode(real(outputs[0][0], self._spec), threshold)
+
+    def _decode(self, rows: Floats, threshold: float) -> Found:
+        scores = as_scores(rows[:, 4], self._spec)
+        fractions = rows[:, :4].max(initial=0) <= MOST_OF_A_FRACTION
+        unit = whole_input(self._size if fractions else (1, 1))
+        (keep,) = np.nonzero(scores >= threshold)
+        rows, scores = rows[keep], scores[keep]
+        if inverted(rows[scores > 0.5]).any():
+            raise Unfit("its boxes end before they start")
+        classes = as_classes(rows[:, 5], self._spec, self.classes)
+        return Found(rows[:, :4] * unit, scores, classes, self._points(rows, scores, unit))
+
+    def _points(self, rows: Floats, scores: Floats, unit: Floats) -> Floats | None:
+        return None

@@ -1,0 +1,59 @@
+"""YOLOX. It scores as YOLOv5 does, and by default leaves the decoding of boxes to its caller."""
+
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferd.sdk.scorer import real
+from inferd.sdk.vision._heads import grid
+from inferd.sdk.vision._heads.head import Floats, Unfit, check_steps, corners
+from inferd.sdk.vision._heads.subject import Subject, Training
+from inferd.sdk.vision._heads.yolov5 import YoloV5
+
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
+
+
+class YoloX(YoloV5):
+    name = "yolox"
+    form = (
+        "an offset from the cell, the logarithm of a size, an objectness and a score for each "
+        "class, for each cell of its grids"
+    )
+    training = Training("pad", 114, 255, "bgr")
+
+    def __init__(self, subject: Subject) -> None:
+        trial, tables = grid.tables(subject, self.training)
+        possible = [grid.grid(trial.size, strides) for strides in _STRIDES]
+        matches = [
+            (table, cells)
+            for table in tables
+            for cells in possible
+            if len(table.rows(trial.outputs)) == len(cells.centres) and not table.by_column
+        ]
+        if len(matches) != 1:
+            raise Unfit
+        ((self._table, cells),) = matches
+        check_steps(self._table.spec)
+        rows = real(self._table.rows(trial.outputs), self._table.spec)
+        self._check_scores(subject, rows, cells)
+        self._cells: grid.Grid | None = None
+        with suppress(Unfit):  # it was exported with --decode_in_inference
+            self._unit, self.certain = grid.fit(subject, self.training).unit, False
+            return
+        boxes = rows[:, :4]
+        near = (abs(boxes[:, :2] - 0.5) < 3).all(axis=1) & (abs(boxes[:, 2:]) < 6).all(axis=1)
+        centred = (abs(np.median(boxes[:, :2], axis=0) - 0.5) < 0.6).all()
+        if near.mean() < 0.9 or not centred or not rows.any() or grid.rising(boxes, cells).any():
+            raise Unfit("its boxes are not small offsets from their cells")
+        self._cells = cells
+        # Offsets that have all been through a sigmoid are decoded in other ways.
+        self.certain = bool(boxes.min() <= 0 or boxes.max() > 1 + (self._table.spec.scale or 0))
+
+    def _boxes(self, rows: Floats, candidates: NDArray[np.intp]) -> Floats:
+        if self._cells is None:
+            return super()._boxes(rows, candidates)
+        centres, strides = self._cells.centres[candidates], self._cells.strides[candidates]
+        with np.errstate(over="ignore"):  # a box that is not finite is reported later
+            sizes = np.exp(rows[:, 2:4]) * strides
+        return corners(np.hstack([centres + (rows[:, :2] - 0.5) * strides, sizes]))
