@@ -25,5 +25,6 @@ def main() -> None:
 
     control = socket.socket(fileno=int(os.environ[c.CONTROL_FD]))
     supervisor = Peer(loop, control, c.decoder(c.FromSupervisor), on_message, lambda _: sys.exit())
-    while server is None or not server.done:
+    while server is None:
         loop.turn()
+    server.run()

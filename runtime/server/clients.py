@@ -104,12 +104,7 @@ class SessionRecord:
     token: bytes = b""
     introduced: bool = False
     reserved: int = 0
-    clock_offset: float = 0.0
-
-    def __post_init__(self) -> None:
-        """A time namespace shifts the client's clock. A little lag is only the message's."""
-        lag = 0.0 if self.request.clock is None else monotonic() - self.request.clock
-        self.clock_offset = 0.0 if 0 <= lag < 0.25 else lag
+    clock_offset: float = 0.0  # what to add to its client's times
 
     def drop_link(self) -> None:
         if self.link is not None:

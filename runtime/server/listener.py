@@ -42,18 +42,18 @@ class Listener:
 
     def listen(self) -> None:
         """Bind under another name first, so that no client meets a socket that is half set up."""
-        if self._socket is not None:
-            self._loop.unwatch(self._socket.fileno())
-            self._socket.close()
-            self._socket = None
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         fresh = sockets.worker_socket(self._context.folder)
-        with sockets.private_umask():
-            listener.bind(str(fresh))
-        self._socket = listener
-        listener.listen(socket.SOMAXCONN)
-        self._permit(fresh)
-        fresh.rename(self._path)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as new:
+            with sockets.private_umask():
+                new.bind(str(fresh))
+            new.listen(socket.SOMAXCONN)
+            self._permit(fresh)
+            fresh.rename(self._path)
+            if self._socket is not None:
+                self._loop.unwatch(self._socket.fileno())
+                self._socket.close()
+            self._socket = listener = new.dup()
+        listener.setblocking(False)
         self._loop.watch(listener.fileno(), self._accept)
 
     def review_access(self) -> None:
@@ -67,10 +67,10 @@ class Listener:
 
     def check_socket(self) -> None:
         """Make the socket again if it is gone, as after a cleaner of temporary files."""
-        if self._socket is None or self._path.exists():
+        if self._path.exists():
             return
         log.error("%s was deleted; open sessions go on", self._path)
-        with suppress(OSError):  # the folder may be gone too, and with it our lock
+        with suppress(OSError):  # it is tried again at the next ping
             self.listen()
             log.info("listening on %s again", self._path)
 

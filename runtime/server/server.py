@@ -5,6 +5,7 @@ It runs no plugin code, maps no tensor and sees no request.
 
 from functools import partial
 from pathlib import Path
+from time import monotonic
 
 from inferd.ipc import messages as m
 from inferd.ipc.errors import (
@@ -20,6 +21,7 @@ from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import suggest
+from inferd.runtime.server import clocks
 from inferd.runtime.server.algorithms import Algorithms
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
@@ -48,6 +50,7 @@ class Server:
         self._watch, clients = Watch(loop, self._engines), self._listener.clients
         self._reporter = Reporter(context, self._engines, clients, boot.restarts, self._watch)
         self._up = False
+        self._caught_up_at = monotonic()  # every message that is yet to be read came after this
         self._shutdown: Shutdown | None = None
         self._listener.listen()
         for name, holding in boot.accepted.holdings.items():
@@ -60,15 +63,22 @@ class Server:
                 engine.start()
         self._on_engine_changed()
 
-    @property
-    def done(self) -> bool:
-        return self._shutdown is not None and not self._context.children
+    def run(self) -> None:
+        """Serve until the service has stopped and the last worker is gone."""
+        loop = self._context.loop
+        while self._shutdown is None or self._context.children:
+            now = monotonic()
+            if loop.poll():
+                loop.run_timers()
+            else:
+                self._caught_up_at = now
+                loop.turn()
 
     def on_supervisor(self, message: c.FromSupervisor) -> None:
         match message:
             case c.ReloadNow():  # its outcome goes only to the log
-                self._context.supervisor.send(message)
-                self._reloader.request(m.Reload(0, False), lambda summary: None)
+                done = partial(self._context.supervisor.send, message)
+                self._reloader.request(m.Reload(0, False), lambda summary: done())
             case c.Spawned():
                 self._context.children[message.child].on_spawned(message.pid)
             case c.Exited():
@@ -166,6 +176,11 @@ class Server:
     def _open(self, client: ClientRecord, request: m.Open) -> None:
         config, everyones = self._context.config, self._listener.clients
         session = SessionRecord(next(self._context.ids), client, request)
+        if request.clock is not None:
+            stated = clocks.stated_offset(client.who.pid)
+            session.clock_offset = clocks.offset(
+                request.clock, self._caught_up_at, monotonic(), stated
+            )
         if len(client.sessions) >= (most := config.max_client_sessions):
             session.refuse(
                 LimitExceeded(f"this client has {most} sessions, its max_client_sessions")

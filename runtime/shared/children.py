@@ -99,19 +99,17 @@ class Child(Tethered):
         return self._process.wait()
 
 
-def reap_all() -> None:
-    """Reap every child that has ended, including orphans that this subreaper has adopted."""
-    while True:
-        try:
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return
-        if ended is None:
-            return
-        if ended.si_pid in _unreaped:
-            _unreaped[ended.si_pid].reap()
-        else:
-            os.waitpid(ended.si_pid, 0)
+def reap_all() -> int:
+    """Reap every child that has ended. Return how many were orphans that we had adopted."""
+    orphans = 0
+    with suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid in _unreaped:
+                _unreaped[ended.si_pid].reap()
+            else:
+                os.waitpid(ended.si_pid, 0)
+                orphans += 1
+    return orphans
 
 
 def describe_exit(code: int) -> str:

@@ -79,10 +79,9 @@ class Up(Message, tag=True):
 
 
 class ReloadNow(Message, tag=True):
-    """The server sends it back, or else the next server gets it.
+    """The server sends it back once the reload is over, or else the next server gets it."""
 
-    It does so before it reloads, or a reload that kills it would kill every later one too.
-    """
+    number: int
 
 
 class Spawn(Message, tag=True):

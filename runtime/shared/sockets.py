@@ -49,6 +49,14 @@ def claim(folder: Path) -> int:
     return fd
 
 
+def is_claimed(folder: Path, lock: int) -> bool:
+    """Say whether the folder at this path is still the one that `claim` has locked."""
+    try:
+        return os.path.samestat(folder.stat(), os.fstat(lock))
+    except OSError:
+        return False
+
+
 def sweep(folder: Path, pid: int | None = None) -> None:
     """Remove what a worker that is gone has left, or else what all processes have."""
     for path in (folder / SERVER_SOCKET, *folder.glob("w*-????????.*")):

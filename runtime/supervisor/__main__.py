@@ -1,6 +1,7 @@
 """The supervisor's start.
 
-Exit status: 0 after SIGTERM or SIGINT, 1 if the server cannot start, 2 for a bad configuration.
+Exit status: 0 after SIGTERM or SIGINT, 1 if no server can start or be reached,
+2 for a bad configuration.
 """
 
 import argparse
@@ -20,7 +21,6 @@ from inferd.runtime.config import reading
 from inferd.runtime.config.settings import Config
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared import sockets
-from inferd.runtime.shared.children import reap_all
 from inferd.runtime.shared.log import log, start_logging
 from inferd.runtime.store.record import Record
 from inferd.runtime.supervisor import storage
@@ -50,7 +50,7 @@ def _watch_signals(supervisor: Supervisor) -> None:
     def on_signal() -> None:
         number = os.read(readable, 1)[0]
         if number == signal.SIGCHLD:
-            reap_all()
+            supervisor.reap()
         elif number == signal.SIGHUP:
             supervisor.reload()
         else:
@@ -79,8 +79,8 @@ def _read_source(arguments: argparse.Namespace) -> reading.ConfigSource:
     return reading.ConfigSource.of(arguments.config, table, arguments.models)
 
 
-def _prepare(arguments: argparse.Namespace, folder: Path, stack: ExitStack) -> c.Boot:
-    """Read the configuration, and take the folders. `stack` gives them back."""
+def _prepare(arguments: argparse.Namespace, folder: Path, stack: ExitStack) -> tuple[c.Boot, int]:
+    """Read the configuration, and take the folders. Return the socket folder's lock too."""
     source, read = _read_source(arguments), None
     try:
         config = reading.load(source)
@@ -91,13 +91,14 @@ def _prepare(arguments: argparse.Namespace, folder: Path, stack: ExitStack) -> c
     state_dir = storage.state_dir(source, read, private=bool(arguments.owner))
     if read is None and state_dir is None:
         raise ConfigError(problem)
-    sockets.claim(folder)
-    stack.callback(_leave, folder, remove=bool(arguments.owner))
+    lock = sockets.claim(folder)
+    if arguments.owner:
+        stack.callback(_remove, folder)
     lasting, record = storage.open_lasting(state_dir) if state_dir else (None, None)
     accepted = _choose(source, read, problem, record)
     sockets.open_up(folder, accepted.config)
     temporary = stack.enter_context(storage.temporary(folder))
-    return c.Boot(str(folder), source, accepted, lasting, temporary)
+    return c.Boot(str(folder), source, accepted, lasting, temporary), lock
 
 
 def _choose(
@@ -118,11 +119,9 @@ def _choose(
     return accepted
 
 
-def _leave(folder: Path, remove: bool) -> None:
-    sockets.sweep(folder)
-    if remove:
-        with suppress(OSError):
-            folder.rmdir()
+def _remove(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _supervise(
@@ -130,13 +129,13 @@ def _supervise(
 ) -> int:
     with ExitStack() as stack:
         try:
-            boot = _prepare(arguments, candidates(arguments.dir)[0], stack)
+            boot, lock = _prepare(arguments, candidates(arguments.dir)[0], stack)
         except ConfigError as error:
             if arguments.ready_fd is None:
                 log.error("%s", error)
             report(arguments.ready_fd, str(error))
             return 2
-        supervisor = Supervisor(loop, template, notifier, boot, arguments.ready_fd)
+        supervisor = Supervisor(loop, template, notifier, boot, lock, arguments.ready_fd)
         _watch_signals(supervisor)
         if arguments.owner:
             _watch_owner(supervisor, arguments.owner)

@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 STABLE_AFTER = 1.0
 MAX_DELAY = 5.0  # before the next server
+RELOAD_TRIES = 3  # servers that inherit one SIGHUP, in case it is the reload that kills them
 
 
 class State(Enum):
@@ -25,6 +26,8 @@ class SupervisorLife:
         self.not_before = 0.0  # when the next server may start
         self._up_at: float | None = None  # when a server last came up
         self._delay = 0.0
+        self.hangups = 0  # the number of the latest SIGHUP
+        self._reload_tries = 0
 
     def on_chance_to_start(self, now: float) -> bool:
         """Say whether a server starts now."""
@@ -37,11 +40,26 @@ class SupervisorLife:
         if self.state is State.STARTING:
             self.state, self._up_at = State.UP, now
 
-    def on_stop(self) -> bool:
+    def on_hangup(self) -> bool:
+        """Say whether there is a server to reload now."""
+        self.hangups, self._reload_tries = self.hangups + 1, RELOAD_TRIES
+        return self.state in (State.STARTING, State.UP)
+
+    def on_reloaded(self, hangup: int) -> None:
+        if hangup == self.hangups:
+            self._reload_tries = 0
+
+    def on_new_server(self) -> bool:
+        """Say whether it is to reload, because no earlier one has finished doing so."""
+        due, self._reload_tries = self._reload_tries > 0, max(self._reload_tries - 1, 0)
+        return due
+
+    def on_stop(self, exit_status: int = 0) -> bool:
         """Say whether this is the first request to stop."""
         if self.state in (State.DRAINING, State.ENDED):
             return False
         self.state = State.ENDED if self.state is State.WAITING else State.DRAINING
+        self.exit_status = exit_status
         return True
 
     def on_server_exit(self, code: int, now: float) -> None:

@@ -13,17 +13,19 @@ from pathlib import Path
 from time import monotonic
 
 from inferd.ipc import packets
+from inferd.ipc.errors import ConfigError
 from inferd.ipc.loop import Loop
 from inferd.runtime.server.__main__ import main as run_server
 from inferd.runtime.server.worker_life import STUCK_AFTER
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared import sockets
-from inferd.runtime.shared.children import Tethered, describe_exit
+from inferd.runtime.shared.children import Tethered, describe_exit, reap_all
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.watchdog import Watchdog, cpu_waits
 from inferd.runtime.supervisor import forking
 from inferd.runtime.supervisor.life import State, SupervisorLife
 from inferd.runtime.supervisor.spawner import Launch, Template
+from inferd.runtime.supervisor.strays import Strays
 from inferd.runtime.supervisor.systemd import Notifier
 
 PING_INTERVAL = 5.0
@@ -31,12 +33,20 @@ HANG_TIMEOUT = 10.0  # from when a ping is found unanswered
 
 
 class Supervisor:
+    """`lock` is what `sockets.claim` has returned, and is the supervisor's from here on."""
+
     def __init__(
-        self, loop: Loop, template: Template, notifier: Notifier, boot: c.Boot, ready_fd: int | None
+        self,
+        loop: Loop,
+        template: Template,
+        notifier: Notifier,
+        boot: c.Boot,
+        lock: int,
+        ready_fd: int | None,
     ) -> None:
         self.loop = loop
         self._template, template.on_change = template, self._announce_template
-        self._boot = boot
+        self._boot, self._folder, self._lock = boot, Path(boot.folder), lock
         self._ready_fd = ready_fd
         self._notifier = notifier
         self._server: Tethered | None = None
@@ -46,23 +56,31 @@ class Supervisor:
         self._life = SupervisorLife()
         self._pongs = 0
         self._watchdog = Watchdog(HANG_TIMEOUT, PING_INTERVAL)
-        self._reloads = 0  # that no server has taken yet
+        self._strays = Strays()
 
     def run(self) -> int:
         self._start_server()
         self.loop.call_later(PING_INTERVAL, self._ping)
         self._feed_watchdog()
-        while self._life.state is not State.ENDED or self._dying:
-            self.loop.turn()
+        try:
+            while self._life.state is not State.ENDED or self._dying:
+                self.loop.turn()
+        finally:
+            self._strays.close()
+            if sockets.is_claimed(self._folder, self._lock):
+                sockets.sweep(self._folder)
         return self._life.exit_status
 
-    def reload(self) -> None:
-        self._reloads += 1
-        if self._peer is not None and self._life.state is not State.DRAINING:
-            self._peer.send(c.ReloadNow())
+    def reap(self) -> None:
+        if reap_all():  # an orphan has ended, and has left its own children to us
+            self._strays.kill()
 
-    def stop(self) -> None:
-        if not self._life.on_stop():
+    def reload(self) -> None:
+        if self._life.on_hangup() and self._peer is not None:
+            self._peer.send(c.ReloadNow(self._life.hangups))
+
+    def stop(self, exit_status: int = 0) -> None:
+        if not self._life.on_stop(exit_status):
             return
         log.info("stopping")
         self._notifier.send("STOPPING=1")
@@ -73,9 +91,12 @@ class Supervisor:
         self.loop.call_later(timeout, partial(self._signal_server, signal.SIGKILL))
 
     def _start_server(self) -> None:
+        if self._life.state is State.WAITING and not sockets.is_claimed(self._folder, self._lock):
+            log.error("%s is gone, so no server can start", self._folder)
+            self.stop(1)
         if self._dying or not self._life.on_chance_to_start(monotonic()):
             return
-        sockets.sweep(Path(self._boot.folder))
+        sockets.sweep(self._folder)
         ours, theirs = packets.pair()
         with theirs:
             fd, output = theirs.fileno(), self._template.output
@@ -88,9 +109,21 @@ class Supervisor:
         )
         self._peer.send(self._boot)
         self._announce_template()
-        if self._reloads:
-            self._reloads = 1
-            self._peer.send(c.ReloadNow())
+        if self._life.on_new_server():
+            self._peer.send(c.ReloadNow(self._life.hangups))
+
+    def _keep_folder(self) -> None:
+        """Make the socket folder again if it was deleted, or stop, since nobody can reach us."""
+        if self._life.state is State.DRAINING or sockets.is_claimed(self._folder, self._lock):
+            return
+        log.error("%s was deleted", self._folder)
+        try:
+            lost, self._lock = self._lock, sockets.claim(self._folder)
+            os.close(lost)
+            sockets.open_up(self._folder, self._boot.accepted.config)
+        except (ConfigError, OSError) as error:
+            log.error("%s", error)
+            self.stop(1)
 
     def _announce_template(self) -> None:
         if self._peer is not None:
@@ -114,7 +147,8 @@ class Supervisor:
         if not watchdog.moved(self._pongs) and watchdog.hung(monotonic(), cpu_waits(server.pid)):
             log.error("the server has stopped answering; killing it")
             server.signal(signal.SIGKILL)
-        self._peer.send(c.Ping())
+        self._keep_folder()
+        self._peer.send(c.Ping())  # at which the server looks for its socket
 
     def _on_message(self, message: c.ToSupervisor, fds: Sequence[int]) -> None:
         match message:
@@ -125,7 +159,7 @@ class Supervisor:
             case c.Ping():
                 self._pongs += 1
             case c.ReloadNow():
-                self._reloads -= 1
+                self._life.on_reloaded(message.number)
             case c.Accepted():
                 self._boot.accepted = message
             case c.Up():
@@ -140,11 +174,13 @@ class Supervisor:
         assert peer is not None
 
         def on_exit(cause: str) -> None:
-            self._dying.discard(workers.pop(request.child))
+            self._dying.discard(launch := workers.pop(request.child))
+            self._strays.on_worker_exit(launch.pid)
             peer.send(c.Exited(request.child, cause))
             self._start_server()
 
         def on_started(pid: int) -> None:
+            self._strays.on_worker_started(pid)
             peer.send(c.Spawned(request.child, pid))
 
         workers[request.child] = Launch(

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferd.runtime.server import engine_life, worker_life
+from inferd.runtime.server import clocks, engine_life, worker_life
 from inferd.runtime.server.engine_life import ACTIVE, EngineLife, State
 from inferd.runtime.server.growth import SHORT, Growth, OpenFiles, Work
 from inferd.runtime.server.usage import Room
@@ -102,3 +102,13 @@ def test_a_worker_is_blamed_only_for_a_new_peak_when_memory_is_short(samples):
 def test_the_descriptors_of_sessions_and_segments_are_no_leak(start, sessions, segments, limit):
     own = start + 2 * sessions
     assert OpenFiles(start, limit).on_count(own + segments, own, sessions) is None
+
+
+@given(st.floats(0, 50), st.floats(0, 50), st.sampled_from([0, -3, 3, -500, 500]), st.booleans())
+def test_a_message_that_waits_to_be_read_shifts_no_clock(idle, wait, shift, kernel_tells):
+    sent = 1000 + idle
+    found = clocks.offset(sent - shift, 1000, sent + wait, shift if kernel_tells else None)
+    if kernel_tells or not shift:
+        assert found == shift
+    elif abs(shift) > 100:
+        assert shift - 1e-6 <= found <= shift + wait + 1e-6

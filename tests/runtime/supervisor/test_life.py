@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferd.runtime.supervisor.life import MAX_DELAY, State, SupervisorLife
+from inferd.runtime.supervisor.life import MAX_DELAY, RELOAD_TRIES, State, SupervisorLife
 from inferd.runtime.supervisor.relay import REPEATS, Repeats
 
 EVENTS = st.sampled_from(["start"] * 4 + ["up", "up", "killed", "killed", "gave up", "stop"])
@@ -31,6 +31,22 @@ def test_there_is_one_server_at_a_time_until_a_stop_or_a_failure_to_start(events
             assert not life.exit_status or (event == "gave up" and not up and not stopped)
         assert (life.state is State.ENDED) == (not alive and bool(stopped or life.exit_status))
     assert life.on_chance_to_start(now + MAX_DELAY) == (not alive and life.state is not State.ENDED)
+
+
+@given(st.lists(st.sampled_from(["hangup", "reloaded", "new server"]), min_size=10))
+def test_a_hangup_is_passed_on_until_a_reload_has_followed_it_but_not_for_ever(events):
+    life, sent, owed, servers = SupervisorLife(), [], False, 0
+    life.on_chance_to_start(0)
+    for event in events:
+        if event == "hangup":
+            assert life.on_hangup()
+            sent, owed, servers = [*sent, life.hangups], True, 0
+        elif event == "reloaded" and sent:
+            life.on_reloaded(sent.pop(0))
+            owed = bool(sent)
+        elif event == "new server":
+            sent, servers = [life.hangups] * life.on_new_server(), servers + 1
+            assert bool(sent) == (owed and servers <= RELOAD_TRIES)
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 99), st.booleans()), min_size=45))

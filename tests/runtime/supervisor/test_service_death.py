@@ -14,9 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from inferd.sdk import Client, ConfigError, Service, ServiceDead, StateLost
+from inferd.runtime.shared import sockets
+from inferd.sdk import Client, ConfigError, DeadlineExceeded, Service, ServiceDead, StateLost
 from inferd.tools.commands.stress.usage import service_processes
 from tests.support import ROOT, inferd, is_gone, wait_until, worker_pid
+from tests.support.plugins import algorithm
 from tests.support.rig import Listening, answer, config, script, submit
 from tests.support.served import serve, socket_folder, write_config
 
@@ -140,6 +142,73 @@ def test_a_supervisor_exits_when_no_server_can_start_any_more(impatient, folder)
     shutil.rmtree(folder)
     os.kill(server, signal.SIGKILL)
     assert impatient.wait(30) == 1
+
+
+def test_a_deleted_folder_is_made_again_or_else_the_service_ends(impatient, folder, tmp_path):
+    with Client(folder) as client:
+        session = client.prepare("stateful")
+        folder.rename(folder.with_name("gone"))
+        with Client(folder) as newcomer:
+            assert newcomer.prepare("stateful", timeout=20).infer("count") == 1
+        assert session.infer("count") == 1
+    with pytest.raises(ConfigError, match="another inferd service"):
+        sockets.claim(folder)
+    impatient.suspend()
+    shutil.rmtree(folder)
+    folder.touch()
+    impatient.resume()
+    assert impatient.wait(30) == 1
+
+
+def test_a_sighup_is_not_lost_with_a_server_that_dies_during_its_reload(tmp_path, gate):
+    file = write_config(tmp_path / "inferd.toml", config(rig={}))
+    (tmp_path / "on-load").write_text(gate.path)
+    with Service(config=file) as service, Listening(service.dir) as client:
+        client.prepare("rig").close()
+        write_config(file, config(rig={}, added={"options": {"on_load": "on-load"}}))
+        os.kill(service.pid, signal.SIGHUP)
+        gate.wait_reached()
+        os.kill(client.status()["server"]["pid"], signal.SIGKILL)
+        client.next_event()
+        gate.open()
+        wait_until(lambda: "added" in client.status()["engines"])
+
+
+DAEMONS = """
+    stateless = True
+    def sync_process(self, request):
+        import subprocess
+        script = "setsid sh -c 'setsid sleep 99 & echo $$ $!; exec sleep 99' &"
+        with subprocess.Popen(script, shell=True, stdout=-1, env={"PATH": "/usr/bin:/bin"}) as sh:
+            return Response(request.encode([int(pid) for pid in sh.stdout.readline().split()]))
+"""
+
+
+def test_children_in_sessions_of_their_own_end_with_their_worker_and_no_sooner(tmp_path):
+    (tmp_path / "daemons.py").write_text(algorithm("daemons", body=DAEMONS))
+    settings = {"plugin_path": [tmp_path], "engines": {n: {"plugin": "daemons"} for n in "ab"}}
+    with Service(config=settings) as service, Client(service.dir) as client:
+        of_a, of_b = ([*map(psutil.Process, client.prepare(name).infer(0))] for name in "ab")
+        os.kill(worker_pid(client, "a"), signal.SIGKILL)
+        assert_all_end(of_a)
+        assert not any(map(is_gone, of_b))
+    assert all(map(is_gone, of_b))
+
+
+def test_a_server_that_is_slow_to_read_a_prepare_shifts_no_deadline(gate):
+    with Service(config=ENGINES) as service, Client(service.dir) as client:
+        first, server = client.prepare("rig"), psutil.Process(client.status()["server"]["pid"])
+        server.suspend()
+        with ThreadPoolExecutor(1) as pool:
+            opening = pool.submit(client.prepare, "rig")
+            time.sleep(0.8)  # the delay that is under test
+            server.resume()
+        session, held = opening.result(), gate.hold(first)
+        late = submit(session, "record", "late", timeout=0.05)
+        assert isinstance(late.exception(), DeadlineExceeded)
+        gate.open()
+        answer(held)
+        assert session.infer("recorded") == []
 
 
 def answers(client):
