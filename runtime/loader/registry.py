@@ -1,7 +1,8 @@
 """From a plugin's name to its checked class. Only workers and short-lived commands do this."""
 
+import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import cached_property
 from importlib import import_module
@@ -61,27 +62,26 @@ class Registry:
         return cls()
 
     def plugin(self, kind: type[K], name: str, version: int | None = None) -> type[K]:
-        """The highest version that fits. Files in `plugin_path` go before installed plugins."""
+        """The highest version that fits. Files in `plugin_path` go before installed plugins.
+
+        No other plugin stands in for one that is broken, or that two places declare.
+        """
         log.log(TRACE, "looking for the %s %r", kind.kind, name)
-        problems: list[str] = []
-        versions: list[int] = []
-        for tier in self._tiers(kind.kind, name):
-            found = [
-                cls
-                for source in tier
-                if source.may_hold(kind.kind, name)
-                for cls in self._accepted(source, kind, name, problems)
-            ]
-            versions += [cls.declaration.version for cls in found]
-            if fitting := [cls for cls in found if version in (None, cls.declaration.version)]:
-                for problem in problems:
-                    log.warning("passing over a plugin %r: %s", name, problem)
-                return max(fitting, key=lambda cls: cls.declaration.version)
-        problems += [f"there is version {each}" for each in sorted(set(versions))]
-        stray = [s.place for s in self._files if Path(s.place).stem == name and not s.claims]
-        problems += [f"{place} declares no plugin" for place in stray]
         what = "plugin" if kind.kind == ALGORITHM else f"{kind.kind} plugin"
         which = repr(name) if version is None else f"{name!r} of version {version}"
+        versions: set[int] = set()
+        for tier in self._tiers(kind.kind, name):
+            try:
+                holders = (each for each in tier if each.may_hold(kind.kind, name))
+                found = {cls: each for each in holders for cls in self._named(each, kind, name)}
+                if chosen := _choose(found, version):
+                    return chosen
+            except LoadFailed as error:
+                raise LoadFailed(f"there is no {what} {which}; {error}") from None
+            versions.update(cls.declaration.version for cls in found)
+        problems = [f"there is version {each}" for each in sorted(versions)]
+        stray = [s.place for s in self._files if Path(s.place).stem == name and not s.claims]
+        problems += [f"{place} declares no plugin" for place in stray]
         reasons = "; ".join(problems) or suggest(name, self.names(kind.kind))
         raise LoadFailed(f"there is no {what} {which}; {reasons}")
 
@@ -111,24 +111,18 @@ class Registry:
     def _load(self, source: Source) -> ModuleType:
         return load(source)
 
-    def _accepted(
-        self, source: Source, kind: type[K], name: str, problems: list[str]
-    ) -> Iterator[type[K]]:
+    def _named(self, source: Source, kind: type[K], name: str) -> list[type[K]]:
         if source not in self._imported:
             self._imported[source] = self._import(source, kind.kind)
         declared = self._imported[source]
         if isinstance(declared, str):
-            problems.append(f"{source.place} {declared}")
-            return
+            raise LoadFailed(f"{source.place} {declared}")
         named = [cls for cls in declared if issubclass(cls, kind) and cls.declaration.name == name]
+        if not declared and source.is_meant_for(name):
+            raise LoadFailed(f"{source.place} declares no plugin")
         if not named and (kind.kind, name) in source.claims:
-            problems.append(f"{source.place} does not declare it")
-        for cls in named:
-            if reason := objection(cls):
-                problems.append(f"the one in {source.place} {reason}")
-            else:
-                log.log(TRACE, "found version %d in %s", cls.declaration.version, source.place)
-                yield cls
+            raise LoadFailed(f"{source.place} does not declare it")
+        return named
 
     def _import(self, source: Source, kind: str) -> list[type[Component]] | str:
         if (self._cautious or kind == "backend") and not self._is_proven(source):
@@ -140,6 +134,24 @@ class Registry:
             return declared_in(source, self._load)
         except LoadFailed as error:
             return str(error)
+
+
+def _choose(found: Mapping[type[K], Source], version: int | None) -> type[K] | None:
+    """A version that is no number could be meant for any, so it is chosen and then rejected."""
+
+    def rank(cls: type[K]) -> float:
+        return cls.declaration.version if type(cls.declaration.version) is int else math.inf
+
+    fitting = [cls for cls in found if version is None or rank(cls) in (version, math.inf)]
+    if not fitting:
+        return None
+    chosen = max(fitting, key=rank)
+    if reason := objection(chosen):
+        raise LoadFailed(f"the one in {found[chosen].place} {reason}")
+    if len(places := {found[cls].place for cls in fitting if rank(cls) == rank(chosen)}) > 1:
+        raise LoadFailed(f"{' and '.join(sorted(places))} declare the same version; remove one")
+    log.log(TRACE, "found version %d in %s", rank(chosen), found[chosen].place)
+    return chosen
 
 
 def load(source: Source) -> ModuleType:

@@ -20,6 +20,7 @@ KINDS = ("jit", "device", "layers", "backend", "framework", "deployment", ALGORI
 
 _DECORATORS = {f"register_{kind}": kind for kind in KINDS[:-1]}
 _DECORATORS["plugin_interface_impl"] = ALGORITHM
+_UNREADABLE = SyntaxError, ValueError, RecursionError, MemoryError
 _MARKER = re.compile(rb"inferd-plugin:([ -~]{1,256})\0")
 
 
@@ -28,6 +29,7 @@ class Source(Struct, frozen=True):
 
     place: str  # an absolute path, or a module's name
     claims: tuple[tuple[str, str | None], ...]  # kind and name; None if only running would tell
+    unfinished: bool = False  # it looks like the start of a plugin's file, and names none
 
     @property
     def is_file(self) -> bool:
@@ -41,7 +43,12 @@ class Source(Struct, frozen=True):
     def module_name(self) -> str:
         return f"inferd_plugin_{Path(self.place).stem}" if self.is_file else self.place
 
+    def is_meant_for(self, name: str) -> bool:
+        return self.unfinished and _is_named_after(Path(self.place).stem, name)
+
     def may_hold(self, kind: str, name: str) -> bool:
+        if self.is_meant_for(name):
+            return True
         if (kind, None) not in self.claims:
             return (kind, name) in self.claims
         text = _read(Path(self.place))
@@ -57,11 +64,30 @@ def files(plugin_path: Sequence[str]) -> list[Source]:
     """A name that starts with an underscore is for a module that plugins share."""
     folders = dict.fromkeys(Path(folder).absolute() for folder in plugin_path)
     paths = (path for folder in folders for path in sorted(folder.glob("[!._]*")))
-    return [
-        Source(str(path), tuple(_marked(path) if path.suffix == ".so" else _claims(_read(path))))
-        for path in paths
-        if path.suffix in (".py", ".so")
-    ]
+    return [_examine(path) for path in paths if path.suffix in (".py", ".so")]
+
+
+def _examine(path: Path) -> Source:
+    if path.suffix == ".so":
+        claims = _marked(path)
+        return Source(str(path), tuple(claims), unfinished=not claims)
+    found = tuple(_claims(text := _read(path)))
+    named = any(name for _, name in found)
+    return Source(str(path), found, unfinished=not named and _is_unfinished(text))
+
+
+def _is_unfinished(text: bytes) -> bool:
+    """Any other module may share a plugin's name by chance, as a `model.py` would."""
+    try:
+        return not ast.parse(text).body or b"inferd.sdk.plugin" in text or b"sdk.kinds" in text
+    except _UNREADABLE:
+        return True
+
+
+def _is_named_after(stem: str, name: str) -> bool:
+    """As "my_plugin" and "my-plugin_v2" are after "my-plugin"."""
+    pattern = re.escape(name.replace("-", "_")) + r"([._]?v?\d+)?"
+    return re.fullmatch(pattern, stem.replace("-", "_")) is not None
 
 
 def installed() -> list[Source]:
@@ -99,7 +125,7 @@ def _claims(text: bytes) -> Iterator[tuple[str, str | None]]:
     mentioned = {kind for decorator, kind in _DECORATORS.items() if decorator.encode() in text}
     try:
         nodes = list(ast.walk(ast.parse(text))) if mentioned else []
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # importing it will say why
+    except _UNREADABLE:  # importing it will say why
         nodes = []
     called = set()
     for call in (node for node in nodes if isinstance(node, ast.Call)):
