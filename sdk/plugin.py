@@ -278,6 +278,13 @@ class Plugin(Component):
     def load(self, context: Context) -> None:
         """Runs once in each worker, before any session."""
 
+    def check(self) -> None:
+        """Raise if the plugin cannot answer, as by trying a request that is known to be good.
+
+        It runs after `load`, where a failure refuses the engine. It runs again when requests fail,
+        and a failure then replaces the worker. It must change no session's state.
+        """
+
     def unload(self) -> None:
         """Runs last, when the worker exits in good order."""
 

@@ -1,7 +1,9 @@
 """State that the service carries: outputs that become inputs of the session's next request."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,20 +11,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.ipc.errors import InvalidInput, LoadFailed
+from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.model.pipeline import Pipeline
 from inferd.sdk.kinds import describe
 from inferd.sdk.plugin import PluginSession, Request, TensorSpec
 
 
+@dataclass
+class _State:
+    """One session's state. An empty one stands for zeros."""
+
+    requests: deque[int]  # the latest that have advanced it
+    now: Sequence[NDArray[Any]] = ()
+    before: Sequence[NDArray[Any]] | None = None  # the latest request, if that is known
+
+    def advance(self, request_id: int, following: Sequence[NDArray[Any]]) -> None:
+        if not self.requests or self.requests[-1] != request_id:  # a plugin may run it twice
+            self.requests.append(request_id)
+            self.before = self.now
+        self.now = following
+
+
 class FedBack:
-    """A `Model` without the tensors that `pairs` names, each output with its input."""
+    """A `Model` without the outputs and inputs that the engine's `feedback` pairs."""
 
     stateful = True
 
-    def __init__(self, model: Pipeline, pairs: Mapping[str, str]) -> None:
+    def __init__(self, model: Pipeline, engine: EngineConfig) -> None:
         self.backend, self.plan, self.trim = model.backend, model.plan, model.trim
-        self._model, self.observe = model, model.observe
+        self._model, pairs = model, engine.feedback
         self._sources = [_position(name, model.outputs, "output") for name in pairs]
         targets = [_position(name, model.inputs, "input") for name in pairs.values()]
         self._specs = [model.inputs[at] for at in targets]
@@ -36,21 +54,36 @@ class FedBack:
         self.outputs: Sequence[TensorSpec] = [model.outputs[at] for at in self._shown]
         self._signature = model.signature_of(self.inputs)
         self._order = [(given + targets).index(at) for at in range(len(model.inputs))]
-        self._states: WeakKeyDictionary[PluginSession, list[NDArray[Any]]] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[PluginSession, _State] = WeakKeyDictionary()
+        self._most_in_flight = engine.max_in_flight
         self.plan.notes.extend(f"the output {a!r} is fed back to {b!r}" for a, b in pairs.items())
 
     def run(self, inputs: Sequence[Any], request: Request | None = None) -> list[NDArray[Any]]:
         arrays = self._signature.check(inputs)
-        if request is not None and (state := self._states.get(request.session)):
-            return self._step(arrays, state, request)
+        if request is not None and (state := self._states.get(request.session)) and state.now:
+            return self._step(arrays, state.now, request)
         return self._step(arrays, self._zeros(self._batch_size(arrays)), request)
 
     def forget(self, session: PluginSession) -> None:
         self._states.pop(session, None)
         self._model.forget(session)
 
+    def undo(self, session: PluginSession, request_id: int) -> bool:
+        """Take back a request whose caller has not got its answer.
+
+        False means that this is too late, because later requests have built on it.
+        """
+        state = self._states.get(session)
+        if state is None or request_id not in state.requests:
+            return True
+        if state.before is None or state.requests[-1] != request_id or self._model.stateful:
+            return False
+        state.requests.pop()
+        state.now, state.before = state.before, None
+        return True
+
     def _step(
-        self, arrays: Sequence[Any], state: list[NDArray[Any]], request: Request | None
+        self, arrays: Sequence[Any], state: Sequence[NDArray[Any]], request: Request | None
     ) -> list[NDArray[Any]]:
         count = len(self.inputs)
         values = [*arrays[:count], *state]
@@ -63,7 +96,9 @@ class FedBack:
                     f"would change it from {old.shape} to {new.shape}"
                 )
         if request is not None:
-            self._states[request.session] = following
+            if request.session not in self._states:
+                self._states[request.session] = _State(deque(maxlen=self._most_in_flight))
+            self._states[request.session].advance(request.id, following)
         return [*map(results.__getitem__, self._shown)]
 
     def _batch_size(self, arrays: Sequence[Any]) -> int:

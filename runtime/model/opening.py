@@ -15,7 +15,8 @@ from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
 from inferd.runtime.model.feedback import FedBack
-from inferd.runtime.model.pipeline import Part, Pipeline
+from inferd.runtime.model.pipeline import Pipeline
+from inferd.runtime.model.runs import Audience, Part
 from inferd.runtime.model.surplus import trim_heap
 from inferd.runtime.shared.control import Load
 from inferd.runtime.shared.log import TRACE, log
@@ -29,15 +30,21 @@ _STATES = {
 }
 
 
-def open_model(order: Load, accepted: Path, registry: Registry, prefix: str = "") -> Model:
+def open_model(
+    order: Load,
+    accepted: Path,
+    registry: Registry,
+    prefix: str = "",
+    audience: Audience | None = None,
+) -> Model:
     """`prefix` goes before the names of its layers in a dump."""
     target = _target(order, registry)
     try:
         with ExitStack() as files:
-            model = _open(target, accepted, registry, order.engine, prefix, files)
+            model = _open(target, accepted, registry, order.engine, prefix, audience, files)
             weakref.finalize(model, files.pop_all().close)
             trim_heap()  # of what loading has needed
-            return FedBack(model, order.engine.feedback) if order.engine.feedback else model
+            return FedBack(model, order.engine) if order.engine.feedback else model
     except LoadFailed as error:
         raise LoadFailed(f"cannot load {target.source}: {error}") from None
 
@@ -68,6 +75,7 @@ def _open(
     registry: Registry,
     engine: EngineConfig,
     prefix: str,
+    audience: Audience | None,
     files: ExitStack,
 ) -> Pipeline:
     device, suffix = target.device, target.source.suffix.lower().removeprefix(".")
@@ -104,7 +112,7 @@ def _open(
         state = engine.state or ("reset" if given.resets and not remembering else "keep")
         notes.append(f'state = "{state}"{"" if engine.state else ", by default"}: {_STATES[state]}')
     plan = Plan(graph.framework, device.declaration.name, placements, notes + choice.notes)
-    return Pipeline(graph, parts, plan, state, device.allocator(graph.framework), prefix)
+    return Pipeline(graph, parts, plan, state, device.allocator(graph.framework), prefix, audience)
 
 
 def _runs(assignments: Sequence[Assignment]) -> list[list[Assignment]]:

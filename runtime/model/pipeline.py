@@ -1,9 +1,9 @@
 """Running a model's parts in turn."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -13,25 +13,10 @@ from numpy.typing import NDArray
 
 from inferd.ipc.errors import LoadFailed, PluginError
 from inferd.runtime.model.choice import LAYERS
+from inferd.runtime.model.runs import Audience, Part, PartRun
 from inferd.runtime.model.signature import Signature, fits
-from inferd.sdk.kinds import Empty, Graph, Kernel, Profile, Tensor, describe
-from inferd.sdk.plugin import Layer, Plan, PluginSession, Request, TensorSpec
-
-Values = Sequence[tuple[TensorSpec, NDArray[Any]]]
-
-
-@dataclass
-class Part:
-    backend: str
-    graph: Graph
-    load: Callable[[], Kernel]
-    whole: bool = False
-    spent: Sequence[Tensor] = ()  # inputs that no later part needs
-    estimate: Callable[[], Profile | None] = lambda: None
-
-
-#: Gets a run's request, a part's name, the part and its kernel. It returns what is to run.
-Observer = Callable[[Request | None, str, Part, Kernel], Kernel]
+from inferd.sdk.kinds import Empty, Graph, Kernel, Tensor, describe
+from inferd.sdk.plugin import Plan, PluginSession, Request, TensorSpec
 
 
 class _Step:
@@ -97,13 +82,15 @@ class Pipeline:
         state: Literal["keep", "reset"] | None,
         empty: Empty | None,
         prefix: str,
+        audience: Audience | None,
     ) -> None:
         self.plan, self.stateful, self._prefix = plan, state == "keep", prefix
         self._graph, self._empty, self._whole = graph, empty, parts[0].whole
         self._steps = [_Step(part, graph) for part in parts]
         self.backend = "+".join(dict.fromkeys(step.name for step in self._steps))
         self._unused: list[Kernel] | None = self._load()
-        self._kernels = self._shared = [] if state else self._unused
+        self._audience = audience
+        self._shared = [] if state else self._unused
         self._spent: list[Kernel] = []  # those of the latest run, if each run starts afresh
         self._sessions: WeakKeyDictionary[PluginSession, list[Kernel]] = WeakKeyDictionary()
         own = self._unused[0] if self._whole else Kernel()
@@ -121,27 +108,18 @@ class Pipeline:
 
     def run(self, inputs: Sequence[Any], request: Request | None = None) -> list[NDArray[Any]]:
         arrays = self._signature.check(inputs)
-        kernels = self._kernels or self._kernels_of(request)
+        kernels = self._shared or self._kernels_of(request)
         handing_out = self._empty or (np.empty if request is None else request.empty)
         if self._whole:
-            results = list(kernels[0].run(arrays, handing_out))
-            if request and request.dumping:
-                given, made = zip(self.inputs, arrays), zip(self.outputs, results)  # noqa: B905
-                layers = _layers(self._steps[0], kernels[0], arrays, [*given], [*made])
-                request.report(map(self._prefixed, layers))
-            return results
+            return list(self._run_step(0, kernels[0], arrays, handing_out, request))
         values: dict[Tensor | None, Any] = {None: None}
         values.update(self._constants.items())
         values.update(zip(self._graph.inputs, arrays, strict=True))
-        for step, kernel in zip(self._steps, kernels, strict=True):
+        for at, (step, kernel) in enumerate(zip(self._steps, kernels, strict=True)):
             taken = [values.get(tensor) for tensor in step.inputs]
-            gave = kernel.run(taken, handing_out if step.is_last_stop else self._empty or np.empty)
-            step.check(gave)
-            values.update(zip(step.outputs, map(np.asarray, gave), strict=True))
-            if request and request.dumping:
-                ins = [(t.spec, values[t]) for t in step.inputs if t and t in values]
-                outs = [(tensor.spec, values[tensor]) for tensor in step.outputs]
-                request.report(map(self._prefixed, _layers(step, kernel, taken, ins, outs)))
+            empty = handing_out if step.is_last_stop else self._empty or np.empty
+            gave = self._run_step(at, kernel, taken, empty, request)
+            values.update(zip(step.outputs, gave, strict=True))
             for tensor in step.part.spent:
                 del values[tensor]
         return [values[tensor] for tensor in self._graph.outputs]
@@ -157,21 +135,26 @@ class Pipeline:
             for kernel in kernels:
                 kernel.trim()
 
-    def observe(self, observer: Observer | None) -> None:
-        """This replaces the way in which `run` finds its kernels, so that it need not ask."""
-        self._kernels = [] if observer else self._shared
-        if observer:
-            self._kernels_of = partial(self._observed, observer)  # type: ignore[method-assign]
-        else:
-            del self._kernels_of
-
-    def _observed(self, observer: Observer, request: Request | None) -> list[Kernel]:
-        kernels, steps = self._shared or Pipeline._kernels_of(self, request), self._steps
-        names = [each.name if self._whole else f"{at}:{each.name}" for at, each in enumerate(steps)]
-        return [
-            observer(request, self._prefix + name, step.part, kernel)
-            for name, step, kernel in zip(names, steps, kernels, strict=True)
-        ]
+    def _run_step(
+        self, at: int, kernel: Kernel, taken: Sequence[Any], empty: Empty, request: Request | None
+    ) -> Sequence[NDArray[Any]]:
+        step, start = self._steps[at], monotonic()
+        gave = kernel.run(taken, empty)
+        if not self._whole:
+            step.check(gave)
+            gave = [*map(np.asarray, gave)]
+        if self._audience:
+            end = monotonic()
+            if self._whole:
+                name, ins, outs = step.name, [*zip(self.inputs, taken, strict=False)], self.outputs
+            else:
+                name, outs = f"{at}:{step.name}", [tensor.spec for tensor in step.outputs]
+                pairs = zip(step.inputs, taken, strict=True)
+                ins = [(tensor.spec, each) for tensor, each in pairs if tensor and each is not None]
+            names, made = (self._prefix, name, step.name), [*zip(outs, gave, strict=False)]
+            run = PartRun(request, step.part, *names, kernel, taken, ins, made, start, end)
+            self._audience.on_part(run)
+        return gave
 
     def _load(self) -> list[Kernel]:
         return [step.part.load() for step in self._steps]
@@ -190,24 +173,3 @@ class Pipeline:
     def _renewed(self, kernels: Sequence[Kernel]) -> list[Kernel]:
         pairs = zip(self._steps, kernels, strict=True)
         return [kernel if kernel.reset() else step.part.load() for step, kernel in pairs]
-
-    def _prefixed(self, layer: Layer) -> Layer:
-        if not (prefix := self._prefix):
-            return layer
-        inputs, outputs = (
-            [(replace(spec, name=prefix + spec.name), value) for spec, value in side]
-            for side in (layer.inputs, layer.outputs)
-        )
-        name, part_of = prefix + layer.name, layer.part_of and prefix + layer.part_of
-        return replace(layer, name=name, part_of=part_of, inputs=inputs, outputs=outputs)
-
-
-def _layers(
-    step: _Step, kernel: Kernel, taken: Sequence[Any], inputs: Values, outputs: Values
-) -> Iterator[Layer]:
-    """A generator, so that a failure in it is the dump's and not the request's."""
-    layers, nodes = kernel.layers(taken), step.part.graph.nodes
-    if layers is None and nodes:
-        operator = "+".join(dict.fromkeys(node.operator for node in nodes))
-        layers = [Layer(nodes[-1].name, operator, step.name, inputs, outputs)]
-    yield from layers or ()

@@ -7,7 +7,7 @@ asked for it. A short request cannot have filled much, and never gets here.
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 
 from inferd.runtime.shared.log import log
@@ -31,8 +31,8 @@ class Demand:
 
     def on_call(self, now: float, took: float, size: int) -> None:
         if size > self._level + SLACK:
-            # Filling new memory is slow. If it was taken away from this very stream, the stream's
-            # usual length is known.
+            # A call that fills new memory is slower than those that will reuse it. If a trim has
+            # just taken that memory away, the calls before the trim show their usual length.
             usual = self._light if self.due is None else 0.0
             self._level, self._heavy = size, min(usual or took, took) / 2
             self.due, self._light = now + HOLD_TIME, 0.0
@@ -48,12 +48,10 @@ class Demand:
 
 
 class Surplus:
-    """`trims` are those of the models, and `call_later` is the loop's."""
+    """`trim` trims the models, and `call_later` is the loop's."""
 
-    def __init__(
-        self, trims: Sequence[Action], call_later: Callable[[float, Action], object]
-    ) -> None:
-        self._trims, self._call_later = trims, call_later
+    def __init__(self, trim: Action, call_later: Callable[[float, Action], object]) -> None:
+        self._trim, self._call_later = trim, call_later
         self._statm = os.open(STATM, os.O_RDONLY)
         self._demand = Demand(private_memory(self._statm))
 
@@ -69,8 +67,7 @@ class Surplus:
             return
         try:
             if threading.active_count() == 1:  # a plugin's thread might be running a model
-                for trim in self._trims:
-                    trim()
+                self._trim()
         except Exception:
             log.exception("a model could not give back its memory")
         trim_heap()

@@ -127,7 +127,8 @@ class WorkerRecord:
 
     def _on_time(self) -> None:
         progress, waits = self.page.progress() if self.page else 0, partial(cpu_waits, self.pid)
-        self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits))
+        calls = self.page.calls_at_once() if self.page else 1
+        self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits, calls))
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         if isinstance(message, c.Loaded) and descriptors.shortage(descriptors.LOADING):

@@ -79,8 +79,14 @@ class RecordLife:
         self.state, self.wake_at = State.GONE, None
 
     def on_time(
-        self, now: float, has_sessions: bool, progress: int, waits: Callable[[], Waits]
+        self,
+        now: float,
+        has_sessions: bool,
+        progress: int,
+        waits: Callable[[], Waits],
+        calls: int = 1,
     ) -> Do | None:
+        """`calls` is the size of the batch that is running."""
         self.wake_at, loaded = None, self.ready_since is not None
         if self.state is State.KILLED:
             self.state = State.STUCK
@@ -96,9 +102,9 @@ class RecordLife:
         elif loaded and not self._pinged:
             self._pinged = True
             return Do.PING
-        elif self._watchdog.hung(now, waits()):
+        elif self._watchdog.hung(now, waits(), calls):
             setting = "hang_timeout" if loaded else "load_timeout"
-            self.hang = f"hung for {self._watchdog.limit:g} s ({setting})"
+            self.hang = f"hung for {self._watchdog.limit * calls:g} s ({setting})"
             self._kill_is_due, self.wake_at = True, now + STACK_DUMP_TIME
             return Do.DUMP_STACK
         return None

@@ -3,10 +3,8 @@
 The server reads them without disturbing the worker, and still can when the worker hangs or is dead.
 """
 
-import struct
 from bisect import bisect
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import NamedTuple, Self
 
 from inferd.ipc.segment import Segment
@@ -17,9 +15,10 @@ _OLDEST_SESSION, _OLDEST_CALL = 4, 5  # of the oldest call that an asynchronous 
 _ERRORS, _QUEUED, _RESULTS, _RESULT_BYTES = 6, 7, 8, 9
 _LATENCY = 16  # a histogram, from a request's arrival to its answer
 
+_NOBODY = 2**63  # the session of a batch, whose size takes the place of the call
+
 _BUCKETS = 240
 _LIMITS = [(2 ** ((bucket + 1) / 8) - 1) / 1e6 for bucket in range(_BUCKETS)]  # in seconds
-_BOUNDS = [-1.0] * _LATENCY + _LIMITS[:-1]  # a search in these gives a bucket's place on the page
 _SIZE = 4096
 _LAST_ERROR = slice((_LATENCY + _BUCKETS) * 8, _SIZE)
 
@@ -48,8 +47,6 @@ class Page:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._words = segment.memory.cast("Q")
-        #: The worker starts a hook. Takes the call, its session's served requests, the session.
-        self.begin = partial(struct.Struct("3Q").pack_into, segment.memory, _CALL * 8)
 
     @classmethod
     def create(cls) -> Self:
@@ -63,9 +60,14 @@ class Page:
 
     # For the worker.
 
-    def begin_batch(self) -> None:
-        """The worker is busy, and no one session is to blame if it dies."""
-        self.begin(0, 0, 2**63)
+    def begin(self, call: int, served: int, session: int) -> None:
+        """A hook starts. `served` counts the requests that its session has had answered."""
+        words = self._words
+        words[_CALL], words[_SERVED], words[_SESSION] = call, served, session
+
+    def begin_batch(self, size: int) -> None:
+        """The worker is busy for several calls' time, and no one session is to blame if it dies."""
+        self.begin(size, 0, _NOBODY)
 
     def hold(self, session: int, call: int, served: int) -> None:
         """No hook is running, and this is the oldest call that the plugin holds."""
@@ -84,7 +86,7 @@ class Page:
     def count_request(self, seconds: float) -> None:
         """It has been answered, so its hook has ended."""
         self._words[_SESSION] = 0
-        self._words[bisect(_BOUNDS, seconds)] += 1
+        self._words[_LATENCY + bisect(_LIMITS, seconds, hi=_BUCKETS - 1)] += 1
 
     def count_error(self, message: str) -> None:
         self._words[_ERRORS] += 1
@@ -105,6 +107,10 @@ class Page:
         return self._words[_PROGRESS] + (
             0 if self._words[_OLDEST_SESSION] else self.counts().requests
         )
+
+    def calls_at_once(self) -> int:
+        """How many calls' time the running hook may take."""
+        return max(self._words[_CALL], 1) if self._words[_SESSION] == _NOBODY else 1
 
     def running(self, hung: bool = False) -> Running:
         """When an asynchronous plugin has forgotten a request, the running one is innocent."""

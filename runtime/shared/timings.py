@@ -5,7 +5,7 @@ from msgspec import Struct
 from inferd.sdk.kinds import Profile
 
 
-class PartRun(Struct):
+class PartTimes(Struct):
     """One run of one part of a model."""
 
     part: str
@@ -17,7 +17,7 @@ class RequestTimes(Struct):
     arrived: float  # when the worker read it, which it cannot while it runs another call
     start: float
     end: float
-    runs: list[PartRun]
+    runs: list[PartTimes]
     others: list[tuple[float, float]]  # other sessions' calls, since this one's previous request
 
 

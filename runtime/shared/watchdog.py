@@ -25,8 +25,8 @@ class Watchdog:
         self._progress, self._waits, self._stalled = progress, None, 0.0
         return True
 
-    def hung(self, now: float, waits: Waits) -> bool:
-        """Note a sample with no progress."""
+    def hung(self, now: float, waits: Waits, calls: int = 1) -> bool:
+        """Note a sample with no progress, in work that has the time of so many calls."""
         if self._waits is not None:
             before = self._waits
             waited = max((wait - before.get(tid, 0) for tid, wait in waits.items()), default=0)
@@ -34,7 +34,7 @@ class Watchdog:
             # between samples means that we were stopped ourselves, perhaps along with the process.
             self._stalled += min(now - self._time, 3 * self.interval) - waited
         self._time, self._waits = now, waits
-        return self._stalled >= self.limit
+        return self._stalled >= self.limit * calls
 
 
 def cpu_waits(pid: int | None) -> Waits:

@@ -25,8 +25,10 @@ from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Loop
 from inferd.ipc.messages import Dump, TensorSpec, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.model.runs import PartRun
 from inferd.runtime.shared.log import log
 from inferd.runtime.worker.session import Job, Session
+from inferd.runtime.worker.watching import Watcher
 from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord, slices, statistics
 from inferd.sdk.plugin import Layer, Request
 
@@ -156,13 +158,14 @@ class _Body:
             memory, self._rest = memory[size:], self._rest[size:]
 
 
-class Dumper:
+class Dumper(Watcher):
     """Watches a session's requests. `on_caught_up` hears when its queue may move again."""
 
     def __init__(
         self, session: Session, config: EngineConfig, loop: Loop, on_caught_up: Callable[[], None]
     ) -> None:
-        self._session, self._config, self._loop = session, config, loop
+        super().__init__(session)
+        self._config, self._loop = config, loop
         self._on_caught_up = on_caught_up
         self._order = Dump(0)
         self._step = 0
@@ -185,8 +188,8 @@ class Dumper:
         in_range = order.steps is None or any(low <= step <= high for low, high in order.steps)
         if not order.id or not in_range:
             return request
-        if refusal := self._session.refusal(self._config, "dump"):
-            self._session.reply(0, pack(Notice(order.id, step, 0, 0, refusal)))
+        if refusal := self.session.refusal(self._config, "dump"):
+            self.session.reply(0, pack(Notice(order.id, step, 0, 0, refusal)))
             return request
         return DumpedRequest(
             *(request.id, request.operation, request.msg, request.session, request._pool, True),
@@ -197,6 +200,10 @@ class Dumper:
             _wanted=None if order.layers is None else set(order.layers),
         )
 
+    def on_part(self, run: PartRun) -> None:
+        if run.request and run.request.dumping and run.request.session is self.session.public:
+            run.request.report(run.layers())
+
     def end(self, request: Request) -> None:
         if not isinstance(request, DumpedRequest) or not request.dumping:
             return
@@ -205,15 +212,12 @@ class Dumper:
         body, request.arrays = _Body(listing, request.arrays, request.copied), []
         problem = sendable(request.problem)[:MAX_PROBLEM]
         notice = Notice(request.order.id, request.step, len(listing), body.left, problem)
-        self._session.reply(0, pack(notice))
+        self.session.reply(0, pack(notice))
         self._backlog.append(body)
         self._loop.post(self._send)  # later, so that the result gets its memory first
 
-    def stop(self) -> None:
-        """The backlog is still sent."""
-
     def _send(self) -> None:
-        session, backlog, lent = self._session, self._backlog, self._lent
+        session, backlog, lent = self.session, self._backlog, self._lent
         while backlog and not session.ended:
             size = min(backlog[0].left, MAX_PIECE, self._window // 4)
             if len(lent) >= MAX_PIECES or sum(lent) + size > self._window:
@@ -231,7 +235,7 @@ class Dumper:
     def _lend(self, block: Block, size: int) -> None:
         body = self._backlog[0]
         body.fill(block.memory)
-        self._session.reply(0, ((block, 0, size),))
+        self.session.reply(0, ((block, 0, size),))
         self._lent.append(size)
         weakref.finalize(block, self._loop.post, partial(self._on_freed, size))
         if not body.left:

@@ -6,25 +6,33 @@ from time import monotonic
 from typing import NamedTuple
 
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
-from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError
+from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, StateLost
 from inferd.ipc.loop import Loop
-from inferd.ipc.messages import EngineInfo, Op, sendable
+from inferd.ipc.messages import MAX_TEXT, EngineInfo, Op, sendable
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.model.surplus import LONG_CALL, Surplus
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Page
+from inferd.runtime.worker.checks import Checks
 from inferd.runtime.worker.session import Answer, Job, Session
+from inferd.runtime.worker.watching import Watchers
 from inferd.sdk.plugin import Model, Plugin, Request, Response
+
+_BUILT_ON = (
+    "a request that was cancelled or timed out had already changed this session's state, so that "
+    "state is gone; the next call starts afresh"
+)
 
 
 class LoadedPlugin(NamedTuple):
     plugin: Plugin
     info: EngineInfo
-    models: Sequence[Model]  # those that it has opened
+    models: Sequence[Model]  # it grows whenever the plugin opens one
+    watchers: Watchers  # to whom those report
 
 
 class Hooks:
-    """`on_answered` hears of each answer of an asynchronous plugin."""
+    """`on_answered` hears of each late answer, and `on_unfit` why the plugin cannot go on."""
 
     def __init__(
         self,
@@ -33,45 +41,39 @@ class Hooks:
         page: Page,
         loop: Loop,
         on_answered: Callable[[Session], None],
+        on_unfit: Callable[[str], None],
     ) -> None:
-        plugin, self._models = loaded.plugin, loaded.models
+        self._plugin, info, self._models, self._watchers = loaded
         self.held: dict[Job, None] = {}  # by an asynchronous plugin, oldest first
-        self.concurrency = max(plugin.concurrency, 1)
-        self._plugin, self._page, self._loop, self._on_answered = plugin, page, loop, on_answered
-        self._asynchronous = loaded.info.asynchronous
+        self.concurrency = max(self._plugin.concurrency, 1)
+        self._config, self._page, self._loop = config, page, loop
+        self._on_answered, self._on_unfit = on_answered, on_unfit
+        self._asynchronous = info.asynchronous
         self._prepared: set[Session] = set()
-        self._config = config
-        self._surplus = Surplus([model.trim for model in loaded.models], loop.call_later)
+        self._surplus = Surplus(self._trim_models, loop.call_later)
+        self._checks = Checks()
 
     def run(self, job: Job) -> None:
-        session, call = job.session, job.call
+        session, call, start = job.session, job.call, monotonic()
         self._page.begin(call.id, session.served, session.id)
         if call.op or not session.prepared:
             self._answer_other(job)
-            return
-        # This repeats `_request_of` and `_answer_of`, to spare every request two calls.
-        operation = call.option if type(call.option) is int else 0
-        request = Request(call.id, operation, job.input, session.public, session.pool)
-        if session.watcher:
-            request = session.watcher.begin(request, job)
-        if self._asynchronous:
-            self._begin(job, request)
-            return
-        try:
-            answer = session.stage(self._plugin.sync_process(request))
-        except Exception as error:
-            answer = _failure(error)
-        self._finish(job, request, answer)
+        else:
+            self._process(job)
+        if self._watchers:
+            self._tell_watchers([job], start)
 
     def run_batch(self, jobs: Sequence[Job]) -> None:
         """If the batch as a whole fails, each request runs alone and gets its own outcome."""
         requests = [_request_of(job) for job in jobs]
         responses: Sequence[Response | Exception] = ()
-        self._page.begin_batch()
+        start = monotonic()
+        self._page.begin_batch(len(jobs))
         try:
             responses = list(self._plugin.batch_process(requests))
         except Exception as error:
             log.debug("a batch of %d failed, so each runs alone: %s", len(jobs), error)
+        self._tell_watchers(jobs, start)
         if len(responses) != len(jobs):
             for job in jobs:
                 self.run(job)
@@ -90,6 +92,44 @@ class Hooks:
 
     def unload(self) -> None:
         self._plugin.unload()
+
+    def undo(self, session: Session, request_id: int) -> None:
+        """Keep a request that has failed for its caller out of the state that the service carries.
+
+        A plugin with a state of its own would fall out of step with its models, so it is left.
+        """
+        fed = (each for each in self._models if hasattr(each, "undo") and self._plugin.stateless)
+        if not all([each.undo(session.public, request_id) for each in fed]):  # noqa: C419
+            session.lost_state = True
+
+    def _process(self, job: Job) -> None:
+        session, request = job.session, _request_of(job)
+        if watcher := self._watchers.of(session):
+            request = watcher.begin(request, job)
+        if session.lost_state:
+            self._forget(session)
+            self._finish(job, request, StateLost(_BUILT_ON))
+        elif self._asynchronous:
+            self._begin(job, request)
+        else:
+            try:
+                answer = session.stage(self._plugin.sync_process(request))
+            except Exception as error:
+                answer = _failure(error)
+            self._finish(job, request, answer)
+
+    def _tell_watchers(self, jobs: Sequence[Job], start: float) -> None:
+        for watcher in self._watchers:
+            watcher.on_hook(jobs, start)
+
+    def _forget(self, session: Session) -> None:
+        session.lost_state = False
+        for model in self._models:
+            model.forget(session.public)
+
+    def _trim_models(self) -> None:
+        for model in self._models:
+            model.trim()
 
     def _show_held(self) -> None:
         if self.held:
@@ -118,8 +158,7 @@ class Hooks:
             self._prepared.add(session)
         elif call.op is Op.RESET:
             plugin.reset(session.public)
-            for model in self._models:
-                model.forget(session.public)
+            self._forget(session)
         elif call.op is Op.SET_OPTION:
             plugin.set_option(session.public, call.option, job.input)
         elif call.op is Op.GET_OPTION:
@@ -127,7 +166,7 @@ class Hooks:
         elif call.op is Op.PROFILE:
             from inferd.runtime.worker.profiling import Profiler  # few workers ever need it
 
-            profiler = Profiler.of(session, self._config, self, self._models, self._page)
+            profiler = Profiler.of(session, self._watchers, self._config, self._page)
             result = profiler.collect(operators=bool(call.option))
         else:
             self._release(session, job.input)
@@ -138,8 +177,6 @@ class Hooks:
     def _release(self, session: Session, data: DataInfo) -> None:
         session.prepared = False
         self._prepared.remove(session)
-        if session.watcher:
-            session.watcher.stop()
         self._plugin.release(session.public, data, not self._prepared)
 
     def _begin(self, job: Job, request: Request) -> None:
@@ -174,16 +211,50 @@ class Hooks:
 
     def _finish(self, job: Job, request: Request, answer: Answer) -> None:
         session = job.session
-        if session.watcher:
-            session.watcher.end(request)
+        if watcher := self._watchers.of(session):
+            watcher.end(request)
+        if isinstance(answer, InferdError):
+            answer = self._on_failure(job, answer)
         job.input.revoke()  # first, since the reply lets a device write to a DMA-BUF again
         session.reply(request.id, answer)
         session.served += 1
         self._page.count_request(took := monotonic() - job.arrived)
         if took > LONG_CALL:
             self._surplus.on_long_call(took)
-        if isinstance(answer, InferdError):
-            self._page.count_error(str(answer))
+
+    def _on_failure(self, job: Job, error: InferdError) -> InferdError:
+        """Gives what the caller is told. An error of a plugin that is unfit is not its fault."""
+        self.undo(job.session, job.call.id)
+        log.warning("a request of process %d failed: %s", job.session.order.pid, error)
+        delay = self._checks.on_failure(monotonic())
+        if delay == 0:
+            self._check()
+        elif delay is not None:
+            self._loop.call_later(delay, self._check_between_calls)
+        if problem := self._checks.problem:
+            error = PluginError(f"{error}; its worker is being replaced, since {problem}")
+        self._page.count_error(str(error))
+        return error
+
+    def _check_between_calls(self) -> None:
+        self._page.begin_batch(1)
+        self._check()
+        self._show_held()
+
+    def _check(self) -> None:
+        start, problem = monotonic(), check(self._plugin)
+        self._checks.on_checked(start, monotonic(), problem)
+        if problem:
+            self._on_unfit(problem)
+
+
+def check(plugin: Plugin) -> str | None:
+    """Why the plugin cannot answer, if it cannot."""
+    try:
+        plugin.check()
+    except Exception as error:
+        return f"the plugin's check failed: {_failure(error)}"[:MAX_TEXT]
+    return None
 
 
 def _request_of(job: Job) -> Request:

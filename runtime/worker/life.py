@@ -1,7 +1,7 @@
 """The rules of a worker's life: events and the time go in.
 
     SERVING --told to drain--> DRAINING --no work left--> SAID_GOODBYE --no session left--> exit
-        '--idle or too big---> LEAVING -------------------------^
+        '--idle, big, unfit--> LEAVING -------------------------^
 
 After its goodbye a worker waits briefly for its clients to hang up, so that no finished reply dies
 with the process.
@@ -48,6 +48,10 @@ class WorkerLife:
         """Says whether the worker now leaves."""
         reason = f"it holds {private} bytes, over its memory_limit of {self._memory_limit}"
         return private > self._memory_limit and self._leave(State.LEAVING, reason)
+
+    def on_unfit(self, problem: str) -> bool:
+        """Says whether the worker now leaves."""
+        return self._leave(State.LEAVING, problem)
 
     def on_no_work(self) -> bool:
         """Says whether to say goodbye now."""

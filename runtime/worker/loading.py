@@ -18,7 +18,8 @@ from inferd.runtime.loader.registry import Registry
 from inferd.runtime.shared.control import Load, Loaded
 from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
-from inferd.runtime.worker.hooks import LoadedPlugin
+from inferd.runtime.worker.hooks import LoadedPlugin, check
+from inferd.runtime.worker.watching import Watchers
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin
 
@@ -47,6 +48,7 @@ class _Models:
     def __init__(self, order: Load, files: Files, registry: Registry) -> None:
         self._order, self._files, self._registry = order, files, registry
         self.opened: list[Model] = []
+        self.watchers = Watchers()
         self.named = {name: Path(order.base, path) for name, path in order.engine.models.items()}
 
     def accept(self, source: Path, sha256: str | None = None) -> Path:
@@ -85,7 +87,7 @@ class _Models:
         name = which.stem if isinstance(which, Path) else which
         prefix = f"{name}/" if name else ""  # of its layers in a dump
         order = replace(order, engine=engine)
-        model = open_model(order, self.accept(source), self._registry, prefix)
+        model = open_model(order, self.accept(source), self._registry, prefix, self.watchers)
         self.opened.append(model)
         return model
 
@@ -148,6 +150,8 @@ def load_plugin(order: Load, files: Files, registry: Registry) -> LoadedPlugin:
             accept=lambda path: files.accept(str(base / path)),
         )
     )
+    if problem := check(plugin):
+        raise LoadFailed(problem)
     if not isinstance(plugin.concurrency, int):
         raise LoadFailed(f"the plugin's concurrency must be an integer, not {plugin.concurrency!r}")
     info = EngineInfo(
@@ -159,7 +163,7 @@ def load_plugin(order: Load, files: Files, registry: Registry) -> LoadedPlugin:
         outputs=_checked(plugin.outputs),
         backend=", ".join(dict.fromkeys(each.backend for each in models)),
     )
-    return LoadedPlugin(plugin, info, models)
+    return LoadedPlugin(plugin, info, models, opener.watchers)
 
 
 def _checked(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:

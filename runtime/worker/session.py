@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Protocol
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder
@@ -28,7 +27,7 @@ from inferd.ipc.wire import MAX_SEGMENTS, Wire
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.shared.control import Attach
 from inferd.runtime.shared.page import Page
-from inferd.sdk.plugin import PluginSession, Request, Response
+from inferd.sdk.plugin import PluginSession, Response
 
 _decode = Decoder(m.ToWorker).decode
 
@@ -64,30 +63,12 @@ class Job(Struct, eq=False):
     arrived: float
 
 
-class Watcher(Protocol):
-    """Sees each request of one session."""
-
-    @property
-    def behind(self) -> bool:
-        """Whether the session's queue must wait for it."""
-
-    def follow(self, order: m.Dump) -> None: ...
-
-    def begin(self, request: Request, job: Job) -> Request:
-        """What the plugin gets in the request's place."""
-
-    def end(self, request: Request) -> None:
-        """The plugin has answered, and the reply is next."""
-
-    def stop(self) -> None:
-        """The session is being released."""
-
-
 class Events(Struct):
     """Whom a session tells."""
 
     on_job: Callable[[Job], None]
     on_dump: Callable[["Session", m.Dump], None]
+    on_late_cancel: Callable[["Session", int], None]  # of a call that has started
     on_ended: Callable[["Session"], None]
     on_segment: Callable[[Attach, int, int], Segment]  # maps a descriptor of a size, or raises
     poke: Callable[[], None]  # asks for a call of `tidy` soon
@@ -116,23 +97,18 @@ class Session:
         self.ended = False  # no call is taken any more; the plugin may still hold some
         self.newer_due = 0.0  # when a request that is to replace a cancelled one must have come
         self.fault: str | None = None
-        self.watcher: Watcher | None = None
+        self.lost_state = False  # until a request has failed to say so
         self.lane = transmit is None
         self.pool = pool
         self.link = Link(link_fd, lambda fd, size: events.on_segment(order, fd, size))
         self.wire = Wire(self.link, transmit or self.link.send, events.poke)
         self._page, self._limit, self._events = page, max_in_flight, events
-        self._on_job, self._clock_offset = events.on_job, order.clock_offset
         self._results: dict[int, Span] = {}
         self._handles = itertools.count(1)
-        self._latest_id = 0
+        self._latest_id, self._latest_deadline = 0, 0.0
         # A stream names the same memory in each call, and the codec remembers what lies there.
         self._latest_payload: list[bytes | Ref] | None = None
         self._latest_spans: Spans = ()
-
-    @property
-    def waits(self) -> bool:
-        return self.watcher is not None and self.watcher.behind
 
     def refusal(self, config: EngineConfig, act: str) -> str | None:
         """Why its client may not see inside the engine, if it may not."""
@@ -242,14 +218,14 @@ class Session:
             if type(message) is not Call:
                 self._on_other(message)
                 return
-            self._latest_id = message.id
-            message.deadline += self._clock_offset
+            message.deadline += self.order.clock_offset
+            self._latest_id, self._latest_deadline = message.id, message.deadline
             if message.free:
                 self._free(message.free)
             if message.payload == self._latest_payload:
-                self._on_job(Job(self, message, Borrowed(self._latest_spans), monotonic()))
+                self._events.on_job(Job(self, message, Borrowed(self._latest_spans), monotonic()))
             elif given := self._resolve(message):
-                self._on_job(Job(self, message, given, monotonic()))
+                self._events.on_job(Job(self, message, given, monotonic()))
         except m.MALFORMED as error:
             self.end(f"malformed message: {error}")
         except InferdError as error:
@@ -268,12 +244,19 @@ class Session:
                 self._free(message.free)
                 self.reply(message.id, errors.Cancelled("the call was cancelled"))
             case m.Cancel() | m.Recall():
-                for job in [job for job in self.queue if job.call.id == message.id]:
-                    if self.order.request.latest_only:
-                        self.newer_due = monotonic() + REPLACING_TIME
-                    self.drop(job, errors.Cancelled("the call was cancelled"))
+                self._cancel(message.id)
             case m.Dump():
                 self._events.on_dump(self, message)
+
+    def _cancel(self, call_id: int) -> None:
+        latest_only = self.order.request.latest_only
+        if job := next((job for job in self.queue if job.call.id == call_id), None):
+            if latest_only:
+                self.newer_due = monotonic() + REPLACING_TIME
+            self.drop(job, errors.Cancelled("the call was cancelled"))
+        # A latest-only client also cancels to make way, and then takes an answer if one comes.
+        elif not latest_only or self._latest_deadline <= monotonic():
+            self._events.on_late_cancel(self, call_id)
 
     def _resolve(self, call: Call) -> Borrowed | None:
         """The blocks have no segment, so a plugin that sends them on copies them."""

@@ -39,8 +39,6 @@ RELAY_TIME = 0.02  # for libzmq's threads to deliver a goodbye
 MAX_MESSAGES = 1024  # to read between two calls, so that a flood cannot stop the work
 MAX_CLIENT_SEGMENTS = 4 * MAX_SEGMENTS  # that one client may have mapped in one worker
 
-_SERVING = State.SERVING
-
 
 class Worker:
     def __init__(self, control: socket.socket, order: c.Load, loaded: LoadedPlugin) -> None:
@@ -49,12 +47,15 @@ class Worker:
             _check_batching(loaded)
         self._loop, self._page, self._account = Loop(), Page.create(), Account()
         self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
-        self._hooks = Hooks(loaded, order.engine, self._page, self._loop, self._on_answered)
+        self._watchers, told = loaded.watchers, (self._on_answered, self._on_unfit)
+        self._hooks = Hooks(loaded, order.engine, self._page, self._loop, *told)
         self._scheduler: Scheduler[Session] = Scheduler()
         self._sessions: dict[int, Session] = {}
         self._trim_soon = Ticker(self._loop, TRIM_TICK, self._trim).poke
         poke = Ticker(self._loop, RESEND_TICK, self._resend).poke
-        self._events = Events(self._on_job, self._on_dump, self._on_ended, self._on_segment, poke)
+        self._events = Events(
+            self._on_job, self._on_dump, self._hooks.undo, self._on_ended, self._on_segment, poke
+        )
         self._routing: Routing | None = None
         self._spinner = Spinner()
         self._idle = False  # waiting with nothing to do, so that a call need not queue
@@ -63,7 +64,6 @@ class Worker:
         self._unread: set[Callable[[], None]] = set()  # readers whose descriptor may not signal
         self._accepting = True
         self._awaited: Session | None = None  # whose turn it is, with a request on its way
-        self._has_limits = bool(order.engine.memory_limit or order.engine.idle_unload)
         self._unheard: set[Session] = set()  # still there when the time for goodbyes was up
         self._statm = os.open(STATM, os.O_RDONLY) if order.engine.memory_limit else 0
         self._not_ours = inherited_for_others(order.engine) if self._statm else 0
@@ -80,25 +80,26 @@ class Worker:
     def run(self) -> None:
         if self._config.idle_unload:
             self._check_idle()
-        life, hooks, waiting = self._life, self._hooks, self._scheduler.waiting
-        batches = self._config.max_batch > 1
-        turn, poll, unread = self._loop.turn, self._loop.poll, self._unread
-        while life.state is _SERVING or not self._has_left():
-            if waiting and len(hooks.held) < hooks.concurrency:
+        hooks, loop = self._hooks, self._loop
+        while self._life.state is State.SERVING or not self._has_left():
+            if self._scheduler.waiting and len(hooks.held) < hooks.concurrency:
                 self._run_next()
-                self._loop.run_timers()
-            elif not unread:
-                self._idle = not (hooks.held or batches)
-                if self._polling:
-                    self._polling = False
-                    self._spinner.wait(poll, turn)
-                    self._loop.run_timers()
-                else:
-                    turn()
-                self._idle = False
-            if unread or poll():
-                self._take_in()
+                loop.run_timers()
+            elif not self._unread:
+                self._wait()
+            self._take_in()
         hooks.unload()
+
+    def _wait(self) -> None:
+        """A call that comes meanwhile has no rival, so it runs at once and skips the scheduler."""
+        self._idle = not self._hooks.held and self._config.max_batch == 1
+        if self._polling:
+            self._polling = False
+            self._spinner.wait(self._loop.poll, self._loop.turn)
+            self._loop.run_timers()
+        else:
+            self._loop.turn()
+        self._idle = False
 
     def _take_in(self) -> None:
         """Priorities, cancels and newer frames can only count if they have been read."""
@@ -111,7 +112,7 @@ class Worker:
     def _on_job(self, job: Job) -> None:
         idle, self._idle = self._idle, False
         session = job.session
-        if idle and self._accepting and not session.watcher and job.arrived < job.call.deadline:
+        if idle and self._accepting and not self._watchers and job.arrived < job.call.deadline:
             self._run(job)
         elif self._accepting:
             self._awaited = None if session is self._awaited else self._awaited
@@ -127,8 +128,7 @@ class Worker:
         if job.arrived - self._latest_call < BACK_TO_BACK:
             self._polling = job.session.order.request.poll
         self._latest_call = job.arrived
-        if self._has_limits:
-            self._after_work(job.session)
+        self._after_work(job.session)
 
     def _run_next(self) -> None:
         session = self._scheduler.pop(monotonic())
@@ -146,7 +146,7 @@ class Worker:
 
     def _take(self, session: Session) -> Job | None:
         """Its next job, if that can start. If not, what it waits for will schedule it again."""
-        if not session.queue or session.waits or not self._life.starts_calls:
+        if not session.queue or self._waits(session) or not self._life.starts_calls:
             return None
         job = session.queue[0]
         if session.running and job.call.op in (Op.RELEASE, Op.RESET):
@@ -157,6 +157,10 @@ class Worker:
             return None
         session.dequeue(job)
         return job
+
+    def _waits(self, session: Session) -> bool:
+        watcher = self._watchers.of(session)
+        return watcher is not None and watcher.behind
 
     def _await_newer(self, session: Session) -> None:
         """Keep the turn of a latest-only session, or a busy worker would never run its frames."""
@@ -174,7 +178,7 @@ class Worker:
         """What a client sends again after a death runs alone, so that the guilty one is found."""
         session = job.session
         suspect = session.order.after_death and session.served < self._config.max_in_flight
-        return not (job.call.op or suspect or session.watcher) and session.prepared
+        return not (job.call.op or suspect or self._watchers.of(session)) and session.prepared
 
     def _run_batch(self, first: Job) -> None:
         """With the jobs that would be next, up to one that must run alone."""
@@ -191,8 +195,7 @@ class Worker:
             self._run(first)
             return
         self._hooks.run_batch(jobs)
-        if self._has_limits:
-            self._after_work(first.session)
+        self._after_work(first.session)
 
     def _schedule(self, session: Session) -> None:
         if session.ended or session.queue:
@@ -203,6 +206,10 @@ class Worker:
     def _on_answered(self, session: Session) -> None:
         self._schedule(session)
         self._after_work(session)
+
+    def _on_unfit(self, problem: str) -> None:
+        if self._life.on_unfit(problem):
+            self._control.send(c.Leaving(problem, idle=False))
 
     def _after_work(self, session: Session) -> None:
         self._life.last_used = monotonic()
@@ -216,11 +223,11 @@ class Worker:
     def _check_idle(self) -> None:
         sessions, now = self._sessions.values(), monotonic()
         has_state = bool(sessions) and not self._info.stateless
-        under_way = any(session.waits or not session.prepared for session in sessions)
+        under_way = any(self._waits(each) or not each.prepared for each in sessions)
         in_use = has_state or under_way or bool(self._hooks.held or self._scheduler.waiting)
         if self._life.on_idle_check(now, in_use):
             self._control.send(c.Leaving(self._life.reason, idle=True))
-        elif self._life.state is _SERVING:
+        elif self._life.state is State.SERVING:
             self._loop.call_later(self._life.idle_at - now, self._check_idle)
 
     def _has_left(self) -> bool:
@@ -247,7 +254,7 @@ class Worker:
 
     def _on_control(self, message: c.ToWorker, fds: Sequence[int]) -> None:
         match message:
-            case c.Attach() if self._life.state is _SERVING:
+            case c.Attach() if self._life.state is State.SERVING:
                 self._attach(message, fds[0])
             case c.Attach():  # the server gives the session to another worker
                 os.close(fds[0])
@@ -301,12 +308,15 @@ class Worker:
         return segment
 
     def _on_dump(self, session: Session, order: Dump) -> None:
-        if session.watcher is None:
-            from inferd.runtime.worker.dumps import Dumper
+        from inferd.runtime.worker.dumps import Dumper  # few workers ever need it
 
-            resume = partial(self._schedule, session)
-            session.watcher = Dumper(session, self._config, self._loop, resume)
-        session.watcher.follow(order)
+        resume = partial(self._schedule, session)
+        watcher = self._watchers.of(session)
+        watcher = watcher or self._watchers.add(Dumper(session, self._config, self._loop, resume))
+        if isinstance(watcher, Dumper):
+            watcher.follow(order)
+        elif order.id:
+            session.end("a session that is being profiled cannot be dumped")
 
     def _on_ended(self, session: Session) -> None:
         if session.fault:
@@ -324,7 +334,7 @@ class Worker:
         del self._sessions[session.id]
         if session not in self._unheard:
             self._control.send(c.Detached(session.id, session.fault))
-        session.watcher = None
+        self._watchers.discard(session)
         session.close()
         self._life.last_used = monotonic()
 

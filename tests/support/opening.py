@@ -10,6 +10,14 @@ from inferd.runtime.model.opening import open_model
 from inferd.runtime.shared.control import Load
 
 
+class Dumping:
+    """Reports a model's layers to any request that asks for them, as a worker's dumper does."""
+
+    def on_part(self, run):
+        if getattr(run.request, "dumping", False):
+            run.request.report(run.layers())
+
+
 def opened(model, plugin_path=(), **settings):
     table = {
         "plugin_path": [str(folder) for folder in plugin_path],
@@ -18,7 +26,7 @@ def opened(model, plugin_path=(), **settings):
     config = load(ConfigSource.of(None, table, []))
     order = Load(name="test", engine=config.engines["test"], service=config, base=".", folder=".")
     with mock.patch.multiple(sys, path=[*sys.path], dont_write_bytecode=True):
-        return open_model(order, Path(model), Registry(config.plugin_path))
+        return open_model(order, Path(model), Registry(config.plugin_path), audience=Dumping())
 
 
 def backends(model):

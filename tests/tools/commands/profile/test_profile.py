@@ -17,8 +17,9 @@ from inferd.sdk import Client, InvalidInput, LimitExceeded, Service, dump
 from inferd.sdk.npu import Codegen
 from inferd.tools.cli import main
 from inferd.tools.commands.profile.recording import _collect
-from tests.support import onnx, worker_pid
+from tests.support import inferd, onnx, worker_pid
 from tests.support.media import media_engines, tones
+from tests.support.plugins import algorithm
 from tests.support.served import serve, socket_folder, write_config
 from tests.support.tflite import Graph, add_constant
 
@@ -313,3 +314,19 @@ def test_other_users_may_profile_only_where_they_may_dump(tmp_path):
         printed = subprocess.check_output([sys.executable, "-P", "-c", AS_USER, folder], text=True)
     refusal = "user 54322 may profile only if the engine sets `allow_dumps`"
     assert printed.splitlines() == ["[]", refusal]
+
+
+def test_a_model_that_is_opened_on_first_use_is_profiled(tmp_path):
+    body = """
+    def load(self, context):
+        self.model = __import__("functools").cache(context.open_model)
+
+    def sync_process(self, request):
+        return Response(request.encode(*self.model().run(decode(request.msg), request)))
+    """
+    (tmp_path / "lazy.py").write_text(algorithm("lazy", body=body))
+    np.save(tmp_path / "x.npy", ROW)
+    engines = {"lazy": {"plugin": "lazy", "model": str(add_constant(tmp_path / "add.tflite"))}}
+    file = write_config(tmp_path / "inferd.toml", {"plugin_path": ["."], "engines": engines})
+    done = inferd("profile", "lazy", tmp_path / "x.npy", "--config", file, "--json", "-n", 3)
+    assert (done.returncode, '"ADD"' in done.stdout) == (0, True), done.stderr
