@@ -138,6 +138,8 @@ def _engine(engine: Engine, watch: Watch, keeper: Keeper) -> dict[str, Any]:
         "model": engine.config.model,
         "device": engine.config.device,
         "channels": engine.config.channels,
+        "max_batch": engine.config.max_batch,
+        "signature": engine.config.signature,
         "backend": engine.info and (engine.info.backend or None),
         "sha256": digests.get(engine.config.model or ""),
         "models": {

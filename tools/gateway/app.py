@@ -4,7 +4,7 @@ import asyncio
 import json
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
@@ -24,9 +24,10 @@ from starlette.types import Message, Receive, Scope, Send
 from inferd import sdk
 from inferd.runtime.shared.log import log, start_logging
 from inferd.tools.gateway import guard, metrics, tensors
-from inferd.tools.gateway.bulk import PIECE
+from inferd.tools.gateway.abandoning import to_its_end, unless_abandoned
 from inferd.tools.gateway.connections import Connection, most_connections
 from inferd.tools.gateway.engines import Engines, Status, served
+from inferd.tools.gateway.lists import PIECE
 from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
 
 KEEP_ALIVE = 120  # seconds; a load balancer must be the one that closes an idle connection
@@ -124,7 +125,7 @@ class Gateway:
     async def _infer(self, request: Request) -> Response:
         started, name, holder = monotonic(), request.path_params["name"], request.scope["holder"]
         body = await self._bodies.read(request, holder)
-        async with self._engines.session(name) as session:
+        async with unless_abandoned(request), self._engines.session(name) as session:
             _check_model(request, session)
             how = request.headers.get(JSON_LENGTH), session.inputs, session.outputs
             parse = partial(Inference, body, *how, by_name=session.info.plugin == "model")
@@ -132,7 +133,7 @@ class Gateway:
                 inference = await run(parse)
                 self._memory.hold(holder, max(len(body), _size(inference.arrays)))
             del body, parse
-            values = await _unless_abandoned(request, self._run(session, inference))
+            values = await self._run(session, inference)
         self._memory.hold(holder, size := _size(values))
         async with self._bulk_work(size) as run:
             parts = await run(partial(inference.respond, name, session.info.version, values))
@@ -151,7 +152,7 @@ class Gateway:
             yield here
         else:
             async with self._bulk_turn:
-                yield asyncio.to_thread
+                yield lambda work: to_its_end(asyncio.create_task(asyncio.to_thread(work)))
 
     async def _run(self, session: sdk.Session, inference: Inference) -> Sequence[Any]:
         client = self._client
@@ -167,13 +168,17 @@ class Gateway:
     async def _model_config(self, request: Request) -> Response:
         """What Triton's clients read of a model's configuration."""
         model = await self._describe(request)
-        config = {"name": model["name"], "platform": model["platform"], "max_batch_size": 0}
+        engine = (await self._engines.status())["engines"].get(model["name"], {})
+        # A free first axis may be time. Only the trial behind `max_batch` shows that it is a batch.
+        batches = engine.get("plugin") == "model" and engine["max_batch"] > 1
+        config = {"name": model["name"], "platform": model["platform"]}
+        config["max_batch_size"] = engine["max_batch"] if batches else 0
         for side in ("input", "output"):
             config[side] = [
                 {
                     "name": each["name"],
                     "data_type": f"TYPE_{each['datatype']}".replace("BYTES", "STRING"),
-                    "dims": each["shape"],
+                    "dims": each["shape"][1:] if batches else each["shape"],
                 }
                 for each in model[f"{side}s"]
             ]
@@ -181,7 +186,7 @@ class Gateway:
 
     async def _describe(self, request: Request) -> dict[str, Any]:
         name = request.path_params["name"]
-        async with self._engines.session(name) as session:
+        async with unless_abandoned(request), self._engines.session(name) as session:
             _check_model(request, session)
         model = (await self._engines.status())["engines"].get(name, {}).get("model")
         return {
@@ -199,7 +204,7 @@ class Gateway:
         try:
             state = await engines.state(name)
             if state not in ("failed", "restarting") and name not in engines.versions:
-                async with engines.session(name):
+                async with unless_abandoned(request), engines.session(name):
                     state = "ready"
         except (sdk.EngineNotFound, sdk.AccessDenied):
             raise
@@ -276,23 +281,6 @@ def _size(values: Any) -> int:
     if isinstance(values, dict | list | tuple):
         return sum(map(_size, values.values() if isinstance(values, dict) else values))
     return int(getattr(values, "nbytes", 0))
-
-
-async def _unless_abandoned(
-    request: Request, work: Coroutine[Any, Any, Sequence[Any]]
-) -> Sequence[Any]:
-    """Withdraws the request if its caller hangs up, which is all that can follow the body."""
-    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work)]
-    tasks.append(asyncio.ensure_future(request.receive()))
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if not tasks[0].done():
-            raise ClientDisconnect
-        values: Sequence[Any] = tasks[0].result()
-        return values
-    finally:
-        while tasks:  # emptied, or an error's traceback would be a cycle that holds the body
-            tasks.pop().cancel()
 
 
 def _check_model(request: Request, session: sdk.Session) -> None:

@@ -5,6 +5,7 @@ each of its workers; with any other engine, each request gets a session of its o
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -13,8 +14,9 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from inferd.runtime.config.declarations import installed
-from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
+from inferd.sdk import Client, EngineNotFound, InferdError, InvalidInput, QueueFull, Session
 from inferd.tools.commands.common.target import CONNECT_TIME
+from inferd.tools.gateway.abandoning import to_its_end
 from inferd.tools.gateway.connections import most_connections
 
 # An open session makes the service refuse a model with other tensors, so idle ones are closed.
@@ -48,7 +50,7 @@ class Engines:
         self.versions: dict[str, int] = {}  # of the engines that have been seen to load
         self._client = client
         self._priority = priority
-        self._requests = 0
+        self._waiting = Counter[str]()  # requests, by engine
         self._threads = ThreadPoolExecutor(64, "inferd-gateway")
         self._shared: dict[str, _Shared] = {}
         self._opening: dict[str, asyncio.Lock] = {}
@@ -68,15 +70,20 @@ class Engines:
 
     @asynccontextmanager
     async def session(self, name: str) -> AsyncIterator[Session]:
-        """Requests that wait for engines leave some connections free, for health probes."""
-        if self._requests >= max(most_connections() * 7 // 8, 1):
-            raise QueueFull(f"the gateway has {self._requests} requests that wait for engines")
-        self._requests += 1
+        """Waiting requests leave some connections to other engines, and some to health probes."""
+        waiting, eighth = self._waiting, most_connections() / 8
+        if waiting[name] >= 6 * eighth:
+            raise QueueFull(f"the gateway has {waiting[name]} requests that wait for {name!r}")
+        if waiting.total() >= 7 * eighth:
+            raise QueueFull(f"the gateway has {waiting.total()} requests that wait for engines")
+        waiting[name] += 1
         try:
             async with self._session(name) as session:
                 yield session
         finally:
-            self._requests -= 1
+            waiting[name] -= 1
+            if not waiting[name]:
+                del waiting[name]
 
     @asynccontextmanager
     async def _session(self, name: str) -> AsyncIterator[Session]:
@@ -128,7 +135,19 @@ class Engines:
         timeout = max(deadline - monotonic(), 0)
         # Polling would take the core that the gateway needs to pass the answer on.
         prepare = partial(self._client.prepare, priority=self._priority, poll=False)
-        return await self._blocking(lambda: prepare(name, timeout=timeout))
+
+        def on_either_channel() -> Session:
+            with suppress(InvalidInput):  # the lane is faster, but the engine may not allow it
+                return prepare(name, timeout=timeout, channel="lane")
+            return prepare(name, timeout=timeout)
+
+        preparing = self._blocking(on_either_channel)
+        try:
+            return await to_its_end(preparing)
+        except asyncio.CancelledError:
+            if not preparing.cancelled() and preparing.exception() is None:
+                self._threads.submit(preparing.result().close)
+            raise
 
     def _close_when_idle(self, name: str) -> None:
         shared = self._shared[name]

@@ -1,10 +1,10 @@
 """Inference requests and responses: the Open Inference Protocol, with Triton's binary tensors.
 
 A body is a JSON object. The bytes of the tensors that have a `binary_data_size` follow it in order.
-The standard library handles the JSON: like Triton's client, it reads and writes NaN and Infinity.
+msgspec leaves each tensor's `data` as text, which is read once its type and shape are known.
 """
 
-import json
+import codecs
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +12,18 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from inferd.sdk import InvalidInput, PluginError, TensorSpec
-from inferd.tools.gateway import bulk, tensors
+from inferd.tools.gateway import lists, tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
-MAX_JSON = 4 * 2**20  # bytes, without long lists of numbers
+MAX_JSON = 4 * 2**20  # bytes of the inputs' strings, and bytes besides the inputs' data
+
+_NULL = Raw(b"null")
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Scalar = bool | int | float | str | None
 
 
 class Parameters(Struct):
@@ -32,9 +35,9 @@ class Parameters(Struct):
     timeout: Count = 0  # in microseconds
 
     # Ignoring one of these would give an answer to another question than the one asked.
-    sequence_id: Any = None
-    classification: Any = None
-    shared_memory_region: Any = None
+    sequence_id: Scalar = None
+    classification: Scalar = None
+    shared_memory_region: Scalar = None
 
     def __post_init__(self) -> None:
         for name in ("sequence_id", "classification", "shared_memory_region"):
@@ -47,11 +50,7 @@ class Input(Struct):
     shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
     datatype: str
     parameters: Parameters | None = None
-    data: Any = None  # a list, or the text of a long one
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.data, list | None):
-            raise ValueError("data must be a list")
+    data: Raw = _NULL
 
 
 class Output(Struct):
@@ -64,6 +63,21 @@ class Header(Struct):
     outputs: list[Output] | None = None
     id: str | None = None
     parameters: Parameters | None = None
+
+
+class _Data(Struct):
+    data: Raw = _NULL
+
+
+class _Outline(Struct):
+    """Only where a request's data lies. Decoding this copies nothing."""
+
+    inputs: list[_Data]
+
+
+_read_header = msgspec.json.Decoder(Header).decode
+_read_outline = msgspec.json.Decoder(_Outline).decode
+_encode = msgspec.json.Encoder().encode
 
 
 class Inference:
@@ -111,7 +125,7 @@ class Inference:
                 if binary:
                     parts.append(tensors.to_binary(array))
                     output["parameters"] = {"binary_data_size": len(parts[-1])}
-                text += b"," * bool(text) + _dumps(output)
+                text += b"," * bool(text) + _encode(output)
                 if not binary:
                     text[-1:] = b',"data":['
                     for piece in tensors.to_json(array):
@@ -120,13 +134,9 @@ class Inference:
         header = {"model_name": model, "model_version": str(version)}
         if self._id is not None:
             header["id"] = self._id
-        text[:0] = _dumps(header)[:-1] + b',"outputs":['
+        text[:0] = _encode(header)[:-1] + b',"outputs":['
         text += b"]}"
         return [text, *parts]  # type: ignore[list-item]
-
-
-def _dumps(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview]:
@@ -134,17 +144,25 @@ def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview
         end = len(body) if json_length is None else int(json_length)
         if not 0 <= end <= len(body):
             raise InvalidInput(f"{end} is outside the body of {len(body)} bytes")
-    parts, lists = bulk.cut_out(memoryview(body)[:end])
-    text = b"".join(parts) if sum(map(len, parts)) <= MAX_JSON else None
-    if text is None or sum(map(text.count, b",[{")) > tensors.MAX_OBJECTS:
-        limits = f"{MAX_JSON} bytes and {tensors.MAX_OBJECTS} values"
-        raise InvalidInput(f"besides lists of numbers, JSON holds {limits}; send binary data")
+    if body.count(b"{", 0, end) + body.count(b'"', 0, end) // 4 > tensors.MAX_OBJECTS:
+        raise InvalidInput("the JSON has too many objects and strings; send binary data")
+    start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+    text, binary = memoryview(body)[start:end], memoryview(body)[end:]
     with _about("the body is not an inference request"):
-        header = msgspec.convert(json.loads(text), Header)
-    for each in header.inputs:
-        if each.data and isinstance(each.data[0], str):
-            each.data = lists.get(each.data[0], each.data)
-    return header, memoryview(body)[end:]
+        try:
+            return _header(text), binary
+        except msgspec.DecodeError:
+            if b"NaN" not in body and b"Infinity" not in body:
+                raise
+        return _header(lists.with_words_quoted(text)), binary
+
+
+def _header(text: bytes | memoryview) -> Header:
+    if len(text) > MAX_JSON:
+        data = sum(len(each.data) for each in _read_outline(text).inputs)
+        if len(text) - data > MAX_JSON:
+            raise InvalidInput(f"besides the inputs' data, JSON holds at most {MAX_JSON} bytes")
+    return _read_header(text)
 
 
 def _raw(body: bytearray, specs: Sequence[TensorSpec]) -> tuple[Header, memoryview]:
@@ -168,6 +186,8 @@ def _arrays(
     dtypes = {spec.name: np.dtype(spec.dtype) for spec in specs}
     names = [each.name for each in given]
     _check_names("input", names, names if by_name else list(dtypes))
+    if sum(len(each.data) for each in given if each.datatype == "BYTES") > MAX_JSON:
+        raise InvalidInput(f"JSON holds at most {MAX_JSON} bytes of strings; send binary data")
     arrays = {}
     for each in given:
         dtype = dtypes[each.name] if each.name in dtypes else tensors.dtype_for(each.datatype)
@@ -175,12 +195,10 @@ def _arrays(
         with _about(f"input {each.name!r}"):
             if each.datatype != tensors.datatype(dtype):
                 raise InvalidInput(f"it must be {tensors.datatype(dtype)}, not {each.datatype}")
-            if size is None and isinstance(each.data, memoryview):
-                arrays[each.name] = tensors.from_text(each.data, each.shape, dtype)
-            elif size is None and each.data is not None:
-                arrays[each.name] = tensors.from_json(each.data, each.shape, dtype)
-            elif size is None or each.data is not None:
+            if (size is None) == (each.data == _NULL):
                 raise InvalidInput("it needs either data or a binary_data_size")
+            if size is None:
+                arrays[each.name] = tensors.from_json(memoryview(each.data), each.shape, dtype)
             elif size > len(binary):
                 raise InvalidInput(f"its binary_data_size is {size}; {len(binary)} bytes are left")
             else:
@@ -207,5 +225,5 @@ def _check_names(kind: str, given: Sequence[str], known: Sequence[str]) -> None:
 def _about(subject: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise InvalidInput(f"{subject}: {error}") from None

@@ -3,16 +3,16 @@
 import math
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from inferd.sdk import InvalidInput, PluginError, TensorSpec
-from inferd.tools.gateway import bulk
+from inferd.tools.gateway import lists
+from inferd.tools.gateway.lists import MAX_VALUES
 
-MAX_VALUES = 2**22  # of one tensor in JSON
 MAX_OBJECTS = 2**18  # strings and other values that are Python objects at one time
 MAX_TEXT = 64 * 2**20  # bytes of a BYTES tensor, in which numpy pads each element to the longest
 
@@ -45,8 +45,22 @@ def dimensions(spec: TensorSpec) -> list[int]:
     return [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
 
 
-def from_json(data: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """`data` is flat, or nested as the shape says. No value is rounded to an integer or wrapped."""
+def from_json(text: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Read a list that is flat, or nested as the shape says."""
+    if text[:1] != b"[":
+        raise InvalidInput("its data must be a list")
+    if dtype.kind in "SUO":
+        return _text([each.encode() for each in _strings(text, shape)], dtype).reshape(shape)
+    try:
+        return lists.read(text, shape, dtype)
+    except ArithmeticError:
+        raise InvalidInput(f"a value is out of range for {datatype(dtype)}") from None
+
+
+def _strings(text: memoryview, shape: tuple[int, ...]) -> list[str]:
+    if sum(map(bytes(text).count, b",[{")) > MAX_OBJECTS:
+        raise InvalidInput(f"JSON holds at most {MAX_OBJECTS} strings and commas; send binary data")
+    data = msgspec.json.decode(text)
     if data and isinstance(data[0], list):
         for size in shape[1:]:
             if not all(isinstance(row, list) and len(row) == size for row in data):
@@ -54,29 +68,7 @@ def from_json(data: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
             data = [value for row in data for value in row]
     if len(data) != math.prod(shape):
         raise InvalidInput(f"shape {list(shape)} takes {math.prod(shape)} values, not {len(data)}")
-    return _converted(data, dtype).reshape(shape)
-
-
-def from_text(text: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """`from_json`, for a long list that has not been parsed."""
-    if math.prod(shape) > MAX_VALUES:
-        raise InvalidInput(f"JSON holds at most {MAX_VALUES} values; send binary data")
-    array, done = np.empty(shape, dtype), 0
-    for values in bulk.values(text, shape):
-        array.reshape(-1)[done : done + len(values)] = _converted(values, dtype)
-        done += len(values)
-    return array
-
-
-def _converted(data: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    values = msgspec.convert(data, list[_element(dtype)])  # type: ignore[misc]
-    if dtype.kind in "SUO":
-        return _text([value.encode() for value in values], dtype)
-    try:
-        with np.errstate(over="raise"):
-            return np.array(values, dtype)
-    except ArithmeticError:
-        raise InvalidInput(f"a value is out of range for {datatype(dtype)}") from None
+    return msgspec.convert(data, list[str])
 
 
 def from_binary(raw: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -102,17 +94,17 @@ def as_tensor(value: Any) -> NDArray[Any]:
     return np.array([value], object)
 
 
-def to_json(array: NDArray[Any]) -> Iterable[bytes]:
+def to_json(array: NDArray[Any]) -> Iterable[bytes | memoryview]:
     """Its flat list, without the brackets."""
     if array.size > MAX_VALUES:
         raise InvalidInput(f"JSON holds at most {MAX_VALUES} values; ask for it as binary data")
     if array.dtype.kind not in "SO":
-        return bulk.text_of(array)
+        return lists.write(array)
     try:
         text = [each.decode() if isinstance(each, bytes) else each for each in array.flat]
     except UnicodeDecodeError:
         raise InvalidInput("it is not UTF-8 text; ask for it as binary data") from None
-    return bulk.text_of(np.array(text, object))
+    return lists.write(np.array(text, object))
 
 
 def to_binary(array: NDArray[Any]) -> bytes | memoryview:
@@ -121,14 +113,6 @@ def to_binary(array: NDArray[Any]) -> bytes | memoryview:
         return little.ravel().view(np.uint8).data
     values = (each.encode() if isinstance(each, str) else each for each in array.ravel().tolist())
     return b"".join(_LENGTH.pack(len(value)) + value for value in values)
-
-
-def _element(dtype: np.dtype[Any]) -> Any:
-    if dtype.kind not in "iu":
-        return {"b": bool, "f": float}.get(dtype.kind, str)
-    limits = np.iinfo(dtype)
-    # msgspec's bounds end at int64. Above that numpy objects, but before 2.0 it wraps all below.
-    return Annotated[int, msgspec.Meta(ge=limits.min, le=limits.max if limits.bits < 64 else None)]
 
 
 def _split(raw: memoryview, count: int) -> list[bytes]:

@@ -94,10 +94,11 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     engines = config(
         add={"model": add_constant(folder / "add.tflite")},
+        batched={"model": folder / "add.tflite", "max_batch": 8, "channels": ["zmq"]},
         identity={"model": identity_model(folder / "identity.onnx")},
         puppet={"plugin": "puppet", "max_in_flight": 2},
         pair={"plugin": "puppet", "workers": 2, "preload": True},
-        stateful={"plugin": "stateful-puppet"},
+        stateful={"plugin": "stateful-puppet", "channels": ["lane"]},
         probe={"plugin": "probe"},
     )
     with Service(config=engines) as service:
@@ -163,6 +164,15 @@ def test_tritons_client_reads_health_and_metadata(tritons):
     wanted = [{"name": "x", "data_type": "TYPE_FP32", "dims": [-1, 4]}]
     assert tritons.get_model_config("add")["input"] == wanted
     assert {"name": "add", "state": "READY"} in tritons.get_model_repository_index()
+
+
+def test_a_model_that_batches_says_so_as_triton_does(tritons):
+    assert tritons.get_model_config("add")["max_batch_size"] == 0
+    config = tritons.get_model_config("batched")
+    assert config["max_batch_size"] == 8
+    assert [config[side][0]["dims"] for side in ("input", "output")] == [[4], [4]]
+    assert tritons.get_model_metadata("batched")["inputs"][0]["shape"] == [-1, 4]
+    np.testing.assert_array_equal(tritons.infer("batched", [tensor("x", X)]).as_numpy("y"), X + 1)
 
 
 @pytest.mark.parametrize("binary_in", [True, False])
@@ -295,6 +305,26 @@ def test_an_abandoned_request_never_starts(gateway, client, tmp_path):
         wait_until(lambda: gateway.metric("inferd_gateway_responses_total", code="499") > before)
     assert answer(gateway.call("puppet", "count"))["calls"] == answer(first.result())["calls"] + 1
     assert not gate.exists()
+
+
+def test_requests_that_wait_for_a_stateful_engine_go_with_their_callers(gateway, client, tmp_path):
+    def hung_up():
+        return gateway.metric("inferd_gateway_responses_total", code="499")
+
+    def engine():
+        return client.status()["engines"]["stateful"]
+
+    before, body = hung_up(), request(name="command", datatype="BYTES", shape=[], data=["count"])
+    with held(gateway, "stateful", tmp_path / "gate") as first:
+        answered = engine()["requests"]
+        for _ in range(20):
+            with gateway.connect() as connection:
+                connection.request("POST", "/v2/models/stateful/infer", json.dumps(body))
+                assert gateway.ask("/v2/models/add/infer", request())[0] == 200
+        wait_until(lambda: hung_up() >= before + 19, 10)  # one is opening its session
+    assert first.result()[0] == 200
+    wait_until(lambda: hung_up() == before + 20 and engine()["sessions"] == 0)
+    assert engine()["requests"] == answered + 1
 
 
 def test_a_failure_costs_one_request(gateway, client):

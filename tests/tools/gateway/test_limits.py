@@ -55,7 +55,7 @@ def test_silent_connections_give_way_to_a_probe(service, said):
         assert psutil.Process(gateway.process.pid).num_fds() < 300
 
 
-def test_requests_that_wait_for_an_engine_leave_room_for_a_probe(service, tmp_path):
+def test_requests_that_wait_for_an_engine_leave_room_for_a_probe_and_for_others(service, tmp_path):
     held = tmp_path / "held"
     command = {"name": "command", "datatype": "BYTES", "shape": [], "data": [f"wait {held}"]}
     request = post(b"/v2/models/stateful/infer", json.dumps({"inputs": [command]}).encode())
@@ -68,6 +68,7 @@ def test_requests_that_wait_for_an_engine_leave_room_for_a_probe(service, tmp_pa
             last = connect(stack, gateway, request.replace(b"wait", b"noop"))
             assert gateway.ask("/v2/health/live")[0] == 200
         assert last.recv(12) == b"HTTP/1.1 503"
+        assert gateway.call("puppet", "count")[0] == 200
 
 
 def test_answers_that_nobody_reads_are_bounded_and_then_dropped(service):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.sdk import InvalidInput, PluginError, TensorSpec
-from inferd.tools.gateway.protocol import Inference
+from inferd.tools.gateway.protocol import MAX_JSON, Inference
 from inferd.tools.gateway.tensors import MAX_VALUES, datatype
 
 OUTPUTS = [TensorSpec("a", "int16", None), TensorSpec("b", "bytes", None)]
@@ -44,6 +44,10 @@ def test_data_is_flat_or_nested(shape, data):
         ({"data": [1, 1.5]}, "Expected `int`, got `float`"),
         ({"data": [1, True]}, "Expected `int`, got `bool`"),
         ({"data": [1, None], "dtype": "float32"}, "Expected `float`, got `null`"),
+        ({"data": [np.nan, "1.5"], "dtype": "float32"}, "Expected `float`, got `str`"),
+        ({"data": [1, np.nan]}, "Expected `int`"),
+        ({"data": {"a": 1, "b": 2}}, "must be a list"),
+        ({"data": [[1], []], "shape": [2, 1]}, "input 'x'"),
         ({"data": [1, -1], "dtype": "uint64"}, ">= 0"),
         ({"data": [1, 2**64], "dtype": "uint64"}, "out of range"),
         ({"data": [1, 1e39], "dtype": "float32"}, "out of range for FP32"),
@@ -82,14 +86,27 @@ def test_what_does_not_fit_is_refused_with_its_cause(fields, text):
         (b"{}", "-1", "outside the body"),
         (b"{}", "two", "Inference-Header-Content-Length"),
         (b"", None, "not an inference request"),
-        (b"[" * 100_000, None, "recursion"),
-        (b"," * (MAX_VALUES + 1), None, "send binary data"),
+        (b'{"a":' + b"[" * 100_000, None, "recursion"),
+        (b"," * (MAX_VALUES + 1), None, "not an inference request"),
+        (b'{"inputs":[],"id":"%b"}' % (b"x" * MAX_JSON), None, "besides the inputs' data"),
+        (b'{"inputs":[],"outputs":[%b{}]}' % (b"{}," * 2**18), None, "too many objects"),
     ],
     ids=lambda value: repr(value)[:20],
 )
 def test_a_malformed_body_is_refused(body, length, text):
     with pytest.raises(InvalidInput, match=text):
         Inference(bytearray(body), length, [], OUTPUTS)
+
+
+def test_words_for_floats_are_told_from_text_that_holds_them():
+    text = ['NaN, \\" -Infinity', "\\", "NaN"]
+    floats = {"name": "x", "datatype": "FP32", "shape": [3], "data": [np.nan, -np.inf, "Infinity"]}
+    strings = {"name": "s", "datatype": "BYTES", "shape": [3], "data": text}
+    body = bytearray(json.dumps({"inputs": [strings, floats]}, indent=1), "utf-8-sig")
+    specs = [TensorSpec("x", "float32", None), TensorSpec("s", "str", None)]
+    x, s = Inference(body, None, specs, OUTPUTS).arrays
+    np.testing.assert_array_equal(x, [np.nan, -np.inf, np.inf])
+    assert s.tolist() == text
 
 
 def test_outputs_come_in_the_order_and_form_asked_for():
