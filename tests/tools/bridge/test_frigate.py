@@ -2,20 +2,23 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import zmq
 
 from inferd.sdk import InvalidInput, Service
 from inferd.tools.bridge import frigate
-from tests.support import inferd, worker_pid
+from tests.support import inferd, is_gone, wait_until, worker_pid
 from tests.support.detectors import THINGS, ssd
-from tests.support.served import socket_folder
+from tests.support.served import socket_folder, write_config
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (1, 32, 64, 3), "uint8")
 ROWS = np.zeros((20, 6))
@@ -36,18 +39,26 @@ def service(tmp_path_factory):
         yield service
 
 
-@pytest.fixture(scope="module")
-def endpoint(service):
+@contextmanager
+def running(*arguments):
+    """The bridge's process, and its endpoint."""
     with socket_folder() as path:
         command = [sys.executable, "-P", "-m", "inferd.tools", "bridge", "frigate", "things"]
-        command += ["--dir", service.dir, "--endpoint", f"ipc://{path}"]
+        command += [*arguments, "--endpoint", f"ipc://{path}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bridge:
             try:
                 assert bridge.stdout.readline() == f"listening on ipc://{path}\n"
-                yield f"ipc://{path}"
+                yield bridge, f"ipc://{path}"
             finally:
                 bridge.terminate()
-        assert (bridge.returncode, path.exists()) == (0, False)
+        assert not path.exists()
+
+
+@pytest.fixture(scope="module")
+def endpoint(service):
+    with running("--dir", service.dir) as (bridge, endpoint):
+        yield endpoint
+    assert bridge.returncode == 0
 
 
 @contextmanager
@@ -95,6 +106,56 @@ def test_a_detector_that_gave_up_on_a_frame_starts_again(client, endpoint):
         os.kill(pid, signal.SIGKILL)
         assert json.loads(socket.recv()) == READY
         assert_rows(ask(socket, *message(PICTURE)))
+
+
+def test_no_wait_comes_near_frigates_watchdog(client, endpoint):
+    os.kill(pid := worker_pid(client, "things"), signal.SIGSTOP)
+    try:
+        with connected(endpoint) as socket:
+            socket.send_multipart(message(PICTURE))
+            assert not socket.poll(200)
+        with connected(endpoint) as socket:
+            socket.send(HANDSHAKE)
+            assert socket.poll(9000)
+            assert json.loads(socket.recv()) == READY
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    with connected(endpoint) as socket:
+        assert_rows(ask(socket, *message(PICTURE)))
+
+
+def test_a_private_service_that_dies_is_replaced_or_ends_the_bridge(tmp_path):
+    def kill_service():
+        (supervisor,) = psutil.Process(bridge.pid).children()
+        processes = [supervisor, *supervisor.children(recursive=True)]
+        supervisor.kill()
+        wait_until(lambda: all(map(is_gone, processes)))
+
+    things = {"plugin": "object-detection", "model": ssd(tmp_path / "ssd.tflite", range(4))}
+    things["channels"] = ["zmq"]
+    config = write_config(tmp_path / "inferd.toml", {"engines": {"things": things}})
+    with running("--config", config) as (bridge, endpoint), connected(endpoint) as socket:
+        assert_rows(ask(socket, *message(PICTURE)))
+        kill_service()
+        assert_rows(ask(socket, *message(PICTURE)))
+        config.write_text("[engines")
+        kill_service()
+        socket.send_multipart(message(PICTURE))
+        assert bridge.wait(30) == 2
+
+
+def test_a_sigterm_that_another_thread_takes_ends_it(service):
+    def takes_sigterm(thread):
+        blocked = re.search(r"SigBlk:\s*(\w+)", (thread / "status").read_text())[1]
+        return not int(blocked, 16) >> (signal.SIGTERM - 1) & 1
+
+    with running("--dir", service.dir) as (bridge, endpoint), connected(endpoint) as socket:
+        assert_rows(ask(socket, *message(PICTURE)))
+        wait_until(lambda: psutil.Process(bridge.pid).status() == psutil.STATUS_SLEEPING)
+        threads = filter(takes_sigterm, Path(f"/proc/{bridge.pid}/task").iterdir())
+        other = next(int(each.name) for each in threads if each.name != str(bridge.pid))
+        os.kill(other, signal.SIGTERM)  # Linux prefers the thread whose id is given
+        assert bridge.wait(10) == 0
 
 
 def test_a_malformed_message_gets_a_reply(endpoint):
