@@ -96,7 +96,7 @@ class Bridge:
     def _take(self, message: list[zmq.Frame]) -> None:
         sizes = [*map(len, message)]
         body = sizes.index(0) + 1 if 0 in sizes else 1  # a REQ socket sends an empty delimiter
-        sender, parts = [*map(bytes, message[:body])], [each.buffer for each in message[body:]]
+        sender, parts = [it.bytes for it in message[:body]], [it.buffer for it in message[body:]]
         answer: dict[str, object]
         try:
             header = msgspec.json.decode(parts[0] if parts else b"", type=Header)
@@ -169,7 +169,7 @@ def _bytes_of(floats: NDArray[np.float32]) -> NDArray[np.uint8]:
         raise InvalidInput("a frame of floats goes from 0 to 1, or from 0 to 255")
     # `float_denorm` has whole numbers, so with none above 1 it would be all but black.
     scaled = floats * np.float32(255 if brightest <= 1 else 1)
-    return np.rint(scaled, out=scaled).astype(np.uint8)
+    return np.asarray(np.rint(scaled, out=scaled), np.uint8)
 
 
 def _bind(router: "zmq.Socket[bytes]", endpoint: str, stack: ExitStack) -> None:

@@ -47,7 +47,7 @@ def dimensions(spec: TensorSpec) -> list[int]:
 
 def from_json(text: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Read a list that is flat, or nested as the shape says."""
-    if text[:1] != b"[":
+    if text[0] != ord("["):
         raise InvalidInput("its data must be a list")
     if dtype.kind in "SUO":
         return _text([each.encode() for each in _strings(text, shape)], dtype).reshape(shape)
