@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from inferd.sdk import LoadFailed
-from inferd.sdk.labels import MAX_LABELS_FILE, parse_labels, read_labels
+from inferd.sdk.labels import MAX_LABELS_FILE, embedded_labels, parse_labels, read_labels
 
 NAMES = ["plane", "7up", "tench, Tinca tinca", "3D printer"]
 
@@ -56,7 +56,13 @@ def test_numbered_lines_in_any_form_and_order(form, order, start, title):
         ('index,mid,display_name\n2,/m/2,"b, c"\n0,/m/0,a', "a|1|b, c|3"),
         ("Label;ID\nb;2\na;0", "a|1|b|3"),
         ("names:\n  0: a\n  3: d", "a|1|2|d"),
-        ("nc: 4\nnames:  # all\n  0: a  # checked\n  # 1: b\n  3: C# #1", "a|1|2|C# #1"),
+        ("nc: 4\nnames:  # all\n  0: a  # checked\n  # 1: b\n  3: C# #1", "a|1|2|C#"),
+        ("names: [no,\n  on,\n  1.0,\n  'a: b']", "no|on|1.0|a: b"),
+        ("all: &all\n- 1 a\n- 2 b\n-\n- null\nnames:  # see above\n  *all", "1 a|2 b|2|null"),
+        ("0 a\n1 b\n2 c\n3 d\n4 spare", "a|b|c|d"),
+        ("0 a\n2 c\n3 d\n4 spare\n5 spare", "a|1|c|d"),
+        ("'a',\n'b',\n'c',\n'd'", "a|b|c|d"),
+        ('["1 a", "", ",", " d"]', "1 a|1|,| d"),
         ("names:\n  0: a\n  3: d\n\n# Where from\ndownload: |\n  1 + 1", "a|1|2|d"),
         ("names:\n- a\n- 'b'\n- c\n- d\nnc: 4", "a|b|c|d"),
         ("names:\n- a\n#- b\n- c\n- d\n- e\nval2: x\nkpt-shape: y", "a|c|d|e"),
@@ -90,10 +96,52 @@ def test_files_as_they_are_published(text, wanted):
         "class 1|class 0|class 3|class 2",
         "Gate 2|Platform 1|Exit 3|Door 4",
         "#1|#2|[a]|{b}",
+        ",|;|a,|''",
     ],
 )
 def test_a_label_with_a_number_in_it_is_no_numbered_line(names):
     assert parse_labels(names.replace("|", "\n"), 4) == names.split("|")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["1 person", "2 people", "3 or more"],
+        [",", ";", " ", '"a"'],
+        sorted(f"{at}. thing {chr(96 + at)}" for at in range(1, 11)),
+        ["names:", "- a"],
+    ],
+)
+def test_inside_a_model_and_in_a_list_a_place_is_a_class_and_text_stays(names):
+    assert embedded_labels("\r\n".join(names) + "\r\n") == names
+    assert parse_labels(json.dumps(names), len(names)) == names
+
+
+@pytest.mark.parametrize("form", ["{}. {}", "{} {}", "{}: {}"])
+def test_numbered_lines_that_are_sorted_as_text_are_refused(form):
+    lines = [form.format(at, chr(96 + at)) for at in range(1, 11)]
+    assert parse_labels("\n".join(lines), 10) == list("abcdefghij")
+    with pytest.raises(LoadFailed, match="sorted as text"):
+        parse_labels("\n".join(sorted(lines)), 10)
+
+
+def test_a_spare_line_does_no_harm_and_those_of_another_model_are_refused():
+    names = [f"{chr(97 + at % 26)}{chr(97 + at // 26)}x" for at in range(91)]
+    text = "\n".join(f"{at}  {name}" for at, name in enumerate(names))
+    assert parse_labels(text, 90) == names[:90]
+    with pytest.raises(LoadFailed, match="classes go from 0 to 79"):
+        parse_labels(text, 80)
+
+
+@pytest.mark.parametrize("text", ["- yes\n- no", "1: no\n0: yes", '"names": [yes, no]'])
+def test_a_yaml_file_may_hold_nothing_but_labels(tmp_path, text):
+    (tmp_path / "labels.yml").write_text(text)
+    assert read_labels(tmp_path / "labels.yml", 2) == ["yes", "no"]
+
+
+def test_json_that_is_cut_short_is_not_read_line_by_line():
+    with pytest.raises(LoadFailed, match="not valid JSON"):
+        parse_labels('[\n"a",\n"b",', 3, ".json")
 
 
 @pytest.mark.parametrize("first", ["background", "__background__", "BACKGROUND", "???"])
@@ -115,7 +163,14 @@ def test_a_background_that_the_model_does_not_score_is_left_out(first):
         ("name\na\nb\nc\nd", "scores 4 classes, and there are 5 labels"),
         ("path: x\nnames:\n  0: a\n  0: b", "line 4 has the number 0, as line 3 has"),
         ("path: x\nnames:\n  - a\n  - b", "scores 4 classes, and there are 2 labels"),
-        ("names: [a,\n  b,\n  c,\n  d]", "put quotes around each label"),
+        ("names: [a,\n  b: c: d]", "not valid YAML: .* line 2"),
+        ("names:\n- a\n- [b, c]", "line 3 holds more than a label"),
+        ("names:\nnc: 4", "no list or table of labels"),
+        pytest.param("names: " + "[" * 9999, "not valid YAML", id="nested"),
+        ('["a", "", "b", "c", "d"]', "scores 4 classes, and there are 5 labels"),
+        ("0 N/A\n1 a\n2 b\n3 c\n4 d", "line 5 has the number 4, and the model's classes go"),
+        ("0 background\n1 a\n2 b\n3 c\n4 d\n5 e", "line 6 has the number 5"),
+        ("1 a\n2 b\n3 c\n4 d\n5 e", "line 1 has the lowest number, 1, which may mean"),
         ("\n \n", "no labels"),
         ('{"a": "b"}', "'a', which is no class with a label"),
     ],
