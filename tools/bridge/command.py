@@ -2,7 +2,8 @@
 
 import click
 
-from inferd.tools.bridge import frigate, wyoming
+from inferd.tools.bridge import frigate
+from inferd.tools.bridge.wyoming import command as wyoming
 
 
 @click.group(commands={"frigate": frigate.command, "wyoming": wyoming.command})

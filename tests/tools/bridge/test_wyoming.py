@@ -20,7 +20,8 @@ from wyoming.ping import Ping
 from wyoming.wake import Detect
 
 from inferd.sdk import Client, InvalidInput, Service
-from inferd.tools.bridge import wyoming
+from inferd.tools.bridge.wyoming import events
+from inferd.tools.bridge.wyoming.command import _listening
 from tests.support import inferd, wait_until, worker_pid
 from tests.support.media import TONE_OPTIONS, tone_model, tones
 
@@ -47,6 +48,7 @@ def service(tmp_path_factory):
             ("hum", {**TONE_OPTIONS, "labels": ["Hum", "unknown", "silence"]}),
         ]
     }
+    engines["hum"]["channels"] = ["zmq"]
     with Service(config={"engines": {**engines, "probe": {"plugin": "probe"}}}) as service:
         yield service
 
@@ -87,8 +89,12 @@ def talk(uri, *steps):
     return asyncio.run(run())
 
 
-def names(events):
-    return [event.data.get("name", event.type) for event in events]
+def names(answers):
+    return [event.data.get("name", event.type) for event in answers]
+
+
+def offered(answers):
+    return [(each.name, each.phrase) for each in Info.from_event(*answers).wake[0].models]
 
 
 def test_it_describes_a_model_for_each_word(uri):
@@ -139,6 +145,69 @@ def test_audio_may_have_any_rate_and_width_and_change_them(uri):
     assert [*map(names, talk(uri, *steps))] == [["tones:high"]] * 4
 
 
+def test_short_chunks_are_heard_with_their_timestamps(uri):
+    stereo = np.repeat(tones("high", rate=48_000), 2).reshape(-1, 960)
+    short = [AudioChunk(48_000, 2, 2, each.tobytes(), 10 * at) for at, each in enumerate(stereo)]
+    ((word,),) = talk(uri, short)
+    assert (word.data["name"], 400 < word.data["timestamp"] < 900) == ("tones:high", True)
+
+
+@pytest.fixture
+def reloading(tmp_path):
+    """A service whose engines "one" and "two" get their labels from the function that it has."""
+
+    def configure(**labels):
+        tables = [
+            f'[engines.{name}]\nplugin = "keyword-spotting"\nmodel = "tones.tflite"\n'
+            f"options = {{ labels = {words.split()}, features = {{}} }}\n"
+            for name, words in labels.items()
+        ]
+        (tmp_path / "inferd.toml").write_text("".join(tables))
+
+    def reload(**labels):
+        configure(**labels)
+        done = inferd("reload", f"--dir={service.dir}")
+        assert done.returncode == 0, done.stderr
+
+    tone_model(tmp_path / "tones.tflite")
+    configure(one="do unknown silence", two="too few")
+    with Service(config=tmp_path / "inferd.toml") as service:
+        yield service, reload
+
+
+def test_an_open_connection_hears_the_words_that_a_reload_brings(reloading):
+    service, reload = reloading
+    song, mended = chunks(np.r_[np.zeros(4000, "int16"), tones("low", "high")]), "a b silence"
+    with bridging(service, "one") as uri:
+        before, _, renamed, _, more = talk(
+            uri,
+            [Detect(["one"]), *song],
+            lambda: reload(one="unknown la silence", two=mended),
+            song,
+            lambda: reload(one="do la silence", two=mended),
+            song,
+        )
+    assert [*map(names, (before, renamed, more))] == [["one"], ["one"], ["one:do", "one:la"]]
+    assert renamed[0].data["timestamp"] > before[0].data["timestamp"] + 1000
+
+
+def test_an_engine_that_does_not_load_costs_only_its_own_words_until_it_is_mended(reloading):
+    service, reload = reloading
+    song = stream(tones("low", "high"))
+    with bridging(service, "two", "one") as uri:
+        assert "2 labels" in talk(uri, [Detect(["two"]), song[1]])[0][0].data["text"]
+        few, heard, _, all_heard, many = talk(
+            uri,
+            [Describe()],
+            song,
+            lambda: reload(one="do unknown silence", two="unknown la silence"),
+            song,
+            [Describe()],
+        )
+    assert (offered(few), names(heard)) == ([("one", "do")], ["one"])
+    assert (offered(many), names(all_heard)) == ([("two", "la"), ("one", "do")], ["one", "two"])
+
+
 def test_a_connection_outlives_a_worker_and_its_sessions_end_with_it(uri, client):
     def kill():
         os.kill(worker_pid(client, "hum"), signal.SIGKILL)
@@ -171,10 +240,9 @@ def test_a_bad_event_gets_an_error_and_ends_its_connection(uri, raw, message):
 
 @pytest.mark.parametrize("part", ["data", "payload"])
 def test_a_hang_up_inside_an_event_is_no_short_read(part):
-    """On which `wyoming` 1.8 would spin for ever."""
     cut = io.BytesIO(f'{{"type": "audio-chunk", "{part}_length": 9}}\nabc'.encode())
     with pytest.raises(EOFError):
-        read_event(wyoming._Bounded(cut))
+        events.read(cut)
 
 
 def test_connections_are_bounded_in_number_and_in_idle_time(service, tmp_path):
@@ -205,7 +273,7 @@ def test_it_does_not_wait_for_a_path_whose_owner_is_busy(tmp_path):
         socket.socket(socket.AF_UNIX) as waiting,
     ):
         waiting.connect(str(path))
-        with pytest.raises(InvalidInput, match="is in use"), wyoming._listening(f"unix://{path}"):
+        with pytest.raises(InvalidInput, match="is in use"), _listening(f"unix://{path}"):
             pass
     assert path.is_socket()
 

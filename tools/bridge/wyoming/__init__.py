@@ -1,0 +1,1 @@
+"""`inferd bridge wyoming`: engines as services of Home Assistant. Each service is a module."""

@@ -1,0 +1,78 @@
+"""One peer's connection, which hands its events to the bridge's services.
+
+Each connection has a thread, which reads an event and answers it before it reads the next. So a
+sender that is too fast, or that does not read, holds up only itself, and nothing queues here.
+"""
+
+import io
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from inferd.runtime.shared.log import log
+from inferd.sdk import InferdError, InvalidInput
+from inferd.tools.bridge.wyoming import events
+
+T = TypeVar("T")
+
+_BUFFER = 2**16  # bytes that are read at a time
+
+#: Sends one of the library's messages to the peer.
+Send = Callable[[Any], None]
+
+
+class Handler(Protocol):
+    """A service's part in one connection."""
+
+    def handle(self, event: events.Event) -> None:
+        """Act on an event, or drop one that is not for this service, as the protocol says.
+
+        An `InferdError` reaches the peer, and ends the connection.
+        """
+
+    def close(self) -> None:
+        """Release what the connection has held."""
+
+
+class Service(Protocol):
+    """One thing that the bridge offers, such as wake words. All connections share it."""
+
+    def describe(self) -> dict[str, Any]:
+        """Its fields of the library's `Info`."""
+
+    def connect(self, send: Send) -> Handler:
+        """Its part in a new connection."""
+
+
+def on_best_channel(prepare: Callable[..., T]) -> T:
+    """Prepare on the lane, which takes less CPU time, unless the engine's `channels` forbid it."""
+    with suppress(InvalidInput):
+        return prepare(channel="lane")
+    return prepare(channel="zmq")
+
+
+def converse(peer: socket.socket, services: Sequence[Service]) -> None:
+    """Answer the peer until it leaves, or until an error has been sent to it."""
+
+    def send(message: Any) -> None:
+        peer.sendall(events.written(message))
+
+    with suppress(OSError, EOFError), ExitStack() as stack:
+        source = stack.enter_context(io.BufferedReader(socket.SocketIO(peer, "rb"), _BUFFER))
+        try:
+            handlers = [stack.enter_context(closing(each.connect(send))) for each in services]
+            while True:
+                event = events.read(source)
+                for handler in handlers:
+                    handler.handle(event)
+                if event.type == "describe":
+                    fields = {key: v for each in services for key, v in each.describe().items()}
+                    send(events.library("info").Info(**fields))
+                elif event.type == "ping":
+                    send(events.library("ping").Pong(event.data.get("text")))
+        except (InferdError, msgspec.ValidationError) as error:
+            log.warning("closing a connection: %s", error)
+            send(events.library("error").Error(str(error), type(error).__name__))
