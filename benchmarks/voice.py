@@ -5,12 +5,10 @@ microphones take turns, evenly spaced, as those with clocks of their own would.
 """
 
 import importlib.util
-import json
 import os
 import runpy
 import time
 import tomllib
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,12 +18,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.kws.micro_wake_word import SETTLING
+from benchmarks.wake_word import LocalWord
 from inferd.runtime.server.usage import cpu_seconds
 from inferd.sdk import Client, Service, kws
 from inferd.sdk.kws._sound_files import read_audio
 from inferd.tools.bench.measure import Figure, Settings, pids_of, skip
-from inferd.tools.bench.runtimes import open_onnx, open_tflite
+from inferd.tools.bench.runtimes import open_onnx
 
 EXAMPLE = Path(__file__).parents[1] / "examples/voice"
 MICROPHONES, RATE, CHUNK = 4, 16_000, 1280
@@ -66,12 +64,12 @@ def measure(settings: Settings) -> Iterator[Figure]:
         for each in ours:
             each.spotter.finish()
     for other in theirs:
-        other.listen(np.zeros(RATE, np.int16))  # as the end of a stream does
+        other.word.listen(np.zeros(RATE, np.int16))  # as the end of a stream does
     served, local = map(median, zip(*rounds[1:], strict=True))
     name = "four microphones, the voice example and microWakeWord"
     yield Figure(f"{name}, CPU", served, "%", None, "in one process", local)
     same = sum(
-        (one.scores, one.words) == (other.scores, other.words)
+        (one.scores, one.words) == (other.scores, other.word.scores)
         for one, other in zip(ours, theirs, strict=True)
     )
     yield Figure(f"{name}, with identical scores", same, "streams")
@@ -96,43 +94,13 @@ class _Local:
 
     def __init__(self, listener: Any, models: dict[str, Any], folder: Path) -> None:
         self.scores: list[Sequence[float]] = []
-        self.words: list[float] = []
         self._models, self._state = models, np.zeros((2, 1, 128), np.float32)
         self._listener = listener(models["wake"][0].get_inputs()[0].shape)
-        manifest = json.loads((folder / MANIFEST).read_text())
-        self._cutoff = manifest["micro"]["probability_cutoff"]
-        window = manifest["micro"]["sliding_window_size"]
-        self._recent, self._in_word = deque([0.0] * window, window), False
-        self._frontend = importlib.import_module("pymicro_features").MicroFrontend()
-        self._frames: list[list[float]] = []
-        self._word = open_tflite(folder / manifest["model"])
-        (self._input,) = self._word.get_input_details()
-        (self._output,) = self._word.get_output_details()
-        silence = np.full(self._input["shape"], self._input["quantization"][1], np.int8)
-        for _ in range(0, SETTLING, silence.shape[1]):
-            self._word.set_tensor(self._input["index"], silence)
-            self._word.invoke()
+        self.word = LocalWord(folder / MANIFEST)
 
     def __call__(self, chunk: Chunk) -> None:
         self.scores.append(self._listener.hear(chunk, self._run))
-        self.listen(chunk)
-
-    def listen(self, chunk: Chunk) -> None:
-        pcm, (scale, zero_point) = chunk.tobytes(), self._input["quantization"]
-        for start in range(0, len(pcm), 320):
-            if frame := self._frontend.process_samples(pcm[start : start + 320]).features:
-                self._frames.append(frame)
-            if len(self._frames) == self._input["shape"][1]:
-                given = np.minimum(np.rint(np.array([self._frames]) / scale + zero_point), 127)
-                self._frames.clear()
-                self._word.set_tensor(self._input["index"], given.astype(np.int8))
-                self._word.invoke()
-                output = self._word.get_tensor(self._output["index"]).item()
-                self._recent.append(output * self._output["quantization"][0])
-                score = sum(self._recent) / len(self._recent)
-                if score > self._cutoff and not self._in_word:
-                    self.words.append(score)
-                self._in_word = score > self._cutoff / (2 if self._in_word else 1)
+        self.word.listen(chunk)
 
     def _run(self, name: str, audio: NDArray[Any], rate: object = None) -> Any:
         session, first = self._models[name]

@@ -1,7 +1,7 @@
 """From audio as people hold it to the PCM that an engine takes."""
 
 import array
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,26 +26,25 @@ class Converter:
             raise InvalidInput(f"a sample rate is from {RATES[0]} to {RATES[-1]} Hz, not {rate}")
         if channels < 1:
             raise InvalidInput(f"audio has at least one channel, not {channels}")
-        self._channels = channels
+        self._channels, self._ratio = channels, wanted / rate
+        self.length = 0.0  # of the latest chunk, in samples at the wanted rate
         self._partial = b""  # of a frame
         self._passes = channels == 1 and rate == wanted
         self._resampler = None
         if rate != wanted:
             self._resampler = require("soxr", "audio").ResampleStream(rate, wanted, 1)
 
-    def convert(self, audio: Data) -> Iterator[bytes]:
-        if self._passes and not self._partial and (pcm := _short_pcm(audio)):
-            yield pcm
-            return
-        frames = self._frames(audio)
-        step = max(BLOCK // self._channels, 1)
-        for start in range(0, len(frames), step):
-            block = frames[start : start + step]
-            if block.dtype == "<i2" and self._passes:
-                yield block.tobytes()
-            else:
-                mono = block.mean(axis=1, dtype=np.float32)
-                yield self._pcm(mono * _FULL_SCALE if block.dtype.kind == "f" else mono)
+    def convert(self, audio: Data) -> Iterable[bytes]:
+        """The PCM in pieces. Those of long audio are made one at a time."""
+        # A microphone's usual chunk needs no checks, and at that size they would cost the most.
+        if type(audio) is bytes and len(audio) <= BLOCK and not self._partial:
+            count, partial = divmod(len(audio), 2 * self._channels)
+            if not partial:
+                self.length = count * self._ratio
+                return [audio if self._passes else self._block(np.frombuffer(audio, _PCM))]
+        frames, step = self._frames(audio), max(BLOCK // self._channels, 1)
+        self.length = len(frames) * self._ratio
+        return (self._block(frames[at : at + step].ravel()) for at in range(0, len(frames), step))
 
     def finish(self) -> bytes:
         """What the resampler held back. The next chunk starts a new stream."""
@@ -56,10 +55,24 @@ class Converter:
         self._resampler.clear()
         return rest
 
+    def _block(self, samples: NDArray[Any]) -> bytes:
+        """The PCM of whole frames, whose channels take turns."""
+        if self._passes and samples.dtype == _PCM:
+            return samples.tobytes()
+        channels, floats = self._channels, samples.astype(np.float32)
+        mono = floats[::channels]
+        for channel in range(1, channels):  # `mean` takes far longer over so short an axis
+            mono = mono + floats[channel::channels]
+        mono *= (_FULL_SCALE if samples.dtype.kind == "f" else 1) / channels
+        return self._pcm(mono)
+
     def _pcm(self, mono: NDArray[np.float32], last: bool = False) -> bytes:
         if self._resampler is not None:
-            mono = self._resampler.resample_chunk(mono, last)
-        return np.rint(mono).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2").tobytes()
+            mono = self._resampler.resample_chunk(mono[:, None], last)
+        if not len(mono):  # the resampler gives its output in bursts
+            return b""
+        whole = np.minimum(np.maximum(np.rint(mono), -_FULL_SCALE), _FULL_SCALE - 1)
+        return bytes(whole.astype(_PCM).tobytes())
 
     def _frames(self, audio: Data) -> NDArray[Any]:
         channels = self._channels
@@ -84,12 +97,3 @@ class Converter:
         if audio.dtype.kind == "f" and not (peak := np.abs(audio).max(initial=0)) <= 16:
             raise InvalidInput(f"float samples go from -1 to 1, and one is {peak:g}")
         return frames
-
-
-def _short_pcm(audio: Data) -> bytes:
-    """A microphone's usual chunk, which needs no work. Nothing for any other."""
-    if type(audio) is bytes:
-        return audio if len(audio) <= BLOCK and len(audio) % 2 == 0 else b""
-    if type(audio) is np.ndarray and audio.dtype == _PCM and audio.ndim == 1:
-        return audio.tobytes() if len(audio) <= BLOCK else b""
-    return b""

@@ -31,6 +31,10 @@ END, BEGIN = 1, 2
 #: Seconds of audio that are heard so soon that handing them to another thread does not pay.
 LIVE_CHUNK = 0.2
 
+#: Seconds of audio for which a call is made, if it comes in chunks that are shorter than a hop. A
+#: call costs more than a wake word's model does.
+_GATHERED = 0.09
+
 _NO_VALUES = len(encode())
 
 
@@ -65,7 +69,7 @@ class KeywordSpotter:
         channel: As for `Client.prepare`. The lane takes less CPU time for small chunks.
         wait: Whether `feed` returns only after its audio has been heard. By default it waits for up
             to 0.2 s of audio, which takes the least CPU time, and lets longer chunks run while you
-            read the next.
+            read the next. Unless it is True, chunks shorter than a hop are gathered for 90 ms.
         on_error: Gets the error when a chunk fails. Without it, the next `feed` or `finish` raises
             the error.
         on_service_dead: Called when the worker or the server dies.
@@ -110,6 +114,7 @@ class KeywordSpotter:
         self._rate: int = rate
         self._hop: int = 2 * hop  # in bytes, as are the positions below
         self._longest = max(2 * rate // self._hop, 1) * self._hop  # a second's worth
+        self._gathered = 0 if wait else int(_GATHERED * rate / hop) * self._hop
         live = 2 * max(hop, int(LIVE_CHUNK * rate))
         self._longest_awaited = live if wait is None else self._longest if wait else -1
         self._on_detection = on_detection
@@ -135,7 +140,7 @@ class KeywordSpotter:
         """
         self._check_usable()
         for pcm in self._converter.convert(audio):
-            self._take(pcm)
+            self._take(pcm, self._gathered if 2 * self._converter.length < self._hop else 0)
         self._raise_failure()
 
     def feed_file(self, path: str | os.PathLike[str]) -> None:
@@ -189,11 +194,12 @@ class KeywordSpotter:
         if self._calling == threading.get_ident():
             raise InvalidInput("a callback cannot feed, finish or close its own KeywordSpotter")
 
-    def _take(self, pcm: bytes) -> None:
-        """Less than a hop could not give a detection, so it stays here."""
+    def _take(self, pcm: bytes, least: int = 0) -> None:
+        """Less than a hop could not give a detection, so only whole ones are sent."""
         self._unsent += pcm
-        while length := len(self._unsent) // self._hop * self._hop:
-            self._send(length if length < self._longest else self._longest)
+        if len(self._unsent) >= least:
+            while length := len(self._unsent) // self._hop * self._hop:
+                self._send(length if length < self._longest else self._longest)
 
     def _send(self, length: int, operation: int = 0) -> None:
         self._settle()

@@ -50,7 +50,7 @@ class Listening(Task):
             if given.contents is None:
                 pieces = read_audio(given.path, rate)
             else:
-                pieces = Converter(rate, 1, rate).convert(given.contents)
+                pieces = iter(Converter(rate, 1, rate).convert(given.contents))
             if len(pcm := b"".join(itertools.islice(pieces, _MOST_PIECES))) < size:
                 raise InvalidInput(f"{given.path} is shorter than one hop of {hop} samples")
         hops = itertools.cycle(pcm[at : at + size] for at in range(0, len(pcm) - size + 1, size))

@@ -115,6 +115,22 @@ def test_a_score_that_wavers_around_the_cut_off_is_one_utterance(client):
     assert len(spot(client, "v2", audio, debounce=0)) == 1
 
 
+@pytest.mark.parametrize(
+    ("size", "wait", "late"), [(480, None, 0), (160, True, 0), (160, None, 0.06)]
+)
+def test_only_chunks_below_a_hop_are_gathered_and_not_for_long(client, size, wait, late):
+    delays = []
+    for start in range(0, 3 * 480, 480):
+        heard, fed = [], 0
+        audio = np.r_[np.zeros(start, "int16"), tones("high")]
+        with KeywordSpotter("v2", heard.append, client=client, wait=wait) as spotter:
+            while not heard:
+                spotter.feed(audio[fed : (fed := fed + size)])
+        delays.append(fed / 16_000 - heard[0].time)
+    assert max(delays) - min(delays) == pytest.approx(late, abs=1e-6)
+    assert min(delays) < 0.03
+
+
 def test_a_check_leaves_a_stream_alone(tmp_path):
     def hears(checking):
         stream, heard = word.stream(0.9, 0), []
