@@ -58,6 +58,7 @@ nav:
       - image-classification.md
       - poses-and-masks.md
       - image-steps.md
+      - gstreamer.md
       - frigate.md
       - keyword-spotting.md
   - Writing plugins:

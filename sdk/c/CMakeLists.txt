@@ -13,7 +13,7 @@ endif()
 add_library(aie_objects OBJECT
   src/attach.c src/call.c src/client.c src/data.c src/decode.c src/encode.c src/error.c
   src/infer.c src/lifeline.c src/link.c src/loop.c src/message.c src/ops.c src/peer.c src/pool.c
-  src/recovery.c src/scan.c src/session.c)
+  src/recovery.c src/scan.c src/session.c src/vision.c)
 set_target_properties(aie_objects PROPERTIES
   C_STANDARD 11 C_EXTENSIONS OFF C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 target_compile_definitions(aie_objects PRIVATE _GNU_SOURCE _FILE_OFFSET_BITS=64)
@@ -35,6 +35,11 @@ foreach(library aie aie_static)
   target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:PkgConfig::MSGPACK>)
 endforeach()
 target_link_libraries(aie_static INTERFACE "$<INSTALL_INTERFACE:${MSGPACK_LDFLAGS}>")
+
+option(AIE_GSTREAMER "Build the GStreamer element, if GStreamer's headers are installed" ON)
+if(AIE_GSTREAMER AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  add_subdirectory(gstreamer)
+endif()
 
 add_executable(aie_round_trip EXCLUDE_FROM_ALL bench/round_trip.c)
 target_link_libraries(aie_round_trip PRIVATE aie)

@@ -64,7 +64,7 @@ class Library:
             self.env["PKG_CONFIG_LIBDIR"] = "/usr/lib/aarch64-linux-gnu/pkgconfig"
         require(*self.runner)
         require_msgpack(self.compiler, self.env)
-        self._once(self.folder / "lib/pkgconfig/aie.pc", lambda: self._install(kind))
+        self.once(self.folder / "lib/pkgconfig/aie.pc", lambda: self._install(kind))
 
     def options(self, *more):
         return run("pkg-config", "--cflags", "--libs", *more, "aie", env=self.env).decode().split()
@@ -74,7 +74,7 @@ class Library:
         binary = self.folder / Path(source).stem
         libraries = ["-l:libaie.a" if x == "-laie" else x for x in self.options("--static")]
         command = [self.compiler, "-std=c11", *WARNINGS, *self.flags, *flags, source, *libraries]
-        self._once(binary, lambda: run(*command, "-o", binary))
+        self.once(binary, lambda: run(*command, "-o", binary))
         return [*self.runner, binary]
 
     def _install(self, kind):
@@ -88,10 +88,12 @@ class Library:
         if self.runner:
             settings |= {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": "aarch64"}
         defines = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+        defines.append(f"-DAIE_GSTREAMER={kind == 'sanitized'}")  # the one that is tested
         run("cmake", "-S", SOURCE, "-B", self.folder / "build", *defines, env=self.env)
         run("cmake", "--build", self.folder / "build", "--target", "install")
 
-    def _once(self, product, make):
+    def once(self, product, make):
+        """Make a product, unless another process of this test run has."""
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not product.exists():

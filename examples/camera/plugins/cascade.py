@@ -17,4 +17,4 @@ class Cascade(Plugin):
         for found in self.detector.detect(frame, request, max_results=3):
             (best,) = self.classifier.classify(frame.crop(found.box), request, top_k=1)
             things.append({**found._asdict(), "kind": best.label, "kind_score": best.score})
-        return Response(request.encode(things))
+        return Response(request.encode({"detections": things}))

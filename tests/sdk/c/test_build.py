@@ -9,6 +9,7 @@ from inferd.ipc.errors import RetCode
 from inferd.sdk import Client, InvalidInput, Service
 from inferd.tools.bench.measure import Settings
 from tests.support import ROOT, c
+from tests.support.detectors import ssd
 from tests.support.tflite import add_constant
 
 
@@ -17,15 +18,14 @@ def library(tmp_path_factory):
     return c.Library(tmp_path_factory, "sanitized")
 
 
-def example(page, path, language="c"):
+def example(page, path, language="c", index=0):
     text = (ROOT / "docs" / page).read_text("utf-8")
-    (source,) = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-    path.write_text(source)
+    path.write_text(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)[index])
     return path
 
 
 def test_the_shared_library_exports_the_header_and_nothing_else(library):
-    header = (library.folder / "include/aie.h").read_text()
+    header = "".join(path.read_text() for path in (library.folder / "include").iterdir())
     symbols = c.run("nm", "-D", "--defined-only", library.folder / "lib/libaie.so").decode()
     declared = re.findall(r"^AIE_API [^(]*\b(aie_\w+)\(", header, re.MULTILINE)
     assert sorted(re.findall(r" T (aie\w+)", symbols)) == sorted(declared)
@@ -49,15 +49,21 @@ def test_cpp_can_use_it(library, tmp_path):
 
 def test_the_manuals_examples_work(library, tmp_path):
     infer = library.program(example("c.md", tmp_path / "manual.c"))
+    detect = library.program(example("c.md", tmp_path / "detect.c", index=1))
     plugin = example("c-plugins.md", tmp_path / "invert.c")
     flags = ["-shared", "-fPIC", *c.WARNINGS, "-I", library.folder / "include"]
     c.run("gcc", *flags, plugin, "-o", tmp_path / "invert.so")
     config = {"plugin_path": [str(tmp_path)], "engines": {"invert": {"plugin": "invert"}}}
+    model = ssd(tmp_path / "ssd.tflite", range(4))
+    config["engines"]["things"] = {"plugin": "object-detection", "model": model, "preload": True}
     with (
         Service([add_constant(tmp_path / "add.tflite")], config=config) as service,
         Client(service.dir) as client,
     ):
-        printed = c.run(*infer, "add", env={**c.ENVIRONMENT, "INFERD_DIR": str(service.dir)})
+        env = {**c.ENVIRONMENT, "INFERD_DIR": str(service.dir)}
+        printed = c.run(*infer, "add", env=env)
+        found = c.run(*detect, input=bytes(2 * 640 * 720), env=env)
+        assert found.splitlines() == [b"1 at 160, 60", b"0 at 360, 120"] * 2
         with client.prepare("invert") as session, session.process(b"\0\1\xff") as result:
             assert bytes(result) == b"\xff\xfe\0"
             with pytest.raises(InvalidInput, match="the frame is empty"):

@@ -1,4 +1,4 @@
-"""Runs the cases of calls.c, deaths.c and frames.c under the sanitizers, against a real service."""
+"""Runs the cases of the C files beside it under the sanitizers, against a real service."""
 
 import os
 import re
@@ -15,12 +15,13 @@ import pytest
 from inferd.ipc.messages import PROTOCOL, Hello, pack
 from inferd.sdk import Client, Service
 from tests.support import c, wait_until
+from tests.support.detectors import ssd
 from tests.support.tflite import add_constant
 
 HERE = Path(__file__).parent
 CASES = [
     (file, name)
-    for file in ("calls.c", "deaths.c", "frames.c")
+    for file in ("calls.c", "deaths.c", "frames.c", "vision.c")
     for name in re.findall(r"^CASE\((\w+)\)", (HERE / file).read_text(), re.MULTILINE)
 ]
 CONFIG = """
@@ -34,6 +35,7 @@ drowsy = {plugin = "stateless", idle_unload = 0.3}
 fickle = {idle_unload = 0.3, plugin = "stateless"}
 zmq-only = {plugin = "stateless", channels = ["zmq"]}
 add = {model = "add.tflite"}
+things = {plugin = "object-detection", model = "ssd.tflite", options = {labels = ["dog", "cat"]}}
 reloaded = {plugin = "stateful", hang_timeout = 10}
 """
 EDITS = {
@@ -52,6 +54,7 @@ def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rig")
     shutil.copy(HERE / "rig.py", folder)
     add_constant(folder / "add.tflite")
+    ssd(folder / "ssd.tflite", range(4))
     (folder / "inferd.toml").write_text(CONFIG)
     return folder / "inferd.toml"
 
