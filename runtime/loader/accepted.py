@@ -5,22 +5,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from inferd.ipc.errors import LoadFailed
 from inferd.runtime.loader.registry import Registry, run
 from inferd.runtime.loader.sources import Source
 from inferd.runtime.shared.memory_files import executable
 from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
 from inferd.runtime.store.modules import OwnModules
+from inferd.runtime.store.snapshot import Snapshot
 
 
 class AcceptedRegistry(Registry):
-    """`scratch` is a folder that it may write to."""
+    """`scratch` is a folder that it may write to. `former` is the last good version's snapshot."""
 
-    def __init__(self, plugin_path: Sequence[str], files: Files, scratch: str) -> None:
+    def __init__(
+        self, plugin_path: Sequence[str], files: Files, scratch: str, former: Snapshot | None
+    ) -> None:
         self._modules = OwnModules(files, plugin_path)
         sys.meta_path.insert(0, self._modules)
         super().__init__(plugin_path)
         self._accepted_files, self._snapshot, self._scratch = files, files.snapshot, scratch
+        self._former = former.sources if former else {}
         self._settled = [*self._snapshot.sought]
         self._kept = [Source(*each) for each in self._snapshot.sources.items()]
 
@@ -43,6 +48,10 @@ class AcceptedRegistry(Registry):
             return self._kept
         if (kind, name) not in self._snapshot.sought:
             self._snapshot.sought.append((kind, name))
+        for source in self._files:
+            if not source.claims and (kind, name) in self._former.get(source.place, ()):
+                cause = f"{source.place} had the plugin {name!r}, and now declares none"
+                raise LoadFailed(f"{cause}; if that is meant, remove the file")
         kept = {source.place for source in self._kept}
         return self._kept + [source for source in self._files if source.place not in kept]
 

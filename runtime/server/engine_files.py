@@ -23,6 +23,7 @@ class EngineFiles:
         self.service = service
         self.setup = Setup(service.engines[name], service.plugin_path, context.source.folder)
         self.holding = c.Holding()
+        self.former: Snapshot | None = None  # of the engine that this one is to replace
         self._context, self._keeper, self._name = context, context.keeper, name
         self._configured = self.setup
         self._store = context.keeper.preferred  # for a new version
@@ -55,7 +56,9 @@ class EngineFiles:
         service = replace(self.service, engines={}, plugin_path=setup.plugin_path)
         store = self._keeper.store_of(snapshot) if snapshot else self._store
         places = str(self._context.folder), setup.base, store
-        return c.Load(self._name, setup.engine, service, *places, snapshot or os.urandom(6).hex())
+        version = snapshot or os.urandom(6).hex()
+        former = None if snapshot else self.version.snapshot if self.version else self.former
+        return c.Load(self._name, setup.engine, service, *places, version, former)
 
     def is_checked(self, on_checked: Callable[[], None]) -> bool:
         """Say whether a worker may start. If not, `on_checked` is called when that has changed."""

@@ -215,6 +215,7 @@ class Reload:
         unused = unused and old and old.config == candidate.config
         if unused and name in installed().declared.engines and not self._only:
             return  # nobody has asked for it, and its extra need not be installed
+        candidate.files.former = old.files.snapshot if old else None
         candidate.start()
         yield lambda: candidate.settled
         if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker

@@ -127,6 +127,7 @@ class Load(Message, tag=True):
     base: str  # of relative paths
     store: Store | None = None
     version: Snapshot | str = ""  # the accepted one, or the name of the one to make
+    former: Snapshot | None = None  # of the last good version, when a new one is loaded
 
 
 class Loaded(Message, tag=True):

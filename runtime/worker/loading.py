@@ -30,7 +30,7 @@ def load_worker(control: socket.socket, order: Load) -> Worker:
     elsewhere = [*(set(sys.path) - {"", *service.plugin_path}), *filter(None, [service.cache_dir])]
     assert order.store is not None
     files = Files(order.store, order.version)
-    registry = AcceptedRegistry(service.plugin_path, files, order.folder)
+    registry = AcceptedRegistry(service.plugin_path, files, order.folder, order.former)
     with files.loading(unwatched=elsewhere):
         loaded = load_plugin(order, files, registry)
         registry.finish()

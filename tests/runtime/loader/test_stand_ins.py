@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from inferd.runtime.loader.registry import Registry
-from inferd.sdk import LoadFailed
+from inferd.sdk import Client, LoadFailed, Service
 from inferd.sdk.plugin import Plugin
 from tests.support.plugins import algorithm
 
@@ -49,3 +49,16 @@ def test_files_that_would_not_serve_anyway_do_no_harm(find):
     assert find("probe", {"probe.py": "WIDTH = 3", "other.py": ""}).declaration.version == 1
     chosen = find("p", {"old.py": algorithm("p", 1, "0.9"), "p.py": algorithm("p", 2)})
     assert chosen.declaration.version == 2
+
+
+def test_a_reload_is_refused_when_the_serving_file_has_lost_its_plugin(tmp_path):
+    (mine := tmp_path / "mine.py").write_text(algorithm("probe"))
+    config = {"plugin_path": [tmp_path], "engines": {"a": {"plugin": "probe"}}}
+    with Service(config=config) as service, Client(service.dir) as client:
+        session = client.prepare("a")
+        mine.write_text("import os\n")
+        with pytest.raises(LoadFailed, match=r"mine\.py"):
+            client.reload()
+        assert session.infer() == "probe"
+        mine.unlink()
+        assert client.reload()["replaced"] == ["a"]
