@@ -21,7 +21,7 @@ CHUNK_HEADER = 4120
 
 @dataclass(frozen=True)
 class DumpChunk:
-    """The next bytes of a file. The callback may keep it."""
+    """A chunk has the next bytes of a file. The callback may keep it."""
 
     #: The absolute path that the file would have had, under 4,096 bytes. With no configuration, it
     #: starts at the working folder.
@@ -42,7 +42,7 @@ DumpCallback = Callable[[DumpChunk, int], int | None]
 
 
 class Outlet:
-    """What the process's dump calls have set up, and the losses that no call has reported yet."""
+    """The outlet has what the dump calls have set up, and the losses that none has reported."""
 
     _first: str
     _losses: int
@@ -73,12 +73,12 @@ outlet = Outlet()
 
 
 class Files:
-    """A destination. Without `on_disk`, it is for the callback alone."""
+    """Turns dumps into files. Without `on_disk`, they are for the callback alone."""
 
     def __init__(self, config: DumpConfig, on_disk: bool = True) -> None:
         formats.header_type()  # a missing library is an error now, and not a loss later
         self._config, self._on_disk = config, on_disk
-        self._folder = config.path / time.strftime("%Y%m%d%H%M%S") / "0"
+        self._second, self._claimed = time.time(), False
         self._seen: set[str] = set()
         self._unchecked = set(filter(None, config.models))
 
@@ -100,11 +100,13 @@ class Files:
                 for layer in layers:
                     self._call(callback, body, *self._file(body, layer))
                 return
+            if layers and self._on_disk:
+                self._claim_folder()
         for layer in layers if self._on_disk else ():
             _write(*self._file(body, layer))
 
     def warn_of_unknown(self, opened: str, engines: Callable[[], Collection[str]]) -> None:
-        """Once, when a session has opened, since a client may never close."""
+        """Warn once, when a session has opened, since a client may never close."""
         names, self._unchecked = self._unchecked - {opened}, set()
         with suppress(InferdError):  # the session will tell if the service has gone
             if names and (unknown := sorted(names - set(known := engines()))):
@@ -114,6 +116,19 @@ class Files:
     def warn_of_unseen(self) -> None:
         if unseen := [name for name in self._config.models if name and name not in self._seen]:
             log.warning("dump_list names %s, of which no request was dumped", unseen)
+
+    @property
+    def _folder(self) -> Path:
+        return self._config.path / time.strftime("%Y%m%d%H%M%S", time.localtime(self._second))
+
+    def _claim_folder(self) -> None:
+        """Make the folder of the first second that no other dump has taken."""
+        while not self._claimed:
+            try:
+                self._folder.mkdir(parents=True)
+                self._claimed = True
+            except FileExistsError:
+                self._second += 1
 
     def _check_names(self, engine: str, layers: Iterable[LayerRecord]) -> None:
         wanted = self.selection(engine)
@@ -125,7 +140,7 @@ class Files:
                 log.warning("the first dump of %r has no layers named %s", engine, missing)
 
     def _file(self, body: Body, layer: LayerRecord) -> tuple[Path, Iterator[bytes]]:
-        folder = self._folder / formats.safe_name(body.engine) / str(body.model_id)
+        folder = self._folder / "0" / formats.safe_name(body.engine) / str(body.model_id)
         # With the pid as its stream, no name is that of another process's file.
         path = folder / str(body.notice.step) / formats.file_name(layer, os.getpid())
         if layer.tensors[0].statistics is not None:

@@ -128,6 +128,21 @@ def test_a_callback_replaces_the_disk_and_gets_the_same_files(service, tmp_path)
     np.testing.assert_array_equal(doubled.outputs["doubled"], 2 * given)
 
 
+def test_processes_that_start_in_the_same_second_share_no_folder(service, tmp_path):
+    code = """
+import sys, time, numpy
+from inferd.sdk import Client
+time.time = lambda: 1e9
+time.strftime = lambda form, when=time.localtime(1e9), real=time.strftime: real(form, when)
+with Client(sys.argv[1], dump={"dump": {"dump_path": sys.argv[2]}}) as client:
+    client.prepare("one", channel="lane").infer("double", numpy.ones(2))
+"""
+    for _ in range(2):
+        subprocess.run([sys.executable, "-P", "-c", code, service.dir, tmp_path], check=True)
+    pids = [{path.name.split(".")[3] for path in written(each)} for each in tmp_path.iterdir()]
+    assert list(map(len, pids)) == [1, 1]
+
+
 def test_calls_out_of_order_return_codes(tmp_path):
     assert dump.aclmdl_set_dump(config(tmp_path)) == AclError.DUMP_NOT_RUN == 100045
     assert dump.aclmdl_finalize_dump() == AclError.DUMP_NOT_RUN
