@@ -5,7 +5,6 @@ encoded value that refers to it, any array or memoryview. So there is one rule f
 goes back when the last reference does, unless a forked child may hold a reference too.
 """
 
-import math
 import os
 import weakref
 from array import array
@@ -27,14 +26,14 @@ _ZERO = array("B", [0])
 
 
 def aligned(length: int) -> memoryview:
-    """Private, writable memory."""
+    """Return private, writable memory."""
     raw = _ZERO * (length + ALIGNMENT)
     start = -raw.buffer_info()[0] % ALIGNMENT
     return memoryview(raw)[start : start + length]
 
 
 class Block(Struct, eq=False, weakref=True):
-    """A range of a segment. With no segment, it is memory that must be copied to be sent."""
+    """A block is a range of a segment, or else memory that must be copied to be sent."""
 
     memory: memoryview  # does not keep the block alive: hand out `view` or `array` instead
     segment: Segment | None = None
@@ -69,11 +68,7 @@ class Block(Struct, eq=False, weakref=True):
 
 
 class Lease(weakref.ref[Block]):
-    """Watches a block that someone wants back.
-
-    Give it a callback that is written in C. Python code in a finalizer can be cut short by a
-    signal, and the signal's exception is then lost too.
-    """
+    """A lease watches a block that someone wants back. Its callback is a `Mailbox.put`."""
 
     __slots__ = ("forks", "place")
     __hash__ = object.__hash__  # that of a plain weak reference needs the block alive
@@ -114,7 +109,7 @@ def bytes_of(span: Span) -> bytes:
 
 
 def span_of(array: NDArray[Any]) -> Span | None:
-    """Where in shared memory an array lies, if it lies there in one piece."""
+    """Say where in shared memory an array lies, if it lies there in one piece."""
     base: object = array.base
     while isinstance(base, (np.ndarray, memoryview)):
         base = base.base if isinstance(base, np.ndarray) else base.obj
@@ -126,7 +121,9 @@ def span_of(array: NDArray[Any]) -> Span | None:
 _waiters: set[SimpleQueue[None]] = set()
 _loans: dict[object, Spans] = {}  # by call. Lending is frequent, and asking is rare.
 
-lend = _loans.__setitem__
+
+def lend(call: object, spans: Spans) -> None:
+    _loans[call] = spans
 
 
 def end_loan(call: object) -> None:
@@ -145,8 +142,8 @@ def is_lent(spans: Spans) -> bool:
     )
 
 
-def wait_returned(spans: Spans, timeout: float | None) -> bool:
-    until, waiter = monotonic() + (math.inf if timeout is None else timeout), SimpleQueue[None]()
+def wait_returned(spans: Spans, timeout: float) -> bool:
+    until, waiter = monotonic() + timeout, SimpleQueue[None]()
     try:
         _waiters.add(waiter)
         while (lent := is_lent(spans)) and monotonic() < until:

@@ -3,13 +3,13 @@
 import select
 import socket
 from collections.abc import Callable, Sequence
-from itertools import repeat, starmap
 from typing import Any, Protocol
 
 from msgspec.msgpack import Decoder
 
 from inferd.ipc import packets
 from inferd.ipc.errors import ProtocolError
+from inferd.ipc.interrupts import single_step
 from inferd.ipc.messages import Share, pack, unpack
 from inferd.ipc.packets import CUT, RECVMSG, SEND_FLAGS
 from inferd.ipc.segment import Segment
@@ -18,7 +18,7 @@ _share = Decoder(Share)
 
 
 class Channel(Protocol):
-    """A client's end of a session's channel."""
+    """This is a client's end of a session's channel."""
 
     #: Becomes readable when `receive` has returned no bytes and now has more.
     fd: int
@@ -27,20 +27,22 @@ class Channel(Protocol):
         """Raises BlockingIOError if there is no room, and ConnectionError if the peer is gone."""
 
     def receive(self) -> bytes:
-        """The next message, or no bytes."""
+        """Return the next message, or no bytes."""
 
     def poller(self, fd: int) -> Callable[[int], list[Any]]:
-        """Waits some milliseconds for a message or for `fd`, and lists those that are ready."""
+        """Return a function that waits some milliseconds for a message or for `fd`."""
 
     def peek(self) -> bytes | memoryview:
-        """The next packet, or no bytes. Whatever interrupts this, `receive` still finds it."""
+        """Return the next packet, or no bytes. Whatever interrupts this, `receive` finds it."""
 
     def drop(self) -> None:
         """Forget the packet that `peek` has shown."""
 
+    def close(self) -> None: ...
+
 
 class Link:
-    """A session's socket pair. It carries segments, and is itself the channel of a lane session.
+    """A session's socket pair carries segments, and is itself the channel of a lane session.
 
     `adopt` turns a descriptor and a size into a segment, or raises.
     """
@@ -52,9 +54,7 @@ class Link:
         self.hung_up = False
         self._adopt = adopt
         self._peeked: list[Any] = []
-        # Receives and stores with no bytecode in between, and so with no signal handler.
-        self._fetch = map(self._peeked.append, starmap(self.sock.recvmsg, repeat(RECVMSG))).__next__
-        self.drop = self._peeked.clear
+        self._fetch = single_step(self._peeked, self.sock.recvmsg, *RECVMSG)
 
     def send(self, data: bytes) -> None:
         self.sock.send(data, SEND_FLAGS)
@@ -63,7 +63,7 @@ class Link:
         packets.send(self.sock, pack(Share(segment.id, segment.size)), [segment.fd])
 
     def receive(self) -> bytes:
-        """The next message, after taking in the segments that come before it."""
+        """Return the next message, after taking in the segments that come before it."""
         while True:
             try:
                 packet = self._peeked.pop() if self._peeked else self.sock.recvmsg(*RECVMSG)
@@ -92,6 +92,9 @@ class Link:
             return b""
         data, rights, flags, _ = self._peeked[0]
         return b"" if rights or flags & CUT else data
+
+    def drop(self) -> None:
+        self._peeked.clear()
 
     def close(self) -> None:
         self.sock.close()

@@ -14,9 +14,8 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
-from itertools import repeat
-from operator import attrgetter
+from functools import lru_cache
+from operator import add, attrgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -46,16 +45,15 @@ _KEYS = (str, int, float, bytes, bool, type(None))
 
 _FEW, _SHORT = 16, 1024  # the arrays, and the bytes of a header, whose layout is remembered
 
-#: What a layout depends on. Values other than arrays mostly raise AttributeError.
+#: A layout depends only on these. Values other than arrays mostly raise AttributeError.
 form_of = attrgetter("__class__", "dtype", "shape")
 
-_array: Any = np.ndarray
 _header = Decoder(list[Any])
 _form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]])
 
 
 def encode(*values: object) -> bytes:
-    """The values as plain bytes, with nothing left in shared memory. `decode` reads them."""
+    """Return the values as plain bytes for `decode`, with nothing left in shared memory."""
     spans = encode_spans(values, Block.private, lambda block: False)
     return bytes(spans[0][0].memory)
 
@@ -91,21 +89,21 @@ def encode_spans(
 
 
 def encode_inline(values: Sequence[Any]) -> bytes | None:
-    """The bytes of a few arrays that fit inside a message, or else None."""
+    """Return the bytes of a few arrays that fit inside a message, or else None."""
     try:
         layout = layout_for(*map(form_of, values))
     except (AttributeError, TypeError):
         return None
     if layout is None or layout.length > MAX_INLINE:
         return None
-    return layout.template % (*map(np.ndarray.tobytes, values),)
+    return b"".join(map(add, layout.leads, map(np.ndarray.tobytes, values)))
 
 
 class InlineDecoder:
-    """`decode`, for a stream's results that come inside their messages.
+    """Decodes a stream's results that come inside their messages, at any address.
 
-    Their arrays need aligned memory. While the header stays the same, that and the arrays over it
-    are made for several results at once, which costs little more than for one.
+    With cold caches, making one aligned array takes 6% of a small model's call, and making many
+    takes little longer. So while the header stays the same, they are made ahead.
     """
 
     def __init__(self) -> None:
@@ -115,45 +113,45 @@ class InlineDecoder:
     def decode(self, data: bytes) -> tuple[Any, ...]:
         try:
             head, memory, arrays = self._spares.pop()
-            if data.startswith(head):
+            if len(data) == len(memory) and data.startswith(head):
                 memory[:] = data
                 return arrays
-        except (IndexError, ValueError):  # there is no spare, or it has another length
+        except IndexError:  # asking first would race with other threads
             pass
         values = decode(data)
         head = data[: _PREFIX.size + _PREFIX.unpack_from(data)[1]]
-        repeated, self._head = head == self._head, head
-        layout = _layout_of(head) if repeated else None
-        self._spares = [*zip(repeat(head), *layout.several())] if layout else []
+        repeated, self._head, self._spares = head == self._head, head, []
+        if repeated and (layout := _layout_of(head)):
+            buffers = [aligned(len(data)) for _ in range(min(32, 2**14 // len(data)))]
+            self._spares = [(head, each, layout.arrays(each.toreadonly())) for each in buffers]
         return values
 
 
 def decode(data: Data) -> tuple[Any, ...]:
-    """The values in a buffer. Arrays are views of it, and stay valid after it is freed."""
-    spans = data.spans() if isinstance(data, DataInfo) else spans_of(data)
+    """Return the values in a buffer. Arrays are views of it, and stay valid after it is freed."""
+    spans = spans_of(data)
     block, start, length = spans[0]
-    if block.decoded:
+    if block.decoded:  # a stream reuses its block, and this saves 5% of a small model's call
         whole, head, expected, arrays = block.decoded
         if length == whole and head.tobytes() == expected:
             return (*map(np.ndarray.view, arrays),)  # new ones: a caller may set another shape
     memory = block.memory[start : start + length]
     magic, size = _PREFIX.unpack_from(memory) if length >= _PREFIX.size else (b"", 0)
     if magic != _MAGIC:
-        raise InvalidInput(f"these {length} bytes are not encoded values")
+        raise InvalidInput(f"these {length} bytes of data are not encoded values")
     _check_header(size)
     # A copy, because the sender can change shared memory while the parser is in it.
     head = memory[: _PREFIX.size + size].tobytes()
-    header = head[_PREFIX.size :]
     try:
         layout = _layout_of(head) if size <= _SHORT else None
         if layout is not None and layout.length == length:
-            arrays = layout.arrays(block.array()[start : start + length])
+            arrays = layout.arrays(block.array(), start)
             if block.segment is not None or length != len(block.memory):
                 return arrays  # which may hold the block, so it must not hold them
             block.decoded = length, block.memory[: len(head)], head, arrays
             return (*map(np.ndarray.view, arrays),)
-        reader = _Reader(spans, _PREFIX.size + size)
-        values = tuple([reader.restore(value, 0) for value in _header.decode(header)])
+        reader, header = _Reader(spans, len(head)), _header.decode(head[_PREFIX.size :])
+        values = tuple([reader.restore(value, 0) for value in header])
     except InvalidInput:
         raise
     except RecursionError:
@@ -166,40 +164,25 @@ def decode(data: Data) -> tuple[Any, ...]:
 
 
 class Layout(Struct):
-    """Where arrays lie in a buffer that holds nothing else."""
+    """A layout says where arrays lie in a buffer that holds nothing else."""
 
-    shapes: list[tuple[int, ...]]
-    dtypes: list[np.dtype[Any]]
-    offsets: list[int]
+    places: list[tuple[tuple[int, ...], np.dtype[Any], int]]  # shape, type and offset
     leads: list[bytes]  # the bytes between each array and the one before
     length: int
-    template: bytes  # the whole, with `%b` for each array
 
-    def arrays(self, memory: Any) -> tuple[NDArray[Any], ...]:
-        return (*map(_array, self.shapes, self.dtypes, [memory] * _FEW, self.offsets),)
-
-    def several(self) -> tuple[Iterator[memoryview], Iterator[tuple[NDArray[Any], ...]]]:
-        """Private buffers, each with read-only arrays over it. They share 16 KiB at most."""
-        step = self.length + -self.length % ALIGNMENT
-        size = step * min(32, 2**14 // step)
-        memory = aligned(size)
-        buffers = map(slice, range(0, size, step), range(self.length, size + self.length, step))
-        columns = [
-            map(partial(_array, shape, dtype, memory.toreadonly()), range(at, size + at, step))
-            for shape, dtype, at in zip(self.shapes, self.dtypes, self.offsets, strict=True)
-        ]
-        return map(memory.__getitem__, buffers), zip(*columns, strict=True)
+    def arrays(self, memory: Any, start: int = 0) -> tuple[NDArray[Any], ...]:
+        return tuple([np.ndarray(shape, of, memory, start + at) for shape, of, at in self.places])
 
     def prepare(self, memory: memoryview) -> tuple[NDArray[Any], ...]:
         """Write all but the arrays, and return them to be filled."""
-        for lead, offset in zip(self.leads, self.offsets, strict=True):
+        for lead, (_, _, offset) in zip(self.leads, self.places, strict=True):
             memory[offset - len(lead) : offset] = lead
         return self.arrays(memory)
 
 
 @lru_cache(maxsize=256)
 def layout_for(*forms: tuple[type, np.dtype[Any], tuple[int, ...]]) -> Layout | None:
-    """None unless these are the forms of a few plain arrays."""
+    """Return None unless these are the forms of a few plain arrays."""
     if len(forms) > _FEW or any(kind is not np.ndarray or of.hasobject for kind, of, _ in forms):
         return None
     header = pack([_extension(_ARRAY, dtype, shape) for _, dtype, shape in forms])
@@ -208,21 +191,18 @@ def layout_for(*forms: tuple[type, np.dtype[Any], tuple[int, ...]]) -> Layout | 
 
 @lru_cache(maxsize=256)
 def _layout_of(head: bytes) -> Layout | None:
-    """None unless this prefix and header have a few arrays, all in this buffer, and no more."""
+    """Return None unless this prefix and header have only a few arrays, all in this buffer."""
     values = _header.decode(head[_PREFIX.size :])
     if not 0 < len(values) <= _FEW or _PREFIX.unpack_from(head) != (_MAGIC, len(head) - 8):
         return None
-    layout, lead = Layout([], [], [], [], len(head), b""), head
+    layout, lead = Layout([], [], len(head)), head
     for value in values:
         if type(value) is not Ext or value.code != _ARRAY:
             return None
         dtype, shape, size = _parse(bytes(value.data))
         padding = -layout.length % ALIGNMENT
-        layout.shapes.append(shape)
-        layout.dtypes.append(dtype)
-        layout.offsets.append(layout.length + padding)
+        layout.places.append((shape, dtype, layout.length + padding))
         layout.leads.append(lead + bytes(padding))
-        layout.template += layout.leads[-1].replace(b"%", b"%%") + b"%b"
         lead, layout.length = b"", layout.length + padding + size
     return layout
 
@@ -234,7 +214,7 @@ class _Writer:
         self.shared: list[Span] = []
 
     def describe(self, value: object, depth: int) -> object:
-        """What stands for a value in the header."""
+        """Return what stands for a value in the header."""
         if type(value) is np.ndarray:
             if value.dtype == object and all(isinstance(each, str | bytes) for each in value.flat):
                 return self.describe(value.tolist() if value.size else value.astype(str), depth)
@@ -351,14 +331,10 @@ def _extension(code: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ext:
     return Ext(code, pack((dtype.str, shape)))
 
 
+@lru_cache(maxsize=256)
 def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     if len(form) > 512:  # which also bounds what the cache holds
         raise InvalidInput(f"the encoded values are damaged: a type takes {len(form)} bytes")
-    return _parse_short(form)
-
-
-@lru_cache(maxsize=256)
-def _parse_short(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     name, shape = _form.decode(form)
     if not _PORTABLE.fullmatch(name):
         raise InvalidInput(f"encoded values cannot hold an array of type {name!r}")

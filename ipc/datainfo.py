@@ -1,15 +1,15 @@
 """DataInfo: one buffer with one owner."""
 
 import math
-import operator
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from inferd.ipc.arguments import integer, seconds
 from inferd.ipc.block import Block, Spans, aligned, bytes_of, is_lent, wait_returned
 from inferd.ipc.errors import InvalidInput, OwnershipError
 
@@ -20,7 +20,7 @@ _unfreed: dict[weakref.ref["DataInfo"], int] = {}
 
 
 class DataInfo:
-    """A buffer. Whoever allocates or receives one frees it, with `free` or a `with` block.
+    """This is a buffer. Whoever allocates or receives one frees it, with `free` or a `with` block.
 
     `bytes(buffer)` makes a copy of its contents.
 
@@ -39,7 +39,7 @@ class DataInfo:
             _unfreed[weakref.ref(self, _warn)] = self.length
 
     def spans(self) -> Spans:
-        """The memory of this buffer. For inferd's own use."""
+        """Return the memory of this buffer. This is for inferd's own use."""
         if self._spans is None:
             raise OwnershipError(f"this buffer of {self.length} bytes {self._GONE}")
         return self._spans
@@ -51,7 +51,7 @@ class DataInfo:
         return block.view()[start : start + length]
 
     def array(self, dtype: DTypeLike = "uint8", shape: Shape = -1) -> NDArray[Any]:
-        """The bytes as an array, in place. A shape without -1 may cover just the start."""
+        """Return the bytes as an array, in place. A shape without -1 may cover just the start."""
         block, start, length = self.spans()[0]
         kind, dims = plain_dtype(dtype), dimensions(shape)
         if min(dims, default=0) < -1:
@@ -65,12 +65,12 @@ class DataInfo:
             ) from None
 
     def view(self, offset: int, length: int) -> "DataInfo":
-        """A part of this buffer, such as one slot of a ring. It has its own loans, and no free."""
+        """Return a part, such as one slot of a ring. It has its own loans, and needs no free."""
         self.spans()
-        offset, length = operator.index(offset), operator.index(length)
+        offset, length = integer("offset", offset), integer("length", length)
         if offset < 0 or length < 0 or offset + length > self.length:
             raise InvalidInput(
-                f"{length} bytes at offset {offset} are outside this buffer of {self.length} bytes"
+                f"length {length} at offset {offset} is outside this buffer of {self.length} bytes"
             )
         return _View(self, offset, length)
 
@@ -81,7 +81,7 @@ class DataInfo:
 
     def wait_returned(self, timeout: float | None = None) -> bool:
         """Wait until the buffer is no longer lent. False means that the time ran out."""
-        return wait_returned(self.spans(), timeout)
+        return wait_returned(self.spans(), math.inf if timeout is None else seconds(timeout))
 
     def free(self) -> None:
         """Give the buffer up. Its memory is reused once no loan, array or memoryview is left."""
@@ -114,7 +114,7 @@ def _warn(gone: weakref.ref[DataInfo]) -> None:
 
 
 class _View(DataInfo):
-    """Holds its parent and not the memory, so that freeing the parent is enough."""
+    """A view holds its parent and not the memory, so that freeing the parent is enough."""
 
     __slots__ = ("_offset", "_parent")
 
@@ -131,7 +131,7 @@ class _View(DataInfo):
 
 
 class Borrowed(DataInfo):
-    """A plugin's input, which is its to read until it answers."""
+    """A plugin may read its input until it answers."""
 
     __slots__ = ()
 
@@ -151,7 +151,7 @@ class Borrowed(DataInfo):
 
 
 class Inline(DataInfo):
-    """A result that will travel inside its message. It stays bytes unless someone looks at it."""
+    """A result that will travel inside its message stays bytes unless someone looks at it."""
 
     __slots__ = ("raw",)
 
@@ -171,17 +171,19 @@ class Inline(DataInfo):
 Data = DataInfo | bytes | bytearray | memoryview | NDArray[Any]
 
 
-def spans_of(data: Data) -> Spans:
-    """The memory behind anything that can be sent. Bytes that are not a DataInfo are not copied."""
+def spans_of(data: Data, name: str = "data") -> Spans:
+    """Return the memory behind anything that can be sent, without a copy if it is contiguous."""
     if isinstance(data, DataInfo):
         return data.spans()
     try:
         memory = memoryview(data)  # type: ignore[arg-type]
     except (TypeError, ValueError):
-        raise InvalidInput(f"expected a DataInfo or bytes, not {type(data).__name__}") from None
+        raise InvalidInput(
+            f"{name} must be a DataInfo or bytes, not {type(data).__name__}"
+        ) from None
     if type(data) is not bytes:
         if "O" in "".join(memory.format.split(":")[::2]):  # fields' names stand between colons
-            raise InvalidInput("an array of Python objects has no bytes to send")
+            raise InvalidInput(f"{name} holds Python objects, which have no bytes to send")
         flat = memory.c_contiguous and memory.nbytes
         memory = memory.cast("B") if flat else memoryview(memory.tobytes())
     return ((Block(memory), 0, len(memory)),)
@@ -190,14 +192,13 @@ def spans_of(data: Data) -> Spans:
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         kind = np.dtype(dtype)
-    except TypeError as error:
-        raise InvalidInput(str(error)) from None
-    if kind.hasobject:
-        raise InvalidInput("shared memory cannot hold Python objects")
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"bad dtype: {error}") from None
+    if kind.hasobject or not kind.itemsize:
+        raise InvalidInput(f"shared memory cannot hold Python objects or sizeless dtype {kind}")
     return kind
 
 
 def dimensions(shape: Shape) -> tuple[int, ...]:
-    if isinstance(shape, int | np.integer):
-        return (int(shape),)
-    return tuple(map(operator.index, shape))
+    sizes = shape if isinstance(shape, Iterable) and not isinstance(shape, bytes) else (shape,)
+    return tuple([integer("a size in shape", size) for size in sizes])

@@ -60,7 +60,7 @@ class InferdError(Exception):
             self.code = code
 
     def copy(self) -> "InferdError":
-        """One for a single caller: raising it writes that caller's frames into it."""
+        """Return a copy for one caller, since raising it writes that caller's frames into it."""
         copy = type(self)(str(self), self.code)
         copy.origin = self.origin
         return copy

@@ -3,12 +3,15 @@
 import os
 from pathlib import Path
 
+from inferd.ipc.arguments import expect
+
 SERVER_SOCKET = "server.sock"
 SYSTEM_FOLDER = Path("/run/inferd")
 
 
 def candidates(folder: str | os.PathLike[str] | None = None) -> list[Path]:
-    """The folders that a client tries. A service that this user starts takes the first."""
+    """List the folders that a client tries. A service that this user starts takes the first."""
+    expect("dir", folder, str | os.PathLike | None, "a path")
     chosen = folder or os.environ.get("INFERD_DIR")
     if chosen:
         return [Path(chosen).absolute()]

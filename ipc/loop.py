@@ -7,27 +7,29 @@ import select
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from time import monotonic
+
+from inferd.ipc.interrupts import Bell
 
 Callback = Callable[[], object]
 
 
 def time_left(until: float) -> float:
-    """At most an hour, because poll(2) and epoll_wait(2) take 32 bits of milliseconds."""
+    """Return an hour at most, because poll(2) and epoll_wait(2) take 32 bits of milliseconds."""
     left = until - monotonic()
     return 0.0 if left < 0 else left if left < 3600 else 3600.0
 
 
 class _Descriptor(int):
-    """Closed with its last reference, so that its number is never reused under a user."""
+    """It closes with its last reference, so that its number is never reused under a user."""
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self)
 
 
 class Waker:
-    """A descriptor that any thread or finalizer can make readable, even once it is closed.
+    """Any thread or finalizer can make its descriptor readable, and may try once it is closed.
 
     It has no lock, which a signal's handler could find held by the code that it has interrupted.
     """
@@ -67,7 +69,6 @@ class Loop:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self.modify = self._epoll.modify  # takes a descriptor and the events to watch it for
-        self._wait = self._epoll.poll
         self._watched: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
         self._sweep_at = 0
@@ -99,7 +100,7 @@ class Loop:
 
     def poll(self, timeout: float = 0) -> bool:
         """Serve a descriptor that is ready, and say whether there was one. They take turns."""
-        for fd, _ in self._wait(timeout, 1):
+        for fd, _ in self._epoll.poll(timeout, 1):
             self._watched.get(fd, _nothing)()
             return True
         return False
@@ -139,31 +140,29 @@ def _nothing() -> None:
 class Ticker:
     """Runs a chore a while after a poke, and again for as long as the chore returns true.
 
-    An idle process therefore has no timer. `poke` is safe in any thread and in finalizers. While
-    the ticker runs, its cache answers, so a poke runs no Python code and wakes nobody.
+    An idle process therefore has no timer. `poke` is safe in any thread and in finalizers, and
+    wakes nobody while the ticker is running.
     """
 
     def __init__(self, loop: Loop, interval: float, chore: Callable[[], bool]) -> None:
-        self.poke = cache(lambda: loop.post(self._arm))
+        self._bell = Bell(partial(loop.post, self._start))
+        self.poke = self._bell.ring
+        self.running = False
         self._loop = loop
         self._interval = interval
         self._chore = chore
-        self._armed = False
-        self._pokes = 0
 
-    def _arm(self) -> None:
-        if not self._armed:
-            self._armed = True
+    def _start(self) -> None:
+        if not self.running:
+            self.running = True
+            self._bell.mute(True)
             self._loop.call_later(self._interval, self._tick)
 
     def _tick(self) -> None:
-        self._armed = False
-        info = self.poke.cache_info()
-        # A first poke that has yet to return would fill the cache after we had cleared it.
-        under_way = info.misses > 0 and info.currsize == 0
-        poked, self._pokes = under_way or info.hits != self._pokes, info.hits
-        if not poked:
-            self._pokes = 0
-            self.poke.cache_clear()  # before the chore, which thus sees what any earlier poke meant
-        if self._chore() or poked:
-            self._arm()
+        poked, self._bell.rung, self.running = self._bell.rung, False, False
+        self._bell.mute(poked)  # before the chore, which thus sees what any earlier poke meant
+        try:
+            poked |= self._chore()
+        finally:
+            if poked:
+                self._start()

@@ -169,13 +169,13 @@ class Recall(Message, tag=8):
     free: list[int]  # those of the call
 
 
-class Forsake(Message, tag=9):
+class FreeNoReuse(Message, tag=9):
     """Frees results whose memory must never be written again."""
 
     free: list[int]
 
 
-ToWorker = Call | Cancel | Tidy | Dump | Recall | Forsake
+ToWorker = Call | Cancel | Tidy | Dump | Recall | FreeNoReuse
 FromWorker = Reply | Tidy | Bye
 
 

@@ -51,7 +51,7 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:
 
 
 def receive(sock: socket.socket) -> tuple[bytes, Sequence[int]]:
-    """The next packet and its descriptors, or no bytes at end-of-file. Never blocks."""
+    """Return the next packet and its descriptors, or no bytes at end-of-file. It never blocks."""
     try:
         return checked(*sock.recvmsg(*RECVMSG))
     except ConnectionResetError:
@@ -84,7 +84,7 @@ def read_spilled(data: bytes, fds: Sequence[int]) -> tuple[bytes, Sequence[int]]
 
 
 class Peer:
-    """A connection that a loop serves, and that never makes it wait.
+    """A peer is a connection that a loop serves, and that never makes it wait.
 
     `on_message` gets each message with its descriptors, and owns them. `on_close` is called once,
     unless we close first: with the error, if the other side broke a rule. A peer that is not

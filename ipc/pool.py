@@ -9,13 +9,13 @@ once it has no live block.
 import bisect
 import mmap
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 from inferd.ipc.block import ALIGNMENT, Block, Forks, Lease
 from inferd.ipc.errors import Closed, LimitExceeded
+from inferd.ipc.interrupts import Mailbox
 from inferd.ipc.segment import Segment
 
 SMALLEST_SEGMENT = 64 * 1024
@@ -23,7 +23,7 @@ IDLE_SECONDS = 2.0  # an unused segment is retired after this long
 
 
 class Budget(Protocol):
-    """What a pool may hold."""
+    """A budget says what a pool may hold."""
 
     def take(self, size: int, held: int) -> None:
         """Allow a new segment beside the bytes that the pool holds, or raise LimitExceeded."""
@@ -32,7 +32,7 @@ class Budget(Protocol):
 
 
 class Quota:
-    """A budget of a fixed number of bytes."""
+    """A quota is a budget of a fixed number of bytes."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -49,7 +49,7 @@ class Quota:
 
 
 class _Arena:
-    """A segment and its free ranges, which are sorted and never adjacent."""
+    """An arena is a segment and its free ranges, which are sorted and never adjacent."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
@@ -82,14 +82,14 @@ class _Arena:
 
 
 class Pool:
-    """A first-fit allocator that any thread may use. `poke` asks the owner to call `trim` soon."""
+    """Any thread may allocate, by first fit. `poke` asks the owner to call `trim` soon."""
 
     def __init__(self, budget: Budget, poke: Callable[[], None]) -> None:
         self._budget = budget
         self._lock = threading.RLock()
         self._allocating = False
         self._arenas: dict[int, _Arena] = {}
-        self._returned: dict[Lease, None] = defaultdict(poke)  # looking a lease up adds it
+        self._returned = Mailbox[Lease](poke)
         self._retired: list[_Arena] = []  # for `trim`: a segment's finalizer is Python code
         self._poke = poke
         self._closed = ""
@@ -110,7 +110,7 @@ class Pool:
                 self._allocating = True
                 arena, start = (None if nested else self._find(size)) or self._grow(size)
                 block = Block(arena.segment.memory[start : start + length], arena.segment, start)
-                lease = Lease(block, self._returned.__getitem__)
+                lease = Lease(block, self._returned.put)
                 lease.place, lease.forks = (arena, start, start + size), Forks.finished
                 arena.leases.add(lease)
                 return block

@@ -16,6 +16,7 @@ from typing import Self
 
 from inferd.ipc import descriptors
 from inferd.ipc.errors import LimitExceeded, ProtocolError
+from inferd.ipc.interrupts import single_step
 
 _SEAL_FUTURE_WRITE = 0x10  # linux/fcntl.h, since Linux 5.1
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL
@@ -39,7 +40,7 @@ def physical_memory() -> int:
 
 
 class Segment:
-    """A mapping, with the descriptor that shares it. The segment owns the descriptor."""
+    """A segment is a mapping, and owns the descriptor that shares it."""
 
     fd = -1
     dma_buf = False
@@ -65,12 +66,11 @@ class Segment:
 
     @classmethod
     def create(cls, size: int, label: str = "inferd") -> Self:
-        """A new segment that only this mapping can write."""
+        """Make a segment that only this mapping can write."""
         descriptors.check_room(descriptors.FOR_A_SEGMENT, "more shared memory")
         segment, fds = cls.__new__(cls), list[int]()
         try:
-            # No bytecode runs between making the descriptor and storing it, and so no signal.
-            fds.extend(map(os.memfd_create, [label], [os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING]))
+            single_step(fds, os.memfd_create, label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)()
             # With every page reserved now, running out is an error here and not a SIGBUS later.
             os.posix_fallocate(fds[0], 0, size)
             cls.__init__(segment, fds[0], size, writable=True)
@@ -119,12 +119,12 @@ class Segment:
 
 
 def is_dma_buf(fd: int) -> bool:
-    """Only those have an exporter's name. Unlike an ioctl, asking runs no driver's code."""
+    """Only a DMA-BUF has an exporter's name. Unlike an ioctl, asking runs no driver's code."""
     return _seals(fd) is None and b"\nexp_name:" in Path(f"/proc/self/fdinfo/{fd}").read_bytes()
 
 
 def _seals(fd: int) -> int | None:
-    """None for all but shared memory."""
+    """Return None for all but shared memory."""
     try:
         return fcntl.fcntl(fd, fcntl.F_GET_SEALS)
     except OSError:
@@ -132,7 +132,7 @@ def _seals(fd: int) -> int | None:
 
 
 def hazard(fd: int, size: int, allow_unsealed: bool = False) -> str | None:
-    """Why reading a mapping of this descriptor could kill the reader."""
+    """Say why reading a mapping of this descriptor could kill the reader."""
     found, seals = os.fstat(fd), _seals(fd)
     if seals is None:
         if not is_dma_buf(fd):

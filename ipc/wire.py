@@ -55,7 +55,7 @@ class Wire:
         return True
 
     def refer(self, span: Span, handle: int = 0) -> bytes | Ref:
-        """A part of a payload. Its segment is shared ahead of the next message."""
+        """Return a part of a payload. Its segment is shared ahead of the next message."""
         block, start, length = span
         segment = block.segment
         if segment is None:
@@ -71,7 +71,7 @@ class Wire:
         return Ref(segment.id, block.offset + start, length, handle)
 
     def resolve(self, part: Ref) -> tuple[memoryview, Segment]:
-        """The memory behind a part of a payload that has arrived."""
+        """Return the memory behind a part of a payload that has arrived."""
         segment = self.link.segments.get(part.segment) or self._overtaken(part.segment)
         offset, length = part.offset, part.length
         if offset + length > segment.size:
@@ -106,7 +106,7 @@ class Wire:
         self.link.segments.clear()
 
     def _overtaken(self, segment: int) -> Segment:
-        """A segment that was shared before its message was sent, and so is waiting on the link."""
+        """Take in a segment that was shared before its message, and so is waiting on the link."""
         if self.link.receive() or segment not in self.link.segments:
             raise ProtocolError(f"a message names segment {segment}, which was not shared")
         return self.link.segments[segment]

@@ -5,8 +5,8 @@ send, and after every wake-up, `receive` must be called until it returns no byte
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -62,7 +62,6 @@ class Dealer:
         # a buffer it is safe. The first byte, which no message has zero, shows that there is one.
         self._buffer = memoryview(bytearray(MAX_MESSAGE))
         self._length = 0
-        self._fetch = partial(self._sock.recv_into, self._buffer, flags=_NOW)
 
     def send(self, data: bytes) -> None:
         try:
@@ -72,7 +71,7 @@ class Dealer:
 
     def receive(self) -> bytes:
         if self._buffer[0]:
-            packet = bytes(self._buffer[: self._length or self._lost_length()])
+            packet = bytes(self._buffer[: self._length or _length_of_first(self._buffer)])
             self.drop()
             return packet
         return self._sock.recv(_NOW) if zmq_poll(self._itself, 0) else b""
@@ -82,7 +81,7 @@ class Dealer:
 
     def peek(self) -> memoryview:
         try:
-            self._length = self._fetch()
+            self._length = self._sock.recv_into(self._buffer, flags=_NOW)
         except zmq.Again:
             self._length = 0
         return self._buffer[: self._length]
@@ -90,20 +89,12 @@ class Dealer:
     def drop(self) -> None:
         self._buffer[0] = self._length = 0
 
-    def _lost_length(self) -> int:
-        """No MessagePack value is the start of another, so only the right length decodes."""
-        for length in range(1, MAX_MESSAGE):
-            with suppress(DecodeError):
-                _any_value.decode(self._buffer[:length])
-                return length
-        return MAX_MESSAGE
-
     def close(self) -> None:
         self._sock.close()
 
 
 class Router:
-    """The worker's end of all its ZeroMQ sessions, which it tells apart by their tokens.
+    """This is the worker's end of all its ZeroMQ sessions, which their tokens tell apart.
 
     While messages may be waiting with no signal on `fd`, `unread` has the function to read one.
     """
@@ -159,5 +150,15 @@ class Router:
         self._receivers.get(self._sender, _ignore)(b"")  # a message of several frames is malformed
 
 
+def _length_of_first(buffer: memoryview) -> int:
+    """Return where a message ends. msgspec says so only as it refuses the bytes that follow."""
+    try:
+        _any_value.decode(buffer)
+    except DecodeError as error:
+        if found := re.search(r"trailing characters \(byte (\d+)\)", str(error)):
+            return int(found[1])
+    return len(buffer)
+
+
 def _ignore(data: bytes) -> None:
-    """Its session has ended, and has been told."""
+    """The message's session has ended, and has been told."""

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -14,24 +14,26 @@ import numpy as np
 
 from inferd.ipc import descriptors, named
 from inferd.ipc.allocator import Allocator
+from inferd.ipc.arguments import count, expect, seconds
 from inferd.ipc.block import Block
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.folder import candidates
+from inferd.ipc.interrupts import interrupted
 from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload, pack
 from inferd.ipc.segment import physical_memory
-from inferd.sdk._client.callbacks import OnServiceDead, interrupted
+from inferd.sdk._client.callbacks import OnServiceDead
 from inferd.sdk._client.connection import Connection
 from inferd.sdk._client.driver import Driver
 from inferd.sdk._client.dump_routes import routes
 from inferd.sdk._client.memory import BufferInfo, private_copy
-from inferd.sdk.session import Session, seconds
+from inferd.sdk.session import Session
 
-Question = TypeVar("Question", Open, Reload)
+_Question = TypeVar("_Question", Open, Reload)
 
 
 class Client(Allocator):
-    """A process's connection to the service. It is safe across threads.
+    """A client is a process's connection to the service. It is safe across threads.
 
     It connects in the background, and again whenever the server is back. It belongs to the process
     that made it: after a fork, it raises `Closed` in the child, which makes a new one.
@@ -59,12 +61,13 @@ class Client(Allocator):
         dump: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     ) -> None:
         self.timeout = seconds(timeout)
+        expect("on_service_dead", on_service_dead, Callable | None, "callable")
         self._dump = None
         if dump is not None:
             from inferd.sdk.dump._files import Files
 
             self._dump = Files.of(dump)
-        quota = min(2**30, physical_memory() // 4) if quota is None else quota
+        quota = min(2**30, physical_memory() // 4) if quota is None else count("quota", quota)
         descriptors.check_room(descriptors.FOR_A_SESSION, "a client")
         self._connection = Connection(candidates(dir), on_service_dead, quota, trace)
         self._sessions: set[weakref.ref[Session]] = set()  # a WeakSet is not safe across threads
@@ -110,7 +113,10 @@ class Client(Allocator):
         """
         self._connection.check_open()
         timeout = self.timeout if timeout is None else seconds(timeout)
-        wanted = Algorithm(*engine) if isinstance(engine, tuple) else engine
+        expect("on_service_dead", on_service_dead, Callable | None, "callable")
+        if not (isinstance(engine, str) or (isinstance(engine, tuple | list) and len(engine) == 2)):
+            raise InvalidInput(f"bad engine for prepare: {engine!r} is no name, and no two numbers")
+        wanted = engine if isinstance(engine, str) else Algorithm(*engine)
         request = _checked(Open(0, wanted, channel, priority, latest_only, poll), "prepare")
         kept = tuple(map(private_copy, spans_of(data)))  # for each new worker
         driver = Driver(self._connection, request, kept, on_service_dead)
@@ -128,31 +134,36 @@ class Client(Allocator):
         return session
 
     def alloc(self, length: int, *, name: str | None = None, mode: int = 0o600) -> DataInfo:
-        """A shared buffer of `length` bytes. It may hold what you wrote to an earlier one.
+        """Return a shared buffer of `length` bytes. It may hold what you wrote to an earlier one.
 
         With `name` it is a new POSIX segment that other programs can open, as far as `mode` lets
         them, until it is freed.
         """
+        mode = count("mode", mode)
         if name is None:
             return super().alloc(length)
         self._connection.check_open()
-        return self._record_named(named.create(name, length, mode))
+        expect("name", name, str, "a string")
+        return self._record_named(named.create(name, count("length", length), mode))
 
     def attach(self, name: str | int) -> DataInfo:
-        """The whole of a named POSIX segment, or of a descriptor such as a camera's DMA-BUF.
+        """Map the whole of a named POSIX segment, or of a descriptor such as a camera's DMA-BUF.
 
         Freeing it leaves the segment as it is, and the caller keeps its descriptor.
         """
         self._connection.check_open()
-        buffer = named.attach(name) if isinstance(name, str) else named.attach_descriptor(name)
-        return self._record_named(buffer)
+        if isinstance(name, str):
+            return self._record_named(named.attach(name))
+        if not isinstance(name, int | np.integer) or not 0 <= name < 2**31:
+            raise InvalidInput(f"name must be a segment's name or a descriptor, not {name!r}")
+        return self._record_named(named.attach_descriptor(name))
 
     def buffers(self) -> list[BufferInfo]:
-        """The buffers that are not yet freed, or that a loan or an array still holds."""
+        """List the buffers that are not yet freed, or that a loan or an array still holds."""
         return self._connection.memory.buffers()
 
     def status(self, timeout: float | None = None) -> dict[str, Any]:
-        """What `inferd status --json` prints."""
+        """Return what `inferd status --json` prints."""
         timeout = self.timeout if timeout is None else seconds(timeout)
         return self._connection.query(GetStatus(next(self._connection.ids)), timeout)
 
@@ -164,7 +175,7 @@ class Client(Allocator):
         force: bool = False,
         engines: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """What `inferd reload` does. Returns the names of the engines, by what became of them.
+        """Do what `inferd reload` does, and return the engines' names by what became of them.
 
         Args:
             check_only: Try the changes, and keep the service as it is.
@@ -172,6 +183,7 @@ class Client(Allocator):
             force: Allow other inputs or outputs although sessions are open.
             engines: Restart only these, whether or not their files have changed.
         """
+        expect("engines", engines, Iterable, "a list of names")
         names = (engines,) if isinstance(engines, str) else tuple(engines)
         question = Reload(next(self._connection.ids), check_only, force, names)
         return self._connection.query(_checked(question, "reload"), seconds(timeout))
@@ -206,7 +218,7 @@ class Client(Allocator):
         return buffer
 
 
-def _checked(request: Question, method: str) -> Question:
+def _checked(request: _Question, method: str) -> _Question:
     """Refuse here what the server would take for a malformed message."""
     try:
         checked = msgspec.convert(msgspec.to_builtins(request, enc_hook=_plain), type(request))
@@ -221,7 +233,8 @@ def _checked(request: Question, method: str) -> Question:
 
 
 def _plain(value: object) -> object:
-    return value.item() if isinstance(value, np.integer | np.bool_ | np.str_) else repr(value)
+    """What is no number or string becomes a dict, which no field takes."""
+    return value.item() if isinstance(value, np.integer | np.bool_ | np.str_) else {}
 
 
 def _on_forgotten(connection: Connection) -> None:

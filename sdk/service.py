@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from inferd.ipc.arguments import expect
 from inferd.ipc.errors import ConfigError
 
 StrPath = str | os.PathLike[str]
@@ -20,7 +21,7 @@ _LONGEST_PARENT = 64  # in bytes. A socket's whole path can have 107.
 
 
 class Service:
-    """A private service in a temporary folder, which is `dir`. Give that to `Client`.
+    """Runs a private service in a temporary folder, which is `dir`. Give that to `Client`.
 
     Making one returns once preloaded engines can answer. The service ends with `close`, or with
     this process however that ends.
@@ -35,10 +36,20 @@ class Service:
         models: Iterable[StrPath] | StrPath = (),
         config: StrPath | Mapping[str, Any] | None = None,
     ) -> None:
-        models = [models] if isinstance(models, str | os.PathLike) else models
+        models = (
+            list(models)
+            if isinstance(models, Iterable) and not isinstance(models, str)
+            else [models]
+        )
+        for model in models:
+            expect("each of models", model, str | os.PathLike, "a path")
+        expect("config", config, str | os.PathLike | Mapping | None, "a path or a dict")
         arguments = ["--", *(os.fspath(model) for model in models)]
         table = dict(config) if isinstance(config, Mapping) else {}
-        encoded = json.dumps(table, default=os.fspath).encode()
+        try:
+            encoded = json.dumps(table, default=os.fspath).encode()
+        except TypeError as error:
+            raise TypeError(f"config holds a value that no setting takes: {error}") from None
         if config is not None and not isinstance(config, Mapping):
             arguments.insert(0, f"--config={os.fspath(config)}")
         self.dir = _make_folder()
@@ -88,7 +99,7 @@ class Service:
 
 
 def _make_folder() -> Path:
-    """In TMPDIR, unless that is too long for the paths of sockets."""
+    """Make it in TMPDIR, unless that is too long for the paths of sockets."""
     parents = (tempfile.gettempdir(), os.environ.get("XDG_RUNTIME_DIR", ""), "/tmp", "/dev/shm")
     short = (each for each in parents if len(os.fsencode(each)) <= _LONGEST_PARENT)
     usable = (each for each in short if os.access(each, os.W_OK | os.X_OK))

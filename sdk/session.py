@@ -1,6 +1,5 @@
 """Session: one client's prepared use of one engine."""
 
-import operator
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -10,23 +9,23 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
+from inferd.ipc.arguments import integer, seconds
 from inferd.ipc.block import Spans
 from inferd.ipc.codec import InlineDecoder, decode, encode_spans
 from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, StateLost
+from inferd.ipc.interrupts import interrupted
 from inferd.ipc.messages import EngineInfo, Op, TensorSpec
-from inferd.sdk._client.call import Outcome, Result
-from inferd.sdk._client.callbacks import ResultFuture, interrupted
+from inferd.sdk._client.call import PROCESS, Outcome, Result
 from inferd.sdk._client.driver import Driver
+from inferd.sdk._client.future import ResultFuture
 from inferd.sdk._client.memory import Slot, private_copy
 
-MAX_OPTIONS = 1024
-
-_PROCESS = Op.PROCESS
+_MAX_OPTIONS = 1024
 
 
 class Session:
-    """One client's prepared use of one engine, which `Client.prepare` makes.
+    """A session is one client's prepared use of one engine. `Client.prepare` makes it.
 
     It is safe across threads, and works again after any death. Every `timeout` is in seconds: None
     takes the client's, and `math.inf` waits for good. A request that is cancelled or past its
@@ -37,8 +36,7 @@ class Session:
         self.client = client  # the `Client` that made it
         self._driver, self._rules = driver, driver.rules
         self._memory, self._key = driver.connection.memory, next(driver.connection.ids)
-        self._fill_slot = partial(self._memory.fill_slot, self._key)
-        self._inline = InlineDecoder().decode
+        self._inline = InlineDecoder()
         self._finalizer = weakref.finalize(self, _on_forgotten, driver)
         self._finalizer.atexit = False
 
@@ -79,14 +77,14 @@ class Session:
 
         `operation` is a number that the plugin interprets.
         """
-        result = self._call(_PROCESS, _int(operation), spans_of(data), timeout)
+        result = self._call(PROCESS, _operation(operation), spans_of(data), timeout)
         return self._memory.result(result, self._memory.origin())
 
     def submit(
         self, data: Data, timeout: float | None = None, *, operation: int = 0
     ) -> Future[DataInfo]:
-        """`process` without waiting. Cancelling the future withdraws the request."""
-        future, origin = ResultFuture(self._driver.connection.callbacks), self._memory.origin()
+        """Do what `process` does, without waiting. Cancelling the future withdraws the request."""
+        future, origin = ResultFuture(self._driver.connection), self._memory.origin()
         driver, spans = self._driver, spans_of(data)
 
         def on_end(outcome: Outcome) -> None:  # it holds this session, which thus stays open
@@ -95,14 +93,11 @@ class Session:
             else:
                 future.settle(self._memory.result(outcome, origin))
 
-        def on_done(done: Future[DataInfo]) -> None:
-            if done.cancelled():
-                driver.withdraw(call)
-                done.set_running_or_notify_cancel()  # which `concurrent.futures.wait` needs
-
         staged, timeout = self._stage(spans), self._seconds(timeout)
-        call = driver.submit(_int(operation), staged, spans, timeout, on_end)
-        future.when_done(on_done)
+        ticket = driver.submit(_operation(operation), staged, spans, timeout, on_end)
+        future.withdraw = partial(driver.withdraw, ticket)
+        if future.done():
+            future.withdraw = None
         return future
 
     def infer(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Any:
@@ -111,19 +106,14 @@ class Session:
         Inputs go by position, by keyword, or as one dict from name to array.
         """
         timeout = self.client.timeout if timeout is None else seconds(timeout)
-        if not named and (slot := self._fill_slot(inputs)):
-            result = self._driver.call(_PROCESS, 0, slot.spans, (), timeout)
-        else:
-            slot, data, lent = self._encode(inputs, named)
-            result = self._driver.call(_PROCESS, 0, data, lent, timeout)
-        self._memory.slots[self._key] = slot
-        values = self._inline(result) if type(result) is bytes else self._decode(result)
-        return values[0] if len(values) == 1 else values
+        slot, data, lent = self._encode(inputs, named)
+        result = self._driver.call(PROCESS, 0, data, lent, timeout)
+        return self._decode(result, slot)
 
     def infer_named(
         self, /, *inputs: Any, timeout: float | None = None, **named: Any
     ) -> dict[str, Any]:
-        """Like `infer`, with the outputs in a dict by name."""
+        """Do what `infer` does, and return the outputs in a dict by name."""
         answer, outputs = self.infer(*inputs, timeout=timeout, **named), self.outputs
         values = answer if type(answer) is tuple else (answer,)  # no one value decodes as a tuple
         if len(values) != len(outputs):
@@ -135,19 +125,15 @@ class Session:
     async def process_async(
         self, data: Data, timeout: float | None = None, *, operation: int = 0
     ) -> DataInfo:
-        """`process` for asyncio. Cancelling the task withdraws the request."""
+        """This is `process` for asyncio. Cancelling the task withdraws the request."""
         spans = spans_of(data)
-        result = await self._call_async(_int(operation), self._stage(spans), spans, timeout)
+        result = await self._call_async(_operation(operation), self._stage(spans), spans, timeout)
         return self._memory.result(result, self._memory.origin())
 
     async def infer_async(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Any:
-        """`infer` for asyncio."""
-        slot = None if named else self._fill_slot(inputs)
-        slot, data, lent = (slot, slot.spans, ()) if slot else self._encode(inputs, named)
-        result = await self._call_async(0, data, lent, timeout)
-        self._memory.slots[self._key] = slot
-        values = self._inline(result) if type(result) is bytes else self._decode(result)
-        return values[0] if len(values) == 1 else values
+        """This is `infer` for asyncio."""
+        slot, data, lent = self._encode(inputs, named)
+        return self._decode(await self._call_async(0, data, lent, timeout), slot)
 
     def reset(self, timeout: float | None = None) -> None:
         """Start this session's state afresh, after the calls in flight. Its options stay."""
@@ -161,8 +147,8 @@ class Session:
     def set_option(self, option: int | str, data: Data = b"", timeout: float | None = None) -> None:
         """Set an option of this session. Its last value is set again on every new worker."""
         option, options = _option(option), self._rules.options
-        if option not in options and len(options) >= MAX_OPTIONS:
-            raise LimitExceeded(f"a session can set at most {MAX_OPTIONS} different options")
+        if option not in options and len(options) >= _MAX_OPTIONS:
+            raise LimitExceeded(f"a session can set at most {_MAX_OPTIONS} different options")
         self._call(Op.SET_OPTION, option, tuple(map(private_copy, spans_of(data))), timeout)
 
     def get_option(
@@ -224,11 +210,11 @@ class Session:
                     lambda: None if ending.done() else ending.set_result(outcome)
                 )
 
-        call = self._driver.submit(operation, data, lent, self._seconds(timeout), on_end)
+        ticket = self._driver.submit(operation, data, lent, self._seconds(timeout), on_end)
         try:
             outcome = await ending
         except BaseException:
-            self._driver.withdraw(call)
+            self._driver.withdraw(ticket)
             raise
         if isinstance(outcome, InferdError):
             raise outcome.copy()
@@ -237,7 +223,9 @@ class Session:
     def _encode(
         self, inputs: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[Slot | None, Spans, Spans]:
-        """For all but arrays by position: a slot if one serves, what to send, and what is lent."""
+        """Return the slot if one serves, what to send, and what is lent."""
+        if not named and (slot := self._memory.fill_slot(self._key, inputs)):
+            return slot, slot.spans, ()
         if len(inputs) == 1 and isinstance(inputs[0], dict) and self.inputs:
             named, inputs = {**inputs[0], **named}, ()
         if named:
@@ -246,7 +234,7 @@ class Session:
             first = dict(zip(names, inputs, strict=False))
             if set(named) == set(rest):
                 inputs = [*inputs, *map(named.__getitem__, rest)]
-                if slot := self._fill_slot(inputs):
+                if slot := self._memory.fill_slot(self._key, inputs):
                     return slot, slot.spans, ()
             elif self.info.plugin == "model" and len(first | {**named}) == len(inputs) + len(named):
                 inputs = [{**first, **named}]  # it knows which inputs are optional or have defaults
@@ -258,33 +246,28 @@ class Session:
         spans = encode_spans(inputs, self.client._block, self.client._shareable)
         return None, self._stage(spans), spans
 
-    def _decode(self, result: Result) -> tuple[Any, ...]:
-        return decode(self._memory.result(result, self._memory.origin(), must_free=False))
+    def _decode(self, result: Result, slot: Slot | None) -> Any:
+        """Return an answer's values, and put back the slot that the worker has finished with."""
+        memory = self._memory
+        memory.slots[self._key] = slot
+        if isinstance(result, bytes):
+            values = self._inline.decode(result)
+        else:
+            values = decode(memory.result(result, memory.origin(), must_free=False))
+        return values[0] if len(values) == 1 else values
 
     def _await_dumps(self) -> None:
         if self._driver.tap is not None:
             self._driver.tap.wait()
 
 
-def seconds(timeout: float) -> float:
-    if not timeout >= 0:
-        raise InvalidInput(f"a timeout is a number of seconds from 0 up, not {timeout}")
-    return float(timeout)
-
-
-def _int(number: int) -> int:
-    try:
-        number = operator.index(number)
-    except TypeError:
-        raise InvalidInput(f"expected an integer, not {type(number).__name__}") from None
-    if not -(2**63) <= number < 2**63:
-        raise InvalidInput(f"{number} does not fit in 64 bits")
-    return number
+def _operation(operation: int) -> int:
+    return integer("operation", operation, InvalidInput)
 
 
 def _option(option: int | str) -> int | str:
     if not isinstance(option, str):
-        return _int(option)
+        return integer("option", option, InvalidInput)
     if len(option) > 256 or not option.isprintable():
         raise InvalidInput("an option's name has at most 256 characters, all printable")
     return option.encode().decode()  # a plain str: numpy's kind cannot be sent

@@ -23,7 +23,7 @@ import pytest
 from inferd.sdk import Client, Service
 from inferd.sdk.service import StrPath
 
-SETTLE_TIME = 5.0  # for frees and late results that are on their way
+_SETTLE_TIME = 5.0  # for frees and late results that are on their way
 
 
 @pytest.fixture
@@ -34,21 +34,21 @@ def inferd_config() -> StrPath | Mapping[str, Any]:
 
 @pytest.fixture
 def inferd_service(inferd_config: StrPath | Mapping[str, Any]) -> Iterator[Service]:
-    """A private service. The test fails if any of its clients leaves a buffer unfreed."""
+    """Gives a private service. The test fails if any of its clients leaves a buffer unfreed."""
     with Service(config=inferd_config) as service:
         yield service
 
 
 @pytest.fixture
 def inferd_client(inferd_service: Service) -> Iterator[Client]:
-    """A client of `inferd_service` that notes where each buffer was allocated."""
+    """Gives a client of `inferd_service` that notes where each buffer was allocated."""
     with Client(inferd_service.dir, trace=True) as client:
         yield client
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """Checks as part of the test itself, so that a leak is a failure and not a teardown error."""
+    """Check within the test itself, so that a leak is a failure and not a teardown error."""
     fixtures = getattr(item, "funcargs", {})
     if "inferd_service" not in fixtures:
         return (yield)
@@ -69,7 +69,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def _still_live(service: Service, client: Client | None) -> list[str]:
     if not service.dir.exists():  # the test has closed it
         return []
-    give_up = time.monotonic() + SETTLE_TIME
+    give_up = time.monotonic() + _SETTLE_TIME
     with Client(service.dir) as observer:
         while (live := observer.status()["buffers"]["live"]) and time.monotonic() < give_up:
             time.sleep(0.02)

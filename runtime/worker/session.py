@@ -238,7 +238,7 @@ class Session:
                 if message.retire:
                     self._latest_payload, self._latest_spans = None, ()
                     self.wire.forget(message.retire)
-            case m.Forsake():
+            case m.FreeNoReuse():
                 self._free(message.free, reusable=False)
             case m.Recall() if message.id != self._latest_id:  # it was not sent
                 self._free(message.free)

@@ -1,21 +1,31 @@
-"""The record of one call."""
+"""The record of one call, and the actions that the rules of its session ask for."""
 
-from collections.abc import Callable
-from typing import Any
+from enum import Enum, auto
 
 from msgspec import Struct
 
-from inferd.ipc.block import Lease, Spans
+from inferd.ipc.block import Spans
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import Op
 
-#: What a worker answered: the bytes of its message, or where they are in its segments.
+#: A worker's answer is the bytes of its message, or where they are in its segments.
 Result = bytes | Spans
 Outcome = Result | InferdError
 
+PROCESS = Op.PROCESS  # Python 3.11 runs a function to look up the member of an enum
+
+
+class Stage(Enum):
+    NEW = auto()  # The rules have not heard of it.
+    WAITING = auto()
+    SENT = auto()
+    OVERTAKEN = auto()  # Its worker was asked to drop it for a newer request.
+    ABANDONED = auto()  # It has ended for its caller, but its worker may still read it.
+    DONE = auto()
+
 
 class Call(Struct, eq=False):
-    """The ending and the loan are apart: a call that times out has ended, but is still lent."""
+    """Once a call is made, only the rules of its session change it."""
 
     id: int
     op: Op | None  # None only waits for the session to be ready
@@ -24,20 +34,48 @@ class Call(Struct, eq=False):
     lent: Spans  # what the caller passed, if it can ask whether that is lent
     timeout: float
     deadline: float
-    on_end: Callable[[Outcome], object] | None = None  # runs on the I/O thread
+    stage: Stage = Stage.NEW
+    deaths: int = 0  # workers that died under it
+    loss: InferdError | None = None  # the loss of state that its ending reports
 
-    # The rules of the session keep these.
-    sent: bool = False
-    ended: bool = False
-    overtaken: bool = False  # by a newer request, for which its worker was asked to drop it
-    losses: int = 0  # workers that died under it
-    news: InferdError | None = None  # the loss of state that its ending has told
+    @property
+    def sent(self) -> bool:
+        return self.stage in (Stage.SENT, Stage.OVERTAKEN, Stage.ABANDONED)
 
-    # The driver keeps these, to know how far an interrupted caller has come.
-    sending: bool = False  # with `sent` false, the worker may have it or not
-    frees: list[Lease] | tuple[()] = ()  # of results, which ride on it
-    answered: bool = False  # its caller has read the reply itself
-    handed_over: bool = False  # its caller has left the rest to the I/O thread
-    known: bool = False  # to the rules
-    withdrawn: bool = False
-    admitted: Any = None  # a queue that hears when the rules have taken it in
+    @property
+    def ended(self) -> bool:
+        return self.stage in (Stage.ABANDONED, Stage.DONE)
+
+
+class Open(Struct):
+    """Ask the server for a worker."""
+
+
+class Send(Struct):
+    call: Call
+
+
+class Cancel(Struct):
+    call: Call
+
+
+class End(Struct):
+    """Give a call's one outcome to its caller."""
+
+    call: Call
+    outcome: Outcome
+
+
+class Return(Struct):
+    """End the loan of a call's data."""
+
+    call: Call
+
+
+class HangUp(Struct):
+    """Close the link. The loans of these calls end once the worker has closed it too."""
+
+    calls: list[Call]
+
+
+Action = Open | Send | Cancel | End | Return | HangUp

@@ -1,7 +1,6 @@
 """A client's I/O thread, and the lifeline that it keeps to the server."""
 
 import itertools
-import logging
 import math
 import os
 import socket
@@ -25,15 +24,14 @@ from inferd.ipc.block import end_loan
 from inferd.ipc.channel import Link
 from inferd.ipc.errors import AccessDenied, Closed, DeadlineExceeded, InferdError, ServiceDead
 from inferd.ipc.folder import SERVER_SOCKET
+from inferd.ipc.interrupts import interruptible
 from inferd.ipc.loop import Loop, Ticker, Timer
 from inferd.sdk._client.call import Call
-from inferd.sdk._client.callbacks import Callbacks, OnServiceDead, ServiceDeadEvent
+from inferd.sdk._client.callbacks import Callbacks, OnServiceDead, ServiceDeadEvent, log
 from inferd.sdk._client.memory import Memory
 
 if TYPE_CHECKING:
     from inferd.ipc.zeromq import Context, Dealer
-
-log = logging.getLogger("inferd.client")
 
 TICK = 0.1  # frees are sent after a pause of this length in the calls that they ride on
 IDLE_TICK = 2.0  # a stream that has paused for this long gives up its slot and its sockets
@@ -44,7 +42,7 @@ _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class SessionDriver(Protocol):
-    """What the I/O thread tells each session."""
+    """The I/O thread tells each session of these events."""
 
     on_dead: OnServiceDead | None
 
@@ -63,7 +61,7 @@ Asker = SessionDriver | SimpleQueue[dict[str, Any] | InferdError]
 
 
 class Connection:
-    """`check_open`, `stalled`, `add`, `query` and `close` are for any thread, the rest its own."""
+    """`check_open`, `stalled`, `add`, `query` and `close` are for any thread."""
 
     def __init__(
         self, folders: list[Path], on_dead: OnServiceDead | None, quota: int, trace: bool
@@ -78,6 +76,7 @@ class Connection:
         self.folder = folders[0]
         self._folders = folders
         self._on_dead = on_dead
+        self._publisher = Callbacks("inferd-futures")
         self._zmq_context: Context | None = None
         self._closed: str | None = None
         self._sessions: set[SessionDriver] = set()
@@ -99,14 +98,14 @@ class Connection:
             raise Closed(self._closed)
 
     def absence(self, waited: float) -> ServiceDead | None:
-        """The error for a wait that ran out, if that was for want of a server."""
+        """Return the error for a wait that ran out, if that was for want of a server."""
         if self._welcomed:
             return None
         where = " or ".join(map(str, self._folders))
         return ServiceDead(f"no inferd service in {where} after {waited:g} s: {self._trouble}")
 
     def stalled(self) -> bool:
-        """Whether the I/O thread cannot run before the caller returns.
+        """Say whether the I/O thread cannot run before the caller returns.
 
         A user's finalizer may run on that very thread, or as Python exits and has stopped it.
         """
@@ -120,6 +119,7 @@ class Connection:
         self._sessions.discard(session)
         self._drop_questions(session)
 
+    @interruptible
     def query(self, question: m.GetStatus | m.Reload, timeout: float) -> dict[str, Any]:
         """Ask the server, and wait for its report."""
         answers = SimpleQueue[dict[str, Any] | InferdError]()
@@ -159,10 +159,10 @@ class Connection:
         if callback is not None:
             self.callbacks.run(callback, event)
 
-    @staticmethod
-    def end_loan(call: Call) -> None:
-        end_loan(call)
-        call.data = call.lent = ()
+    def publish(self, setter: Callable[[Any], object], outcome: object) -> None:
+        """Call a setter of a `Future`, whose lock an interrupted thread may hold for good."""
+        self._publisher.run(setter, outcome)
+        self.ticker.poke()
 
     def hang_up(self, link: Link, lent: list[Call]) -> None:
         """Close a link. The loans of `lent` end when the worker has closed its end too."""
@@ -174,6 +174,7 @@ class Connection:
         else:
             link.close()
 
+    @interruptible
     def close(self, wait: bool) -> None:
         """Sessions that are closing may finish. Without `wait`, this is safe in a finalizer."""
         self._closed = "this client is closed"
@@ -184,6 +185,7 @@ class Connection:
         self.loop.post(lambda: None)
         if wait and not self.stalled():
             self._thread.join()
+            self._publisher.join(TICK)
             self.callbacks.join(5.0)
 
     def _run(self) -> None:
@@ -201,11 +203,12 @@ class Connection:
         self.memory.close(self._closed)
         self.loop.close()
         self.callbacks.close()
+        self._publisher.close()
 
     def _tick(self, at_once: bool = False) -> bool:
         since = math.inf if at_once else monotonic() - TICK
         untidy = [session.on_tick(since) for session in tuple(self._sessions)]
-        return self.memory.pool.trim(monotonic()) or any(untidy)
+        return any([*untidy, self._publisher.bypass_if_stuck(), self.memory.pool.trim(monotonic())])
 
     def _idle_tick(self) -> bool:
         since = monotonic() - IDLE_TICK
@@ -223,7 +226,7 @@ class Connection:
         self.loop.unwatch(link.fd)
         link.close()
         for call in self._hung_up.pop(link):
-            self.end_loan(call)
+            end_loan(call)
 
     def _send(self, question: Question) -> None:
         assert self._peer is not None
@@ -294,7 +297,7 @@ class Connection:
         event, own = ServiceDeadEvent("worker", cause, lost.engine), [self._on_dead]
 
         def announce(of_session: OnServiceDead | None) -> None:
-            """For each session that had no goodbye. The client's own callback runs once."""
+            """Each session that had no goodbye calls this. The client's callback runs once."""
             self.announce(own.pop() if own else None, event)
             self.announce(of_session, event)
 

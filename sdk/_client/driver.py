@@ -1,13 +1,12 @@
 """A session's driver: it owns the turn at the sockets, and carries out what the rules say.
 
-Python raises a signal's exception in the main thread at almost any step, and runs its handler
-there too. So callers never run the rules, and nobody ever waits for a lock of the session. A caller
-leaves its call in the inbox, and the I/O thread, which gets no signals, does the rest.
+Because of signals (see `inferd.ipc.interrupts`), callers never run the rules, and nobody waits for
+a lock of the session. A caller leaves its call in the inbox, and the I/O thread does the rest.
 
 Going through that thread costs two wake-ups. So while the rules have room, a caller that gets the
 *turn* sends its call itself, and if no other is in flight reads the reply too. It notes each step
-in its `Call`. On anything but its own reply, and on any exception, it hands over both the call and
-the turn, and the I/O thread goes on from the step that was noted.
+on a `Ticket`. On anything but its own reply, and on any exception, it hands over both the ticket
+and the turn, and the I/O thread goes on from the step that was noted.
 """
 
 import math
@@ -25,19 +24,19 @@ from inferd.ipc import descriptors
 from inferd.ipc import messages as m
 from inferd.ipc.block import Spans, end_loan, lend
 from inferd.ipc.errors import Closed, DeadlineExceeded, InferdError, ProtocolError
+from inferd.ipc.interrupts import interrupted, interruptible
 from inferd.ipc.loop import Timer, Waker
 from inferd.ipc.spin import BACK_TO_BACK
-from inferd.sdk._client.call import Call, Outcome, Result
-from inferd.sdk._client.callbacks import OnServiceDead, interrupted
+from inferd.sdk._client import call as do
+from inferd.sdk._client.call import PROCESS, Call, Outcome, Result, Stage
+from inferd.sdk._client.callbacks import OnServiceDead
 from inferd.sdk._client.connection import Connection
-from inferd.sdk._client.link import WorkerLink
-from inferd.sdk._client.state import Do, SessionRules, State
-
-_PROCESS = m.Op.PROCESS
+from inferd.sdk._client.link import Ticket, WorkerLink
+from inferd.sdk._client.state import SessionRules, State
 
 
 class Tap(Protocol):
-    """Receives a session's dumps."""
+    """A tap receives a session's dumps."""
 
     order: m.Dump
 
@@ -58,10 +57,10 @@ class Driver:
         self.on_dead = on_dead
         self.tap: Tap | None = None
         self._request = request
-        self._ids = self.rules.ids
-        self._turn: dict[int, Any] = {}  # key 0 has who holds it: a call, or this for the thread
+        self._turn: dict[int, Any] = {}  # key 0 has who holds it: a ticket, or this for the thread
         self._inbox: deque[Callable[[], object]] = deque()
-        self._sent: deque[Call] = deque()  # by their callers, before all that is in the inbox
+        self._sent: deque[Ticket] = deque()  # by their callers, before all that is in the inbox
+        self._listeners: dict[Call, Callable[[Outcome], object] | None] = {}  # until it ends
         self._endings: deque[Callable[[], object]] = deque()
         self._link: WorkerLink | None = None
         self._waker: Waker | None = None
@@ -72,29 +71,32 @@ class Driver:
         self._room = 0
         self._alone: WorkerLink | None = None  # set if a caller may read its own reply
         self._listening = True
-        self._unheard = False  # a call in `_sent` needs the I/O thread before any reply wakes it
+        self._wake_needed = False  # for a call in `_sent`, before any reply wakes the thread
         self._back_to_back = BACK_TO_BACK * request.poll
         self._poll_until = 0.0  # just after the start of the latest call
 
     # For callers, in any thread.
 
+    @interruptible
     def call(
         self, op: m.Op | None, option: int | str, data: Spans, lent: Spans, timeout: float
     ) -> Result:
         now = monotonic()
-        call = Call(next(self._ids), op, option, data, lent, timeout, now + timeout)
+        call = Call(next(self.rules.ids), op, option, data, lent, timeout, now + timeout)
+        ticket = Ticket(call)
         try:
             if lent:
                 lend(call, lent)
             outcome = None
-            if self._turn.setdefault(0, call) is call and (link := self._alone) and not self._inbox:
+            has_turn = self._turn.setdefault(0, ticket) is ticket
+            if has_turn and (link := self._alone) and not self._inbox:
                 if self._listening:
                     self._stop_listening(link)
-                if op is _PROCESS and link.send_now(call):
-                    outcome = link.read_reply(call, now < self._poll_until)
+                if op is PROCESS and link.send_now(ticket):
+                    outcome = link.read_reply(ticket, now < self._poll_until)
                 self._poll_until = now + self._back_to_back
             if outcome is None:
-                outcome = self._wait_for(call)
+                outcome = self._wait_for(ticket)
             else:
                 if lent:
                     end_loan(call)
@@ -102,46 +104,46 @@ class Driver:
                 if self._inbox:
                     self._wake()
         except BaseException:
-            call.withdrawn = call.handed_over = True
-            self._leave(call)
+            ticket.withdrawn = ticket.handed_over = True  # before a second signal can come
+            self._leave(ticket)
             raise
         if isinstance(outcome, InferdError):
             raise outcome.copy()  # or a cycle through this frame would keep its buffers alive
         return outcome
 
+    @interruptible
     def submit(
         self, option: int, data: Spans, lent: Spans, timeout: float, on_end: Callable[..., object]
-    ) -> Call:
-        """Start a request. One that the rules refuse raises here, and not through `on_end`."""
+    ) -> Ticket:
+        """Start a request. If the rules refuse it, this raises their error."""
         deadline = monotonic() + timeout
-        call = Call(next(self._ids), _PROCESS, option, data, lent, timeout, deadline, on_end)
+        call = Call(next(self.rules.ids), PROCESS, option, data, lent, timeout, deadline)
+        ticket = Ticket(call, on_end)
         try:
             lend(call, lent)
-            if self._send_from_here(call):
-                return call
-            if interrupted(self) or self.connection.stalled():
-                self._leave(call)
-                self._check_open(call)
-                return call
-            call.admitted = admitted = SimpleQueue[InferdError | None]()
-            self._leave(call)
+            if self._send_from_here(ticket):
+                return ticket
+            if not (interrupted(self) or self.connection.stalled()):
+                ticket.admission = SimpleQueue()
+            self._leave(ticket)
             self._check_open(call)
-            refusal = admitted.get()
+            refusal = ticket.admission.get() if ticket.admission else None
         except BaseException:
-            call.withdrawn = call.handed_over = True
-            self._leave(call)
+            ticket.withdrawn = ticket.handed_over = True
+            self._leave(ticket)
             raise
         if refusal is not None:
             raise refusal.copy()
-        return call
+        return ticket
 
-    def withdraw(self, call: Call) -> None:
-        call.withdrawn = True
-        self._leave(call)
+    def withdraw(self, ticket: Ticket) -> None:
+        ticket.withdrawn = True
+        self._leave(ticket)
 
     def close(self, data: Spans, timeout: float, on_end: Callable[[Outcome], object]) -> None:
-        release = Call(next(self._ids), m.Op.RELEASE, 0, data, (), timeout, monotonic() + timeout)
-        release.on_end = on_end
+        deadline = monotonic() + timeout
+        release = Call(next(self.rules.ids), m.Op.RELEASE, 0, data, (), timeout, deadline)
+        self._listeners[release] = on_end
         self._post(partial(self.rules.close, release))
         if self.rules.state is State.CLOSED and self.rules.release is not release:
             on_end(b"")  # there may be no thread left to do so
@@ -154,35 +156,35 @@ class Driver:
         """Send frees and `message` at once, and read what follows although no call is open."""
         self._post(partial(self._tell, message))
 
-    def _send_from_here(self, call: Call) -> bool:
-        if self._turn.setdefault(0, call) is not call or self._inbox:
+    def _send_from_here(self, ticket: Ticket) -> bool:
+        if self._turn.setdefault(0, ticket) is not ticket or self._inbox:
             return False
         link = self._link
-        if link is None or len(self._sent) >= self._room or not link.send_now(call):
+        if link is None or len(self._sent) >= self._room or not link.send_now(ticket):
             return False
         self._alone = None
-        self._sent.append(call)
-        if not self._listening or call.deadline < self._alarm or link.may_have_more():
-            self._unheard = True  # if the thread finds the turn taken, its holder wakes it again
+        self._sent.append(ticket)
+        if not self._listening or ticket.call.deadline < self._alarm or link.may_have_more():
+            self._wake_needed = True  # if the turn is taken by then, its holder wakes it again
         del self._turn[0]
-        if self._unheard or self._inbox:
+        if self._wake_needed or self._inbox:
             self._wake()
         return True
 
-    def _wait_for(self, call: Call) -> Outcome:
-        if self._turn.get(0) is not call and interrupted(self):
+    def _wait_for(self, ticket: Ticket) -> Outcome:
+        if self._turn.get(0) is not ticket and interrupted(self):
             raise InferdError("a signal handler cannot wait for the session it has interrupted")
         if self.connection.stalled():
             raise InferdError("a finalizer cannot wait on the client's own thread, or at exit")
         ending = SimpleQueue[Outcome]()
-        call.on_end = ending.put
-        self._leave(call)
-        self._check_open(call)
+        ticket.on_end = ending.put
+        self._leave(ticket)
+        self._check_open(ticket.call)
         return ending.get()
 
     def _check_open(self, call: Call) -> None:
-        """After leaving a call: a session that is closed may have no thread left to end it."""
-        closed = self.rules.state is State.CLOSED and not call.known
+        """A session that is closed may have no thread left to end a call that was left to it."""
+        closed = self.rules.state is State.CLOSED and call.stage is Stage.NEW
         if closed or self.connection.forked:
             self.connection.check_open()
             raise Closed(f"this session of engine {self.rules.engine!r} is closed")
@@ -192,12 +194,12 @@ class Driver:
         self._listening = False
         link.listen(False)
 
-    def _leave(self, call: Call) -> None:
-        call.handed_over = True
-        if self.rules.state is State.CLOSED and not call.known:
-            end_loan(call)
+    def _leave(self, ticket: Ticket) -> None:
+        ticket.handed_over = True
+        if self.rules.state is State.CLOSED and ticket.call.stage is Stage.NEW:
+            end_loan(ticket.call)
         else:
-            self._post(partial(self._take, call))
+            self._post(partial(self._take, ticket))
 
     def _post(self, event: Callable[[], object]) -> None:
         self._inbox.append(event)
@@ -258,15 +260,15 @@ class Driver:
         try:
             self._catch_up(None if holder is self else holder)
         finally:
-            del self._turn[0]
+            del self._turn[0], holder  # whose memory must be free before its caller wakes
             while self._endings:  # only now, so that a caller that wakes finds the turn free
                 self._endings.popleft()()
 
-    def _catch_up(self, holder: Call | None) -> None:
-        rules, self._unheard = self.rules, False
+    def _catch_up(self, holder: Ticket | None) -> None:
+        rules, self._wake_needed = self.rules, False
         while self._sent:
             self._take(self._sent.popleft())
-        if holder is not None and holder.sending and self._link is not None:
+        if holder is not None and holder.step != "unsent" and self._link is not None:
             self._link.take_over(holder)
             self._take(holder)
             self._act()
@@ -292,18 +294,21 @@ class Driver:
         elif (deadline := rules.next_deadline) < self._alarm:
             self._set_alarm(deadline)
 
-    def _take(self, call: Call) -> None:
-        """A call may be left more than once."""
-        if call.answered or (call.withdrawn and not (call.known or call.sent)):
+    def _take(self, ticket: Ticket) -> None:
+        """Tell the rules of a ticket's call. A ticket may be left more than once."""
+        call = ticket.call
+        if ticket.step == "answered":
             end_loan(call)
             return
-        if not call.known:
-            call.known = True
-            self.rules.start(call)
-            if call.admitted is not None:
-                refusal = self.rules.actions.pop()[2] if call.ended else None
-                self._endings.append(partial(call.admitted.put, refusal))
-        if call.withdrawn:
+        if call.stage is Stage.NEW:
+            self._listeners[call], refusal = ticket.on_end, None
+            if ticket.step == "sent":
+                self.rules.on_sent(call)
+            elif not ticket.withdrawn:
+                refusal = self.rules.start(call)
+            if ticket.admission is not None:
+                self._endings.append(partial(ticket.admission.put, refusal))
+        if ticket.withdrawn:
             self.rules.withdraw(call)
 
     def _read(self) -> None:
@@ -329,24 +334,23 @@ class Driver:
         connection, actions = self.connection, self.rules.actions
         while actions:
             match actions.popleft():
-                case Do.RETURN, call:
-                    connection.end_loan(call)
-                case Do.END, call, outcome:
+                case do.Return(call):
+                    end_loan(call)
+                case do.End(call, outcome):
                     if isinstance(outcome, DeadlineExceeded):
                         outcome = connection.absence(call.timeout) or outcome
-                    on_end, call.on_end = call.on_end, None
-                    if on_end is not None:
+                    if on_end := self._listeners.pop(call, None):
                         self._endings.append(partial(on_end, outcome))
-                case Do.SEND, call:
+                case do.Send(call):
                     self._send(call)
-                case Do.CANCEL, call if self._link is not None:
+                case do.Cancel(call) if self._link is not None:
                     self._link.wire.send(m.Cancel(call.id))
-                case Do.HANG_UP, calls if self._link is not None:
+                case do.HangUp(calls) if self._link is not None:
                     link, self._link = self._link, None
                     connection.hang_up(link.close(), calls)
                     if self.tap is not None:
                         self.tap.on_detached()
-                case (Do.OPEN,):
+                case do.Open():
                     self._open()
 
     def _check_room(self) -> bool:
@@ -365,8 +369,9 @@ class Driver:
     def _send(self, call: Call) -> None:
         try:
             if self._link is not None:
-                call.data = self.connection.memory.stage(call.data, trust_named=True)
-                self._link.send(call)
+                data = self.connection.memory.stage(call.data, trust_named=True)
+                lend(call, call.lent + data)  # which keeps a copy alive
+                self._link.send(call, data)
         except InferdError as error:
             self.rules.on_reply(call.id, error)
 

@@ -15,7 +15,7 @@ from inferd.sdk._client.driver import Driver
 
 @dataclass
 class Route:
-    """Who may want a session's dumps: destinations of `inferd.sdk.dump`."""
+    """These destinations of `inferd.sdk.dump` may want a session's dumps."""
 
     of_client: Any
     of_capture: Any = None
@@ -50,7 +50,7 @@ class Routes:
                 session.tap.route(found)
 
     def wait(self) -> None:
-        """Until the dumps of all requests that have finished are delivered."""
+        """Wait until the dumps of all requests that have finished are delivered."""
         with self.lock:
             taps = [session.tap for session in self.sessions if session.tap is not None]
         for tap in taps:

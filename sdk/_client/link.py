@@ -1,34 +1,48 @@
 """A session's connection to one worker process. Only the thread that has the turn uses it."""
 
 import select
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from queue import SimpleQueue
+from typing import Literal
 
-from msgspec import DecodeError
+from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from inferd.ipc import messages as m
-from inferd.ipc.block import Block, Forks, Lease
+from inferd.ipc.block import Block, Forks, Lease, Spans
 from inferd.ipc.channel import Channel, Link
 from inferd.ipc.errors import InferdError, ProtocolError
+from inferd.ipc.interrupts import Mailbox
 from inferd.ipc.loop import Waker
-from inferd.ipc.messages import MAX_TIDY, Ref, pack
+from inferd.ipc.messages import MAX_TIDY, Ref
 from inferd.ipc.segment import Segment
 from inferd.ipc.spin import Spinner
 from inferd.ipc.wire import Wire
-from inferd.sdk._client.call import Call, Outcome
+from inferd.sdk._client.call import PROCESS, Call, Outcome
 from inferd.sdk._client.connection import Connection
 
 _decoder = Decoder(m.FromWorker)
-_reply = Decoder(m.Reply).decode
-_inline_reply = Decoder(tuple[Literal[2], int, tuple[bytes], None]).decode
 
 # Edge-triggered, because the I/O thread may have to wait for its turn before it can read.
 _HANG_UP = select.EPOLLET | select.EPOLLRDHUP
 _READABLE = _HANG_UP | select.EPOLLIN
+
+
+#: While "sending", the worker may have the call or not. "answered" is for a caller that read it.
+Step = Literal["unsent", "sending", "sent", "answered"]
+
+
+class Ticket(Struct, eq=False):
+    """A caller notes here how far it has come, so that the I/O thread can go on from there."""
+
+    call: Call
+    on_end: Callable[[Outcome], object] | None = None  # runs on the I/O thread
+    step: Step = "unsent"
+    frees: Sequence[Lease] = ()  # of results, which ride on the call
+    handed_over: bool = False  # to the I/O thread
+    withdrawn: bool = False
+    admission: SimpleQueue[InferdError | None] | None = None  # gets the rules' refusal, or None
 
 
 class WorkerLink:
@@ -45,54 +59,53 @@ class WorkerLink:
         self.id = opened.id
         self._link = Link(link_fd, Segment.adopt)
         self._channel: Channel = self._link
-        self._close_channel: Callable[[], None] | None = None
         try:
             if opened.address:
-                dealer = connection.dial(opened)
-                self._channel, self._close_channel = dealer, dealer.close
+                self._channel = connection.dial(opened)
         except InferdError:
             if not _has_hung_up(link_fd):  # if it has, the server is about to say why
                 self._link.close()
                 raise
         self._loop = connection.loop
         self.wire = Wire(self._link, self._channel.send, connection.ticker.poke)
-        self._send, self._shared = self._channel.send, self.wire.shared
-        self._peek, self._drop = self._channel.peek, self._channel.drop
         self._poll = self._channel.poller(waker.fd)
         self._spinner = Spinner()
         self._results: dict[int, Lease] = {}  # by their handles
-        self._freed: dict[Lease, None] = defaultdict(connection.ticker.poke)  # a look-up adds one
+        self._freed = Mailbox[Lease](connection.ticker.poke)
         self._events = _READABLE
         for fd in {link_fd, self._channel.fd}:
             self._loop.watch(fd, on_ready, _READABLE)
 
     # A caller does these itself. An exception may end each at any step.
 
-    def send_now(self, call: Call) -> bool:
+    def send_now(self, ticket: Ticket) -> bool:
         """Send a request, unless that takes more than one message."""
-        payload: tuple[Any, ...] = ()
+        call, payload, handles = ticket.call, [], []
         for block, start, length in call.data:
             if (segment := block.segment) is None:
-                payload += (block.memory[start : start + length],)
-            elif segment.id in self._shared:
-                payload += ((segment.id, block.offset + start, length, 0),)
+                payload.append(self.wire.refer((block, start, length)))
+            elif segment.id in self.wire.shared:
+                payload.append(Ref(segment.id, block.offset + start, length))
             else:
                 return False
-        handles = self._frees_for(call) if self._freed else ()
-        data = pack((1, call.id, 0, call.deadline, call.option, payload, handles))  # a `Call`
+        if self._freed:
+            ticket.frees = self._riding_frees()
+            handles = [lease.place for lease in ticket.frees]
+        packet = m.pack(m.Call(call.id, PROCESS, call.deadline, call.option, payload, handles))
         try:
-            call.sending = True
-            self._send(data)
+            ticket.step = "sending"
+            self._channel.send(packet)
         except OSError:
-            call.sending, call.frees = False, ()
+            ticket.step = "unsent"
             return False
-        call.sent = True
-        if handles:
-            self.forget_frees(call)
+        ticket.step = "sent"
+        if ticket.frees:
+            self._forget(ticket.frees)
         return True
 
-    def read_reply(self, call: Call, back_to_back: bool) -> Outcome | None:
+    def read_reply(self, ticket: Ticket, back_to_back: bool) -> Outcome | None:
         """Wait for the reply to the one call in flight. Anything else is left unread."""
+        call = ticket.call
         try:
             if back_to_back:
                 self._spinner.wait(self._poll, partial(self._poll, int(call.timeout * 1000)))
@@ -100,23 +113,22 @@ class WorkerLink:
                 self._poll(int(call.timeout * 1000))
         except OverflowError:  # a wait of weeks, or for good
             self._poll(-1)
-        packet = self._peek()
         try:
-            _, id, (outcome,), _ = _inline_reply(packet)
-        except DecodeError:
-            id, outcome = self._other_reply(packet)
-        if id != call.id:
+            reply = _decoder.decode(self._channel.peek())
+        except m.MALFORMED:
             return None
-        call.answered = True
-        self._drop()
+        if type(reply) is not m.Reply or reply.id != call.id:
+            return None
+        parts = reply.payload
+        if len(parts) == 1 and type(parts[0]) is bytes and reply.failure is None:
+            outcome: Outcome = parts[0]
+        elif all(part.segment in self._link.segments for part in parts if type(part) is Ref):
+            outcome = self.outcome(reply)
+        else:
+            return None
+        ticket.step = "answered"
+        self._channel.drop()
         return outcome
-
-    def _other_reply(self, packet: bytes | memoryview) -> tuple[int, Any]:
-        with suppress(*m.MALFORMED):
-            reply, known = _reply(packet), self._link.segments
-            if reply.id and all(type(p) is Ref and p.segment in known for p in reply.payload):
-                return reply.id, self.outcome(reply)
-        return 0, None
 
     def listen(self, wanted: bool) -> None:
         """Say whether the I/O thread is to wake for messages. A hang-up always wakes it."""
@@ -132,11 +144,6 @@ class WorkerLink:
         """ZeroMQ's descriptor signals only a change, and sending can use the signal up."""
         return self._channel is not self._link and bool(self._poll(0))
 
-    def forget_frees(self, call: Call) -> None:
-        for lease in call.frees:
-            self._results.pop(lease.place, None)
-            self._freed.pop(lease, None)
-
     # The I/O thread does the rest.
 
     @property
@@ -145,24 +152,24 @@ class WorkerLink:
 
     @property
     def needs_own_message(self) -> bool:
-        """Whether something waits to be sent that cannot ride on a call."""
+        """Say whether something waits to be sent that cannot ride on a call."""
         return bool(self.wire.retired) or not all(map(self._can_ride, [*self._freed]))
 
-    def take_over(self, call: Call) -> None:
+    def take_over(self, ticket: Ticket) -> None:
         """Finish the step in which a caller was interrupted."""
-        self.forget_frees(call)
-        if call.answered:
+        self._forget(ticket.frees)
+        if ticket.step == "answered":
             self._channel.drop()
-        elif call.sending and not call.sent:
-            call.sent = True
-            self.wire.send(m.Recall(call.id, [lease.place for lease in call.frees]))
+        elif ticket.step == "sending":
+            ticket.step = "sent"
+            self.wire.send(m.Recall(ticket.call.id, [lease.place for lease in ticket.frees]))
 
-    def send(self, call: Call) -> None:
+    def send(self, call: Call, data: Spans) -> None:
         assert call.op is not None
-        payload = list(map(self.wire.refer, call.data))
-        handles = self._frees_for(call)
+        payload, frees = list(map(self.wire.refer, data)), self._riding_frees()
+        handles = [lease.place for lease in frees]
         self.wire.send(m.Call(call.id, call.op, call.deadline, call.option, payload, handles))
-        self.forget_frees(call)
+        self._forget(frees)
         self.wire.tidy()  # a stream with a new segment in each call retires them as fast
 
     def receive(self) -> m.Reply | m.Bye | None:
@@ -197,7 +204,7 @@ class WorkerLink:
             if handles[True]:
                 self.wire.send(m.Tidy(handles[True], []))
             if handles[False]:
-                self.wire.send(m.Forsake(handles[False]))
+                self.wire.send(m.FreeNoReuse(handles[False]))
         self.wire.tidy()
 
     def close(self) -> Link:
@@ -209,13 +216,17 @@ class WorkerLink:
                 segment.close_fd()
         self.wire.close()
         self._results.clear()
-        if self._close_channel is not None:
-            self._close_channel()
+        if self._channel is not self._link:
+            self._channel.close()
         return self._link
 
-    def _frees_for(self, call: Call) -> list[int]:
-        call.frees = [*filter(self._can_ride, [*self._freed][:MAX_TIDY])]
-        return [lease.place for lease in call.frees]
+    def _riding_frees(self) -> list[Lease]:
+        return [*filter(self._can_ride, [*self._freed][:MAX_TIDY])]
+
+    def _forget(self, frees: Sequence[Lease]) -> None:
+        for lease in frees:
+            self._results.pop(lease.place, None)
+            self._freed.pop(lease, None)
 
     def _can_ride(self, lease: Lease) -> bool:
         return lease.reusable and self._results.get(lease.place) is lease
@@ -224,7 +235,7 @@ class WorkerLink:
         if isinstance(part, bytes):
             return Block(memoryview(part))
         block = Block(*self.wire.resolve(part), part.offset)
-        lease = Lease(block, self._freed.__getitem__)
+        lease = Lease(block, self._freed.put)
         lease.place, lease.forks = part.handle, Forks.finished
         self._results[part.handle] = lease
         return block

@@ -13,6 +13,7 @@ from inferd.ipc.block import Block, Span, Spans, span_of
 from inferd.ipc.codec import form_of, layout_for
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import LimitExceeded
+from inferd.ipc.interrupts import interruptible
 from inferd.ipc.messages import MAX_INLINE, BufferCount
 from inferd.ipc.pool import Pool, Quota
 from inferd.sdk._client.call import Result
@@ -21,7 +22,7 @@ Kind = Literal["allocated", "named", "result"]
 
 
 class BufferInfo(NamedTuple):
-    """A live buffer. `origin` is the file and line that asked for it, if the client traces."""
+    """Describes a live buffer. With `trace`, `origin` is the file and line that asked for it."""
 
     kind: Kind
     length: int
@@ -29,7 +30,7 @@ class BufferInfo(NamedTuple):
 
 
 class Slot(Struct, eq=False, weakref=True):
-    """Shared memory that has the header for arrays of these forms, and views to fill."""
+    """A slot is shared memory with the header for arrays of these forms, and views to fill."""
 
     forms: list[Any]
     views: tuple[NDArray[Any], ...]
@@ -43,15 +44,14 @@ class Memory:
     ) -> None:
         self.pool = Pool(Quota(quota), poke)
         self.trace = trace
-        #: Each session's latest. A call takes it out, and puts it back only if it was answered.
+        #: Each session has one. A call takes it out, and puts it back only if it was answered.
         self.slots: dict[int, Slot | None] = {}
         self._slots_alive: dict[weakref.ref[Slot], None] = {}  # with those that calls have
         self._poke_idle = poke_idle
         self._ledger: dict[weakref.ref[Block], tuple[Kind, str | None]] = {}
-        self._strike = self._ledger.pop
 
     def fill_slot(self, key: int, values: Sequence[Any]) -> Slot | None:
-        """A slot with the values, if they are a few arrays that must be copied anyway."""
+        """Return a slot with the values, if they are a few arrays that must be copied anyway."""
         slot = self.slots.pop(key, None)
         try:
             forms = [*map(form_of, values)]
@@ -73,7 +73,7 @@ class Memory:
         return slot
 
     def drop_idle_slots(self) -> bool:
-        """Those that were not used since the last time. Says whether any are left."""
+        """Drop the slots that were not used since the last time, and say whether any are left."""
         for key, slot in tuple(self.slots.items()):
             if slot is not None and slot.used:
                 slot.used = False
@@ -94,7 +94,7 @@ class Memory:
         return DataInfo(result, must_free)
 
     def origin(self) -> str | None:
-        """If the client traces, the innermost line outside the SDK."""
+        """If the client traces, return the innermost line outside the SDK."""
         if not self.trace:
             return None
         frame = sys._getframe(1)
@@ -104,7 +104,7 @@ class Memory:
         return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
     def record(self, block: Block, kind: Kind, origin: str | None) -> None:
-        self._ledger[weakref.ref(block, self._strike)] = (kind, origin)
+        self._ledger[weakref.ref(block, self._ledger.pop)] = (kind, origin)
 
     def buffers(self) -> list[BufferInfo]:
         return [BufferInfo(kind, len(block.memory), origin) for block, kind, origin in self._live()]
@@ -122,13 +122,11 @@ class Memory:
         return BufferCount(len(lengths), sum(lengths))
 
     def stage(self, spans: Spans, trust_named: bool) -> Spans:
-        """What to send for `spans`: the same memory where a worker may read it, or else a copy."""
-        segment = spans[0][0].segment
-        if len(spans) == 1 and segment and segment.name is None and segment.fd >= 0:
-            return spans
+        """Return what to send: the same memory where a worker may read it, or else a copy."""
         first = self._stage(spans[0], MAX_INLINE, trust_named)
         return (first, *[self._stage(span, 0, trust_named) for span in spans[1:]])
 
+    @interruptible
     def _allocate(self, length: int) -> Block:
         try:
             return self.pool.block(length)

@@ -11,13 +11,13 @@ import itertools
 import math
 from collections import deque
 from enum import Enum, auto
-from typing import Any
 
 from inferd.ipc import errors
 from inferd.ipc.block import Spans, bytes_of
 from inferd.ipc.errors import InferdError, StateLost, WorkerDied
 from inferd.ipc.messages import Op, Opened
-from inferd.sdk._client.call import Call, Outcome
+from inferd.sdk._client import call as do
+from inferd.sdk._client.call import Call, Outcome, Stage
 
 MAX_RESENDS = 5
 
@@ -30,17 +30,6 @@ class State(Enum):
     CLOSED = auto()
 
 
-class Do(Enum):
-    """The first item of an action. The rest are named here."""
-
-    OPEN = auto()  # ask the server for a worker
-    SEND = auto()  # call
-    CANCEL = auto()  # call
-    END = auto()  # call, outcome: tell its caller
-    RETURN = auto()  # call: its loan is over
-    HANG_UP = auto()  # calls: close the link. Their loans are over once the worker has too.
-
-
 class SessionRules:
     """The driver carries out and removes `actions`, in order."""
 
@@ -51,19 +40,20 @@ class SessionRules:
         self.prepared = b""  # what the plugin's `prepare` returned
         self.options: dict[int | str, Spans] = {}
         self.calls: dict[int, Call] = {}  # until they are answered, even if they have ended
-        self.actions: deque[tuple[Any, ...]] = deque()
+        self.actions: deque[do.Action] = deque()
         self.ids = itertools.count(1)
-        self.untold: InferdError | None = None  # a loss of state that the next call must hear of
         self.release: Call | None = None  # once the session is closing
+        self._unreported_loss: InferdError | None = None  # of state; the next call reports it
         self._data = data
         self._latest_only = latest_only
         self._steps: deque[Call] = deque()  # of preparing. The first has been sent.
 
     @property
     def room(self) -> int:
-        """How many more calls can go straight to the worker. Tell `start` of them afterwards."""
-        if self.state is not State.READY or self.untold or self.release or not self.opened:
+        """This many more calls can go straight to the worker. Tell `on_sent` of each."""
+        if self.state is not State.READY or self._unreported_loss or self.release:
             return 0
+        assert self.opened is not None
         return max((1 if self._holds_back else self.opened.max_in_flight) - len(self.calls), 0)
 
     @property
@@ -75,29 +65,36 @@ class SessionRules:
     def next_deadline(self) -> float:
         return min((c.deadline for c in self.calls.values() if not c.ended), default=math.inf)
 
-    def start(self, call: Call) -> None:
-        if call.sent:
-            self.calls[call.id] = call
-        elif self.state is State.CLOSED or self.release:
-            self._finish(call, errors.Closed(f"this session of engine {self.engine!r} is closed"))
-        elif self.untold:
-            call.news, self.untold = self.untold, None
-            self._finish(call, call.news.copy())
+    def start(self, call: Call) -> InferdError | None:
+        """Take a call in. One that is refused ends at once, and its error is also returned."""
+        refusal: InferdError | None = None
+        if self.state is State.CLOSED or self.release:
+            refusal = errors.Closed(f"this session of engine {self.engine!r} is closed")
+        elif self._unreported_loss:
+            call.loss, self._unreported_loss = self._unreported_loss, None
+            refusal = call.loss.copy()
         elif self._holds_back and call.op is Op.PROCESS:
-            self._accept(call)
+            pass  # it takes the place of any that waits
         elif self.opened and len(self.calls) >= self.opened.max_in_flight:
             count = f"this session has {len(self.calls)} calls in flight"
             limit = f"the max_in_flight of engine {self.engine!r}"
-            self._finish(call, errors.QueueFull(f"{count}, which is {limit}"))
-        else:
+            refusal = errors.QueueFull(f"{count}, which is {limit}")
+        if refusal is None:
             self._accept(call)
+        else:
+            self._finish(call, refusal)
+        return refusal
+
+    def on_sent(self, call: Call) -> None:
+        """Take in a call that its caller has sent, as `room` allowed."""
+        self.calls[call.id], call.stage = call, Stage.SENT
 
     def close(self, release: Call) -> None:
         """Let the calls in flight finish, and end `release` once the session is closed."""
         if self.state is State.CLOSED or self.release:
             self._finish(release, b"")
             return
-        self.release, self.untold = release, None
+        self.release, self._unreported_loss = release, None
         waiting = any(call.op is not None and not call.ended for call in self.calls.values())
         # Waiting behind a call that the caller gave up on would undo its timeout.
         if waiting or (self.state is State.READY and (release.data[0][2] or not self.calls)):
@@ -111,11 +108,11 @@ class SessionRules:
             self._fail_all(error, State.CLOSED)
 
     def withdraw(self, call: Call) -> None:
-        """Its caller no longer listens, and may have missed its ending."""
+        """The call's caller no longer listens, and may have missed its ending."""
         if not call.ended:
             self._give_up(call, errors.Cancelled("the call was cancelled"))
-        elif call.news and not self.release:
-            self.untold = call.news
+        elif call.loss and not self.release:
+            self._unreported_loss = call.loss
 
     def on_time(self, now: float) -> None:
         for call in tuple(self.calls.values()):
@@ -133,9 +130,9 @@ class SessionRules:
         # A reload cannot refuse a change of tensors for the sake of a session that has no worker.
         if (old.inputs, old.outputs) != (new.inputs, new.outputs):
             text = "has other inputs or outputs now; the session lists them"
-            self._tell(news := StateLost(f"engine {self.engine!r} {text}"))
+            self._report(loss := StateLost(f"engine {self.engine!r} {text}"))
             for call in tuple(self.calls.values()):
-                self._finish(call, news.copy())
+                self._finish(call, loss.copy())
 
     def on_reply(self, id: int, outcome: Outcome) -> None:
         if self._steps and self._steps[0].id == id:
@@ -147,7 +144,7 @@ class SessionRules:
             if call.op is Op.SET_OPTION and not isinstance(outcome, InferdError):
                 self.options.pop(call.option, None)
                 self.options[call.option] = call.lent
-            dropped = call.overtaken and isinstance(outcome, errors.Cancelled)
+            dropped = call.stage is Stage.OVERTAKEN and isinstance(outcome, errors.Cancelled)
             self._finish(call, _superseded() if dropped else outcome)
             self._advance()
 
@@ -155,7 +152,7 @@ class SessionRules:
         """The worker leaves in good order, and has started no call that is unanswered."""
         text = f"the worker of engine {self.engine!r} was replaced ({reason})"
         stateful = self._lose_state(text)
-        for call in self._detach(confirmed=True):
+        for call in self._detach():
             if stateful or self._is_lone_release(call):
                 self._finish(call, _state_lost(text))
         self._open_if(bool(self.calls))
@@ -166,14 +163,14 @@ class SessionRules:
             self.on_failure(WorkerDied(f"{text} while it prepared this session"))
             return
         in_use, stateful = self.state is State.READY, self._lose_state(text)
-        for call in self._detach(confirmed=True):
-            call.losses += 1
+        for call in self._detach():
+            call.deaths += 1
             if call.id == running:
                 self._finish(call, WorkerDied(f"{text} while it ran this request"))
             elif stateful or self._is_lone_release(call):
                 self._finish(call, WorkerDied(f"{text}; this request may have run"))
-            elif call.losses > MAX_RESENDS:
-                tries = f"this request has outlived {call.losses} workers, and may have run"
+            elif call.deaths > MAX_RESENDS:
+                tries = f"this request has outlived {call.deaths} workers, and may have run"
                 self._finish(call, WorkerDied(f"{text}; {tries}"))
         self._open_if(in_use or bool(self.calls))
 
@@ -189,7 +186,7 @@ class SessionRules:
             self._fail_all(error, State.DETACHED)
 
     def _accept(self, call: Call) -> None:
-        self.calls[call.id] = call
+        self.calls[call.id], call.stage = call, Stage.WAITING
         self._open_if(True)
         if self._holds_back:
             self._advance()
@@ -197,7 +194,7 @@ class SessionRules:
             self._send(call)
 
     def _advance(self, everything: bool = False) -> None:
-        """Send in order what is unsent. Unless `everything` is, only a held request can be."""
+        """Send the calls that wait. Without `everything`, only held requests can be waiting."""
         if not (everything or self._holds_back):
             return
         requests = [call for call in self.calls.values() if call.op is Op.PROCESS]
@@ -205,9 +202,9 @@ class SessionRules:
             for older in requests[:-1]:
                 if not older.sent:
                     self._finish(older, _superseded())
-                elif not (older.overtaken or older.ended):
-                    older.overtaken = True
-                    self.actions.append((Do.CANCEL, older))
+                elif older.stage is Stage.SENT:
+                    older.stage = Stage.OVERTAKEN
+                    self.actions.append(do.Cancel(older))
         for call in tuple(self.calls.values()) if self.state is State.READY else ():
             if not call.sent:
                 if self._holds_back and call.op is Op.PROCESS and any(c.sent for c in requests):
@@ -215,16 +212,17 @@ class SessionRules:
                 self._send(call)
 
     def _send(self, call: Call) -> None:
-        call.sent = True
-        self.actions.append((Do.SEND, call))
+        call.stage = Stage.SENT
+        self.actions.append(do.Send(call))
 
     def _open_if(self, needed: bool) -> None:
         if needed and self.state is State.DETACHED:
             self.state = State.OPENING
-            self.actions.append((Do.OPEN,))
+            self.actions.append(do.Open())
 
     def _on_step(self, outcome: Outcome) -> None:
         step = self._steps.popleft()
+        self.actions.append(do.Return(step))
         if isinstance(outcome, InferdError):
             self.on_failure(outcome)
             return
@@ -238,69 +236,74 @@ class SessionRules:
             self._finish(call, b"")
         self._advance(everything=True)
 
-    def _end(self, call: Call, outcome: Outcome) -> None:
-        if not call.ended:
-            call.ended = True
+    def _end(self, call: Call, outcome: Outcome, then: Stage) -> None:
+        ended, call.stage = call.ended, then
+        if not ended:
             if call is self.release:
                 self.abort()
-            self.actions.append((Do.END, call, outcome))
+            self.actions.append(do.End(call, outcome))
 
     def _finish(self, call: Call, outcome: Outcome) -> None:
         """End a call that no worker has."""
-        if self.calls.pop(call.id, None) or not call.ended:
-            self.actions.append((Do.RETURN, call))
-            self._end(call, outcome)
+        if call.stage is not Stage.DONE:
+            self.calls.pop(call.id, None)
+            self.actions.append(do.Return(call))
+            self._end(call, outcome, Stage.DONE)
 
     def _give_up(self, call: Call, error: InferdError) -> None:
-        """If the worker has the call, the loan goes on until it answers."""
+        """End a call early. If the worker has it, the loan goes on until the worker answers."""
         if call.sent:
-            self.actions.append((Do.CANCEL, call))
-            self._end(call, error)
+            self.actions.append(do.Cancel(call))
+            self._end(call, error, Stage.ABANDONED)
         else:
             self._finish(call, error)
             self._advance()
 
     def _is_lone_release(self, call: Call) -> bool:
-        """Which is not worth a new worker. Behind other calls, it is what `close` waits for."""
+        """No worker is started for a release alone. Behind other calls, `close` waits for it."""
         return call is self.release and len(self.calls) == 1
 
     def _lose_state(self, text: str) -> bool:
-        """The worker is going. Says whether that costs this session anything."""
+        """Note that the worker is going, and say whether the session had state there."""
         stateful = self.state is State.READY and not (self.opened and self.opened.info.stateless)
         if stateful:
-            self._tell(_state_lost(text))
+            self._report(_state_lost(text))
         return stateful
 
-    def _tell(self, news: InferdError) -> None:
-        """The calls that are about to fail bear the news. With none, the next call does."""
-        listeners = [call for call in self.calls.values() if not call.ended]
-        for call in listeners:
-            call.news = news
-        self.untold = None if listeners else news
+    def _report(self, loss: InferdError) -> None:
+        """The calls that are about to fail report a loss. If there is none, the next call does."""
+        failing = [call for call in self.calls.values() if not call.ended]
+        for call in failing:
+            call.loss = loss
+        self._unreported_loss = None if failing else loss
 
     def _fail_all(self, error: InferdError, then: State) -> None:
-        unended = [call for call in self.calls.values() if not call.ended]
-        self._detach(confirmed=False, then=then)
-        for call in unended:
-            (self._finish if call.id in self.calls else self._end)(call, error.copy())
+        """Leave a worker that may still be reading, so that what it was sent stays lent."""
+        calls = list(self.calls.values())
+        self.calls.clear()
+        self._hang_up([call for call in (*self._steps, *calls) if call.sent], then)
+        for call in calls:
+            if not call.sent:
+                self.actions.append(do.Return(call))
+            self._end(call, error.copy(), Stage.DONE)
 
-    def _detach(self, confirmed: bool, then: State = State.DETACHED) -> list[Call]:
-        """Leave the worker, and return the calls that need an ending or another worker.
-
-        Unless it is `confirmed` that the worker reads nothing more, what it was sent stays lent.
-        """
-        attached, self.state = self.state in (State.PREPARING, State.READY), then
-        lent = [] if confirmed else [c for c in (*self._steps, *self.calls.values()) if c.sent]
-        self._steps.clear()
-        if attached:
-            self.actions.append((Do.HANG_UP, lent))
+    def _detach(self) -> list[Call]:
+        """Leave a worker that reads no more. Return the calls that have yet to end."""
+        steps = list(self._steps)
+        self._hang_up([], State.DETACHED)
+        self.actions.extend(map(do.Return, steps))
         for call in tuple(self.calls.values()):
-            if call.sent and not confirmed:
-                del self.calls[call.id]
-            elif call.ended:
+            if call.ended:
                 self._finish(call, b"")
-            call.sent = call.overtaken = False
+            else:
+                call.stage = Stage.WAITING
         return list(self.calls.values())
+
+    def _hang_up(self, lent: list[Call], then: State) -> None:
+        if self.state in (State.PREPARING, State.READY):
+            self.actions.append(do.HangUp(lent))
+        self.state = then
+        self._steps.clear()
 
 
 def _superseded() -> InferdError:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from inferd.ipc import datainfo
+from inferd.ipc.arguments import integer
 from inferd.ipc.block import Block
 from inferd.ipc.codec import decode, encode_spans
 from inferd.ipc.datainfo import Data, spans_of
@@ -48,11 +49,11 @@ def aie_client_init(
     callback: IServiceDeadCb | None = None,
 ) -> None:
     """Connect, and write the ids into `client_info`. If it has them already, nothing changes."""
-    _require(config_info, ConfigInfo)
-    _require(algorithm_info, AlgorithmInfo)
+    _require("config_info", config_info, ConfigInfo)
+    _require("algorithm_info", algorithm_info, AlgorithmInfo)
     if callback is not None:
         _require_method(callback, "on_service_dead")
-    if _registry.find(_require(client_info, ClientInfo)) is None:
+    if _find(client_info) is None:
         client_info.session_id = _registry.add(config_info, callback)
         client_info.client_id = os.getpid()
 
@@ -68,7 +69,7 @@ def aie_client_prepare(
     """Load the algorithm and open a session. An asynchronous one needs `callback`."""
     with _output(output_info) as give:
         sdk = _sdk(client_info)
-        if _require(algorithm_info, AlgorithmInfo).is_async:
+        if _require("algorithm_info", algorithm_info, AlgorithmInfo).is_async or callback:
             _require_method(callback, "on_result")
         prepared = sdk.prepare(algorithm_info, _input(input_info), callback)
         give(datainfo.DataInfo(spans_of(prepared)))
@@ -84,7 +85,7 @@ def aie_client_sync_process(
     """Send a request and wait for its result."""
     with _output(output_info) as give:
         sdk = _sdk(client_info)
-        if _require(algorithm_info, AlgorithmInfo).is_async:
+        if _require("algorithm_info", algorithm_info, AlgorithmInfo).is_async:
             raise InvalidInput("is_async is set, so call aie_client_async_process")
         session = sdk.session(algorithm_info)
         check_mode(session, algorithm_info)
@@ -97,7 +98,7 @@ def aie_client_async_process(
 ) -> None:
     """Send a request. If this succeeds, `on_result` runs exactly once for it."""
     sdk = _sdk(client_info)
-    if not _require(algorithm_info, AlgorithmInfo).is_async:
+    if not _require("algorithm_info", algorithm_info, AlgorithmInfo).is_async:
         raise InvalidInput("is_async is not set, so call aie_client_sync_process")
     session = sdk.session(algorithm_info)
     check_mode(session, algorithm_info)
@@ -128,15 +129,15 @@ def aie_client_release(
     client_info: ClientInfo, algorithm_info: AlgorithmInfo, input_info: Data | None = None
 ) -> None:
     """Let the requests in flight finish and their callbacks run, and end the session."""
-    sdk = _registry.find(_require(client_info, ClientInfo))
+    sdk = _find(client_info)
     if sdk is not None:
-        sdk.release(_require(algorithm_info, AlgorithmInfo), _input(input_info))
+        sdk.release(_require("algorithm_info", algorithm_info, AlgorithmInfo), _input(input_info))
 
 
 @_returns_code
 def aie_client_destroy(client_info: ClientInfo) -> None:
     """Release what is still prepared, and reset the ids. The last SDK closes the connection."""
-    if _registry.find(_require(client_info, ClientInfo)) is None:
+    if _find(client_info) is None:
         raise InferdError("this ClientInfo is not initialised, or was destroyed already")
     _registry.remove(client_info.session_id)
     client_info.client_id = client_info.session_id = INVALID_ID
@@ -144,15 +145,15 @@ def aie_client_destroy(client_info: ClientInfo) -> None:
 
 @_returns_code
 def aie_client_alloc(client_info: ClientInfo, length: int, output_info: DataInfo) -> None:
-    """A buffer in shared memory, which is sent without a copy. The original has no such call."""
+    """Allocate shared memory, which is sent without a copy. The original has no such call."""
     with _output(output_info) as give:
-        give(_sdk(client_info).client.alloc(length))
+        give(_sdk(client_info).client.alloc(integer("length", length, InvalidInput)))
 
 
 @_returns_code
 def process_encode(data_info: DataInfo, *values: object) -> None:
     """Fill `data_info` with the values. Those in shared memory are referred to, and not copied."""
-    with _output(data_info) as give, _codec_failure():
+    with _output(data_info, "data_info") as give, _codec_failure():
         spans = encode_spans(values, Block.private, lambda block: block.segment is not None)
         give(datainfo.DataInfo(spans))
 
@@ -160,34 +161,40 @@ def process_encode(data_info: DataInfo, *values: object) -> None:
 @_returns_code
 def process_decode(data_info: Data | None, values: list[Any]) -> None:
     """Make `values` the buffer's values. Arrays are views, and stay valid after it is freed."""
-    _require(values, list).clear()
+    _require("values", values, list).clear()
     with _codec_failure():
-        values += decode(_input(data_info))
+        values += decode(_input(data_info, "data_info"))
 
 
 def last_error() -> str:
-    """Why this thread's latest failed call failed. In a callback, why the callback runs."""
+    """Say why this thread's latest failed call failed, or in a callback, why that runs."""
     return this_thread.error
 
 
+def _find(client_info: ClientInfo) -> Sdk | None:
+    return _registry.find(_require("client_info", client_info, ClientInfo))
+
+
 def _sdk(client_info: ClientInfo) -> Sdk:
-    sdk = _registry.find(_require(client_info, ClientInfo))
+    sdk = _find(client_info)
     if sdk is None:
         raise Closed("this ClientInfo is not initialised in this process: call aie_client_init")
     return sdk
 
 
-def _input(data: Data | None) -> Data:
-    """Checked here, so that a call with a bad input changes nothing."""
+def _input(data: Data | None, name: str = "input_info") -> Data:
+    """Check it here, so that a call with a bad input changes nothing."""
     if data is None:
         return b""
-    return datainfo.DataInfo(spans_of(data), must_free=False)
+    return datainfo.DataInfo(spans_of(data, name), must_free=False)
 
 
 @contextmanager
-def _output(output: DataInfo) -> Iterator[Callable[[datainfo.DataInfo], None]]:
-    """Touches the output only when the call is over, since it may also be the input."""
-    _require(output, DataInfo)
+def _output(
+    output: DataInfo, name: str = "output_info"
+) -> Iterator[Callable[[datainfo.DataInfo], None]]:
+    """Touch the output only when the call is over, since it may also be the input."""
+    _require(name, output, DataInfo)
     try:
         yield output.fill
     except InferdError:
@@ -203,11 +210,11 @@ def _codec_failure() -> Iterator[None]:
         raise InferdError(str(error)) from None
 
 
-def _require(value: T, kind: type[T]) -> T:
+def _require(name: str, value: T, kind: type[T]) -> T:
     if not isinstance(value, kind):
         code = RetCode.NULL_PARAM if value is None else RetCode.INVALID_PARAM
-        name = kind.__name__ if kind is list else f"aie.{kind.__name__}"
-        raise InvalidInput(f"expected {name}, not {type(value).__name__}", code)
+        wanted = kind.__name__ if kind is list else f"aie.{kind.__name__}"
+        raise InvalidInput(f"{name}: expected {wanted}, not {type(value).__name__}", code)
     return value
 
 

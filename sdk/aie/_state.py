@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from inferd.ipc import datainfo
+from inferd.ipc.arguments import seconds
 from inferd.ipc.datainfo import Data
 from inferd.ipc.errors import (
     Closed,
@@ -24,7 +25,8 @@ from inferd.ipc.errors import (
     RetCode,
 )
 from inferd.ipc.folder import candidates
-from inferd.sdk._client.callbacks import Callbacks, ResultFuture, ServiceDeadEvent
+from inferd.sdk._client.callbacks import Callbacks, ServiceDeadEvent
+from inferd.sdk._client.future import ResultFuture
 from inferd.sdk.aie._types import (
     AlgorithmInfo,
     ClientInfo,
@@ -34,7 +36,7 @@ from inferd.sdk.aie._types import (
     IServiceDeadCb,
 )
 from inferd.sdk.client import Client
-from inferd.sdk.session import Session, seconds
+from inferd.sdk.session import Session
 
 CONNECT_TIME = 2.0
 MAX_UNDELIVERED = 4096  # asynchronous requests of one SDK whose callback has not returned
@@ -113,7 +115,8 @@ class Sdk:
             future = session.submit(data, self.timeout, operation=algorithm.operate_id)
             self._undelivered += 1
             assert isinstance(future, ResultFuture)
-            future.when_done(partial(self._callbacks.run, deliver))
+            if not future.listen(partial(self._callbacks.run, deliver)):
+                self._callbacks.run(deliver, future)
 
     def release(self, algorithm: AlgorithmInfo, data: Data) -> None:
         timeout = self.timeout
@@ -177,7 +180,7 @@ class Sdk:
 
 
 class Registry:
-    """The process's SDKs, by session id."""
+    """The registry has the process's SDKs, by session id."""
 
     def __init__(self) -> None:
         self._ids = itertools.count(1)

@@ -14,7 +14,7 @@ _EMPTY = spans_of(b"")
 
 @dataclass
 class ConfigInfo:
-    """What init is told about the service.
+    """Tells init about the service.
 
     Attributes:
         description: It is accepted and unused.
@@ -43,7 +43,7 @@ class ClientInfo:
 
 @dataclass
 class AlgorithmInfo:
-    """Which algorithm to call, and how. Fields that are not listed are accepted and unused.
+    """Says which algorithm to call, and how. Fields that are not listed are accepted and unused.
 
     Attributes:
         is_async: It must be the plugin's mode.
@@ -64,7 +64,7 @@ class AlgorithmInfo:
 
 
 class DataInfo(datainfo.DataInfo):
-    """A buffer that a call can fill. It starts empty, and needs freeing only once it is not."""
+    """A call can fill this buffer. It starts empty, and needs freeing only once it is not."""
 
     __slots__ = ("_held",)
 
@@ -73,7 +73,7 @@ class DataInfo(datainfo.DataInfo):
         self.fill(datainfo.DataInfo(spans_of(data), must_free=False))
 
     def fill(self, buffer: datainfo.DataInfo | None) -> None:
-        """Free what this holds, and take over `buffer`. For inferd's own use."""
+        """Free what this holds, and take over `buffer`. This is for inferd's own use."""
         if self._held is not None:
             self._held.free()
         self._held, self._spans, self.length = None, _EMPTY, 0
@@ -83,7 +83,7 @@ class DataInfo(datainfo.DataInfo):
             buffer.free()
 
     def view(self, offset: int, length: int) -> datainfo.DataInfo:
-        """A part of what this holds now, and never of what fills it later."""
+        """Return a part of what this holds now, and never of what fills it later."""
         whole = self._held or datainfo.DataInfo(self.spans(), must_free=False)
         return whole.view(offset, length)
 
@@ -96,7 +96,7 @@ class DataInfo(datainfo.DataInfo):
 
 
 class IClientCb(ABC):
-    """The callback that prepare takes for an asynchronous algorithm."""
+    """Prepare takes this callback for an asynchronous algorithm."""
 
     @abstractmethod
     def on_result(self, result: DataInfo, result_code: int, request_id: int) -> None:
@@ -104,7 +104,7 @@ class IClientCb(ABC):
 
 
 class IServiceDeadCb(ABC):
-    """The callback that init takes."""
+    """Init takes this callback."""
 
     @abstractmethod
     def on_service_dead(self) -> None:

@@ -9,19 +9,16 @@ inside the callback. `Client(dump=...)` takes the place of `aclmdl_init_dump` an
 for one client, and raises `ConfigError` instead.
 """
 
-from inferd.sdk.dump._capture import (
+from inferd.sdk.dump._acl import (
     AclError,
-    Capture,
-    DumpedLayer,
     acldump_reg_callback,
     acldump_unreg_callback,
     aclmdl_finalize_dump,
     aclmdl_init_dump,
     aclmdl_set_dump,
-    capture,
     last_error,
-    read_layer,
 )
+from inferd.sdk.dump._capture import Capture, DumpedLayer, capture, read_layer
 from inferd.sdk.dump._files import DumpCallback, DumpChunk
 from inferd.sdk.dump._tap import DumpError
 

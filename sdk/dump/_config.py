@@ -45,7 +45,7 @@ def selection(
 
 
 def load(source: Source) -> DumpConfig:
-    """From a file, or from the same as a dict."""
+    """Read it from a file, or from the same as a dict."""
     if isinstance(source, Mapping):
         return _check(source)
     if not isinstance(source, str | os.PathLike):

@@ -121,7 +121,7 @@ def header_type() -> Any:
 
 
 def safe_name(name: str, limit: int = 150) -> str:
-    """At most `limit` bytes that can be part of a file's name."""
+    """Return at most `limit` bytes that can be part of a file's name."""
     plain = "".join(c if c.isprintable() and c not in "./\\ " else "_" for c in name[:limit])
     return plain.encode()[:limit].decode(errors="ignore") or "_"
 
@@ -132,7 +132,7 @@ def file_name(layer: LayerRecord, stream: int) -> str:
 
 
 def header(layer: LayerRecord) -> bytes:
-    """What comes before the tensors."""
+    """Return what comes before the tensors."""
     message = header_type()(version="2.0", dump_time=layer.time, op_name=layer.name)
     inputs = [_describe(message.input.add(), tensor) for tensor in layer.inputs]
     outputs = [_describe(message.output.add(), tensor) for tensor in layer.outputs]
@@ -156,7 +156,7 @@ def _describe(field: Any, tensor: TensorRecord) -> _TensorNotes:
 
 
 def statistics_table(layer: LayerRecord) -> bytes:
-    """The CSV file of a layer in the mode "stats". It holds none of the model's own text."""
+    """Return the CSV file of a layer in the mode "stats". It holds none of the model's text."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_STATISTICS)
@@ -178,7 +178,7 @@ class StoredTensor:
     offset: int
 
     def array(self) -> NDArray[Any]:
-        """A read-only view of the file."""
+        """Return a read-only view of the file."""
         record = self.record
         if not record.size:
             return np.zeros(record.shape, record.dtype)
@@ -194,7 +194,7 @@ class StoredLayer:
 
 
 def open_layer(path: Path) -> StoredLayer:
-    """Reads the header alone. A file of Ascend's own opens too, if numpy has its types."""
+    """Read the header alone. A file of Ascend's own opens too, if numpy has its types."""
     message = header_type()()
     from google.protobuf.message import DecodeError
 

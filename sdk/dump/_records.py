@@ -54,7 +54,7 @@ class LayerRecord(Struct, frozen=True):
 
     @property
     def tensors(self) -> list[TensorRecord]:
-        """In the order of their bytes."""
+        """They are in the order of their bytes."""
         return [*self.inputs, *self.outputs]
 
 
@@ -67,7 +67,7 @@ class Notice(Struct, frozen=True, array_like=True):
 
 
 def slices(array: NDArray[Any], count: int | None = None) -> Iterator[NDArray[Any]]:
-    """The elements in C order and little-endian, `count` at a time. The whole is never copied."""
+    """Give `count` elements at a time, in C order and little-endian. The whole is not copied."""
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     count = count or max(SLICE // max(array.itemsize, 1), 1)
     for start in range(0, array.size, count):

@@ -19,6 +19,7 @@ import msgspec
 
 from inferd.ipc.block import Spans, bytes_of
 from inferd.ipc.errors import InferdError
+from inferd.ipc.interrupts import interruptible
 from inferd.ipc.messages import Dump
 from inferd.sdk._client.call import Outcome
 from inferd.sdk._client.driver import Driver
@@ -43,7 +44,7 @@ def is_delivering() -> bool:
 
 @dataclass
 class Body:
-    """One request's dump. Its tensors can be read once, in order."""
+    """A body is one request's dump. Its tensors can be read once, in order."""
 
     engine: str
     model_id: int  # new whenever steps are counted from 0 again
@@ -94,10 +95,10 @@ class Body:
 
 class Destination(Protocol):
     def selection(self, engine: str) -> Dump | None:
-        """What it wants of this engine's requests."""
+        """Say what it wants of this engine's requests."""
 
     def take(self, body: Body) -> None:
-        """Runs on the thread `inferd-dump`."""
+        """This runs on the thread `inferd-dump`."""
 
     def fail(self, problem: str) -> None:
         """Note a loss, which has been logged."""
@@ -119,6 +120,7 @@ class Tap:
         """Whether dumps may come at any time."""
         return bool(self.order.id or self._queue)
 
+    @interruptible
     def route(self, destination: Destination | None) -> None:
         """Requests that have finished keep their destination. Those that are running get none."""
         if destination is self._destination:
@@ -129,8 +131,9 @@ class Tap:
             self._destination, self._model_id = destination, 0
         self._session.tell(self.order)
 
+    @interruptible
     def wait(self) -> None:
-        """Until the dumps of the requests that have finished are delivered."""
+        """Wait until the dumps of the requests that have finished are delivered."""
         if not is_delivering():
             with self._changed:
                 goal = self._delivered + len(self._queue)

@@ -4,17 +4,18 @@ Whole models go through `Codegen.compile`. The methods that start with `npu_`, a
 start with `Npu`, are those of Vela's external API. Vela itself is only ever imported by the worker.
 """
 
-from inferd.sdk.npu._codegen import Call, Codegen
+from inferd.sdk.npu._codegen import Call as Call  # for the built-in engine, like each `as` here
+from inferd.sdk.npu._codegen import Codegen
 from inferd.sdk.npu._models import (
     ACCELERATORS,
-    UNCHECKED,
     Compilation,
     CpuOperator,
     Report,
     Table,
     VelaSettings,
-    check_accelerator,
 )
+from inferd.sdk.npu._models import UNCHECKED as UNCHECKED
+from inferd.sdk.npu._models import check_accelerator as check_accelerator
 from inferd.sdk.npu._operations import (
     INTERNAL_REGION,
     ByteAlignmentError,
@@ -49,10 +50,8 @@ from inferd.sdk.npu._operations import (
 __all__ = [
     "ACCELERATORS",
     "INTERNAL_REGION",
-    "UNCHECKED",
     "ByteAlignmentError",
     "ByteSizeError",
-    "Call",
     "Codegen",
     "Compilation",
     "CpuOperator",
@@ -84,5 +83,4 @@ __all__ = [
     "Report",
     "Table",
     "VelaSettings",
-    "check_accelerator",
 ]

@@ -9,14 +9,12 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inferd.ipc.arguments import expect, seconds
 from inferd.ipc.codec import decode
+from inferd.ipc.datainfo import Data
 from inferd.ipc.errors import InvalidInput
 from inferd.sdk.client import Client
-from inferd.sdk.npu._models import (
-    Compilation,
-    VelaSettings,
-    check_accelerator,
-)
+from inferd.sdk.npu._models import Compilation, VelaSettings, check_accelerator
 from inferd.sdk.npu._operations import (
     ByteAlignmentError,
     ByteSizeError,
@@ -29,7 +27,7 @@ from inferd.sdk.npu._operations import (
 
 
 class Call(IntEnum):
-    """The `operation` of a request to the engine."""
+    """A member is the `operation` of a request to the engine."""
 
     COMPILE = 1
     GET_API_VERSION = 2
@@ -44,10 +42,11 @@ _ERRORS = {error.__name__: error for error in (ByteAlignmentError, ByteSizeError
 
 
 class Codegen:
-    """A session with the codegen worker. `timeout` is the deadline of each call, in seconds."""
+    """Calls the codegen worker. `timeout` is the deadline of each call, in seconds."""
 
     def __init__(self, client: Client, *, engine: str = "npu-codegen", timeout: float = 600.0):
-        self.timeout = timeout
+        expect("client", client, Client, "a Client")
+        self.timeout = seconds(timeout)
         self.session = client.prepare(engine, channel="lane", poll=False)
         self._encoded: set[tuple[str, int, int]] = set()  # accelerator, length and block depth
 
@@ -58,12 +57,13 @@ class Codegen:
         settings: Mapping[str, Any] | VelaSettings | None = None,
     ) -> Compilation:
         """Compile the bytes of a TFLite model. Raises `InvalidInput` with what is wrong."""
+        expect("model", model, Data, "the bytes of a file")
         deadline = time.monotonic() + self.timeout  # or Vela would keep others waiting after it
         arguments = (check_accelerator(accelerator), VelaSettings.of(settings or {}), deadline)
         return Compilation(*self._call(Call.COMPILE, arguments, model))
 
     def npu_get_api_version(self) -> int:
-        """The major version in the upper 16 bits, and the minor one in the lower."""
+        """Return the major version in the upper 16 bits, and the minor one in the lower."""
         return int(self._call(Call.GET_API_VERSION, ()))
 
     def npu_encode_weights(
@@ -87,20 +87,20 @@ class Codegen:
         return encoded
 
     def npu_encode_bias(self, bias: int | np.integer[Any], scale: int, shift: int) -> bytes:
-        """The 10 bytes that hold one output channel's bias, multiplier and shift."""
+        """Return the 10 bytes that hold one output channel's bias, multiplier and shift."""
         return bytes(self._call(Call.ENCODE_BIAS, (bias, scale, shift)))
 
     def npu_find_block_configs(
         self, npu_op: NpuBlockOperation, accelerator: NpuAccelerator | str
     ) -> list[NpuShape3D]:
-        """Every `block_config` that fits. The operation needs no addresses or weights yet."""
+        """List every `block_config` that fits. The operation needs no addresses or weights yet."""
         found = self._call(Call.FIND_BLOCK_CONFIGS, (accelerator, npu_op))
         return [NpuShape3D(*each) for each in found]
 
     def npu_generate_register_command_stream(
         self, npu_op_list: Sequence[NpuOperation], accelerator: NpuAccelerator | str
     ) -> list[int]:
-        """The command words, with the waits that the operations need.
+        """Return the command words, with the waits that the operations need.
 
         An operation without a `block_config` gets the largest that fits. For a convolution, its
         depth is the one that this object encoded the weights for.
@@ -111,7 +111,7 @@ class Codegen:
     def npu_create_driver_payload(
         self, register_command_stream: Sequence[int], accelerator: NpuAccelerator | str
     ) -> bytes:
-        """The words behind the header that the driver reads. Place it on a multiple of 16."""
+        """Put the driver's header before the words. Place the result on a multiple of 16."""
         arguments = (accelerator, register_command_stream)
         return bytes(self._call(Call.CREATE_DRIVER_PAYLOAD, arguments))
 

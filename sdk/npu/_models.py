@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from inferd.ipc.arguments import expect
 from inferd.ipc.errors import InvalidInput
 
 ACCELERATORS = (
@@ -43,7 +44,8 @@ class VelaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @classmethod
     def of(cls, given: "Mapping[str, Any] | VelaSettings") -> Self:
-        """Checked settings, from a table such as an engine's `vela`. Raises `InvalidInput`."""
+        """Check a table such as an engine's `vela`, or raise `InvalidInput`."""
+        expect("settings", given, Mapping | VelaSettings, "a dict")
         table = msgspec.structs.asdict(given) if isinstance(given, VelaSettings) else dict(given)
         fields = {each.name: each.type for each in msgspec.inspect.type_info(cls).fields}  # type: ignore[attr-defined]
         for key, value in table.items():
@@ -66,13 +68,13 @@ class VelaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 def check_accelerator(name: object) -> str:
-    """The name, if it is one of `ACCELERATORS`. Raises `InvalidInput`."""
+    """Return the name if it is one of `ACCELERATORS`, or raise `InvalidInput`."""
     _choose("accelerator", name, ACCELERATORS)
     return str(name)
 
 
 def _choose(what: str, given: object, choices: tuple[Any, ...]) -> None:
-    if given not in choices:
+    if not isinstance(given, str) or given not in choices:
         nearest = difflib.get_close_matches(str(given)[:100], choices, n=1)
         hint = f"did you mean {nearest[0]!r}? " if nearest else ""
         raise InvalidInput(f"unknown {what} {given!r}; {hint}The choices: {', '.join(choices)}")

@@ -62,7 +62,7 @@ def apply_scalar(
 def reduce(
     ufunc: np.ufunc, dst: Array, src: Array, count: int | None, tiling: Tiling, total: bool
 ) -> None:
-    """One result if `total`, and otherwise one for each repeat."""
+    """Write one result if `total`, and otherwise one for each repeat."""
     out, values = flat("dst", dst, written=True), flat("src", src)
     if not np.can_cast(values.dtype, out.dtype):
         raise InvalidInput(f"dst is {out.dtype}, which cannot hold the {values.dtype} of src")
@@ -86,7 +86,7 @@ def reduce(
 
 
 def converter(round_mode: RoundMode) -> Callable[..., None]:
-    if round_mode not in _ROUNDINGS:
+    if str(round_mode) not in _ROUNDINGS:
         raise InvalidInput(f"round_mode is one of {', '.join(_ROUNDINGS)}, not {round_mode!r}")
 
     def convert(src: Array, out: Array) -> None:
@@ -124,7 +124,7 @@ def _round(src: Array, out: Array, rounding: np.ufunc) -> None:
 
 
 def _pieces(src: Array, out: Array) -> Iterator[tuple[Array, Array]]:
-    """So that intermediate values take a fixed amount of memory."""
+    """Cut both up, so that intermediate values take a fixed amount of memory."""
     step = _PIECE // math.prod(src.shape[1:])
     for start in range(0, len(src), step):
         yield src[start : start + step], out[start : start + step]

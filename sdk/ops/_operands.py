@@ -19,7 +19,7 @@ _LARGEST = {size: float(np.finfo(f"f{size}").max) for size in (2, 4, 8)}
 
 
 def flat(name: str, array: Array, kinds: str = NUMBERS, written: bool = False) -> Array:
-    """The operand's elements in one dimension, and never a copy of them."""
+    """Return the operand's elements in one dimension, and never a copy of them."""
     if not isinstance(array, np.ndarray):
         raise InvalidInput(f"{name} must be an array, not {type(array).__name__}")
     dtype = array.dtype
@@ -43,7 +43,7 @@ def whole(name: str, value: Any, most: int | None = None) -> int:
 
 
 def first(operands: dict[str, Array], count: int | None) -> list[Array]:
-    """`count` elements of each flat operand. Without it they must be equally long."""
+    """Return `count` elements of each flat operand. Without it they must be equally long."""
     if count is None:
         if len(set(map(len, operands.values()))) > 1:
             sizes = {name: len(each) for name, each in operands.items()}
@@ -71,15 +71,15 @@ def check_overlap(written: str, dst: Array, read: str, src: Array, in_place: boo
         raise InvalidInput(f"{written} and {read} overlap without being the same elements")
 
 
-def scalar_of(dtype: np.dtype[Any], value: float) -> Any:
-    """Refuses a value that the type would turn into quite another."""
+def scalar_of(dtype: np.dtype[Any], value: float, name: str = "scalar") -> Any:
+    """Refuse a value that the type would turn into quite another."""
     if not isinstance(value, _SCALARS):
-        raise InvalidInput(f"scalar must be a number, not {type(value).__name__}")
+        raise InvalidInput(f"{name} must be a number, not {type(value).__name__}")
     number = value.item() if isinstance(value, np.generic) else value
     if dtype.kind == "f":
         fits = not _LARGEST[dtype.itemsize] < abs(number) < np.inf
     else:
         fits = np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and number == int(number)
     if not fits:
-        raise InvalidInput(f"the scalar {value} does not fit in {dtype}")
+        raise InvalidInput(f"the {name} {value} does not fit in {dtype}")
     return dtype.type(number)

@@ -6,12 +6,13 @@ the last axis always has whole rows.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from inferd.ipc.arguments import expect
 from inferd.ipc.datainfo import DataInfo
 from inferd.ipc.errors import InvalidInput
 from inferd.sdk.ops._operands import Array, address, check_overlap, whole
@@ -23,7 +24,7 @@ _LONGEST_PASS = 2**15  # elements; a longer one only falls out of the cache
 
 
 class TmpSize(NamedTuple):
-    """In bytes. Less than `min_value` is refused, and more than `max_value` is not used."""
+    """Less than `min_value` bytes is refused, and more than `max_value` is not used."""
 
     max_value: int
     min_value: int
@@ -55,7 +56,8 @@ class Scratch:
     def max_min_tmp_size(
         self, src_shape: Sequence[int], type_size: int, is_reuse_source: bool = False
     ) -> TmpSize:
-        """The most and the least scratch for a source of this shape and bytes per element."""
+        """Return the most and the least scratch for this shape and bytes per element."""
+        expect("src_shape", src_shape, Iterable, "a list of sizes")
         shape = [whole("a size in src_shape", size) for size in src_shape] or [1]
         each, extra = self._bytes(type_size, is_reuse_source)
         if self.by_rows:
@@ -65,7 +67,7 @@ class Scratch:
         return TmpSize(each * max(math.prod(shape), least), each * least)
 
     def tmp_buffer_factor_size(self, type_size: int, is_reuse_source: bool = False) -> TmpFactor:
-        """What it takes to work out how many elements fit in a pass."""
+        """Return what it takes to work out how many elements fit in a pass."""
         each, extra = self._bytes(type_size, is_reuse_source)
         return TmpFactor(max(each // type_size, 1), extra)
 
@@ -110,10 +112,11 @@ class Scratch:
         return np.dtype(self.dtype or f"f{max(type_size, 4)}")
 
     def _reused(self, type_size: int, is_reuse_source: bool) -> bool:
-        return is_reuse_source and self.reuses and type_size == self._work(type_size).itemsize
+        as_wide = type_size == self._work(type_size).itemsize
+        return bool(is_reuse_source) and self.reuses and as_wide
 
     def _bytes(self, type_size: int, is_reuse_source: bool) -> tuple[int, int]:
-        """For each element, and for each row."""
+        """Return the bytes for each element, and for each row."""
         if type_size not in (1, 2, 4, 8):
             raise InvalidInput(f"type_size is 1, 2, 4 or 8 bytes, not {type_size!r}")
         if self.halves_only and type_size >= 4:

@@ -68,7 +68,7 @@ class Tiles:
             self.repeats = whole("repeat", repeat, MAX_REPEAT) if len(lanes) else 0
             self._last = len(lanes)  # how many of the lanes the last repeat has
         elif count is not None and repeat is None and mask is None:
-            count = whole("count", count)
+            count = whole("count", count, 2**63)
             lanes = np.arange(min(count, width))
             self.repeats = -(-count // width)
             self._last = count - (self.repeats - 1) * width

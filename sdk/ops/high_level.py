@@ -229,7 +229,7 @@ def topk(
     *,
     is_reuse_source: bool = False,
 ) -> None:
-    """The largest values along the last axis and their indices, as many as dst has room for.
+    """Find the largest values along the last axis and their indices, as many as dst holds.
 
     The largest comes first, and among equals the lowest index. NaN ranks with minus infinity. src
     must fit in float32 or int32.
@@ -267,7 +267,7 @@ def topk(
 
 
 def _rank(keys: Array, spare: Array, values: Array, comparable: np.dtype[np.generic]) -> None:
-    """Keys that sort in place, where numpy's argpartition would allocate: ~value, then place."""
+    """Make keys of ~value and then place. They sort in place, where argpartition allocates."""
     narrow = spare.ravel().view(comparable)[: values.size].reshape(values.shape)
     basic.cast(narrow, values)
     if comparable.kind == "f":
@@ -293,7 +293,7 @@ def _rank(keys: Array, spare: Array, values: Array, comparable: np.dtype[np.gene
 def _pair(
     dst: Array, dst_kinds: str, src: Array, src_kinds: str, count: int | None
 ) -> tuple[Array, Array]:
-    """The elements to work on, each as one row."""
+    """Return the elements to work on, each as one row."""
     operands = {"dst": flat("dst", dst, dst_kinds, True), "src": flat("src", src, src_kinds)}
     out, values = first(operands, count)
     check_overlap("dst", out, "src", values)
@@ -305,6 +305,6 @@ def _rows(array: Array) -> Array:
 
 
 def _check_scaling(quantized: Array, scale: float, zero_point: int) -> None:
-    if not scalar_of(np.dtype(np.float32), scale) > 0 or math.isinf(scale):
+    if not scalar_of(np.dtype(np.float32), scale, "scale") > 0 or math.isinf(scale):
         raise InvalidInput(f"scale must be a finite number above 0, not {scale}")
-    scalar_of(quantized.dtype, zero_point)
+    scalar_of(quantized.dtype, zero_point, "zero_point")

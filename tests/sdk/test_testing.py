@@ -18,7 +18,7 @@ def test_drops(inferd_client):
     inferd_client.alloc(11)
 
 def test_keeps(inferd_client, monkeypatch):
-    monkeypatch.setattr("inferd.sdk.testing.SETTLE_TIME", 0)
+    monkeypatch.setattr("inferd.sdk.testing._SETTLE_TIME", 0)
     kept.append(inferd_client.alloc(22))
 """
 

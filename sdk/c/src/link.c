@@ -245,7 +245,7 @@ void aie__link_free_result(struct link *link, uint64_t handle, bool reusable)
     if (reusable)
         aie__pack_tidy(&link->peer.loop->packet, &handle, NULL);
     else
-        aie__pack_forsake(&link->peer.loop->packet, handle);
+        aie__pack_free_no_reuse(&link->peer.loop->packet, handle);
     aie__peer_send(&link->peer, -1);
 }
 

@@ -57,9 +57,9 @@ void aie__pack_cancel(struct packet *dst, uint64_t id)
     pack_numbers(dst, TAG_CANCEL, &id, 1);
 }
 
-void aie__pack_forsake(struct packet *dst, uint64_t handle)
+void aie__pack_free_no_reuse(struct packet *dst, uint64_t handle)
 {
-    msgpack_packer packer = begin(dst, TAG_FORSAKE, 1);
+    msgpack_packer packer = begin(dst, TAG_FREE_NO_REUSE, 1);
     pack_list(&packer, &handle, 1);
 }
 

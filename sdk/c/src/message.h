@@ -13,7 +13,7 @@ enum tag {
     TAG_TIDY,
     TAG_SHARE,
     TAG_BYE,
-    TAG_FORSAKE = 9,
+    TAG_FREE_NO_REUSE = 9,
     TAG_HELLO = 16,
     TAG_WELCOME,
     TAG_REFUSED,
@@ -46,7 +46,7 @@ void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes);
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,
                     const struct part *parts, size_t count);
 void aie__pack_cancel(struct packet *dst, uint64_t id);
-void aie__pack_forsake(struct packet *dst, uint64_t handle);
+void aie__pack_free_no_reuse(struct packet *dst, uint64_t handle);
 void aie__pack_share(struct packet *dst, uint64_t segment, uint64_t size);
 
 /* Either may be NULL. */

@@ -23,6 +23,7 @@ from inferd.sdk import (
     WorkerDied,
     encode,
 )
+from inferd.sdk._client.link import Ticket
 from inferd.sdk._client.state import State
 from tests.support import is_gone, wait_until, worker_pid
 from tests.support.rig import answer, config, engine_status, script, submit
@@ -217,7 +218,7 @@ def test_a_death_counts_if_a_caller_has_had_the_turn_since_before_the_introducti
         os.kill(first, signal.SIGKILL)
         gate.wait_reached()
         wait_until(lambda: session._rules.state is State.OPENING)
-        caller = SimpleNamespace(handed_over=False, sending=False)
+        caller = SimpleNamespace(handed_over=False, step="unsent")
         wait_until(lambda: driver._turn.setdefault(0, caller) is caller)
         gate.open()
         wait_until(lambda: driver._inbox)
@@ -258,7 +259,8 @@ def test_a_cancelled_call_does_not_give_away_the_next_callers_turn(client, gate)
     gate.hold(session).cancel()
     wait_until(lambda: not driver._inbox)
     client.status()  # so that the thread has nothing more to do
-    (cancelled,), caller = driver.rules.calls.values(), SimpleNamespace(handed_over=False)
+    cancelled = Ticket(*driver.rules.calls.values(), step="sent", handed_over=True)
+    caller = SimpleNamespace(handed_over=False)
 
     class Turn(dict):
         def setdefault(self, key, taker):

@@ -9,8 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from inferd.ipc.datainfo import spans_of
 from inferd.ipc.messages import EngineInfo, Op, Opened
 from inferd.sdk import Cancelled, InferdError, LoadFailed, PluginError, ServiceDead
+from inferd.sdk._client import call as do
 from inferd.sdk._client.call import Call
-from inferd.sdk._client.state import Do, SessionRules, State
+from inferd.sdk._client.state import SessionRules, State
 
 DATA = spans_of(b"")
 picks = st.integers(0, 3)
@@ -32,7 +33,7 @@ class Session(RuleBasedStateMachine):
         self.rules, self.latest_only = SessionRules("e", DATA, latest_only), latest_only
         self.now, self.asking, self.worker = 0.0, False, None
         self.calls, self.endings, self.returned, self.left_behind = [], {}, set(), set()
-        self.options = set()
+        self.options, self.ever_sent = set(), set()
         self.unheard_loss = False
         self.start(Op.PROCESS, math.inf)
         self.introduce()
@@ -41,22 +42,22 @@ class Session(RuleBasedStateMachine):
     def act(self):
         while self.rules.actions:
             match self.rules.actions.popleft():
-                case (Do.OPEN,):
+                case do.Open():
                     assert not self.worker
                     self.asking = True
-                case Do.SEND, call:
+                case do.Send(call):
                     self.on_send(call)
-                case Do.CANCEL, call if self.worker:
+                case do.Cancel(call) if self.worker:
                     self.worker.cancelled.add(call)
-                case Do.END, call, outcome:
+                case do.End(call, outcome):
                     assert call not in self.endings
                     self.endings[call] = outcome
-                    self.unheard_loss &= not (call.news and isinstance(outcome, InferdError))
-                case Do.RETURN, call:
+                    self.unheard_loss &= not (call.loss and isinstance(outcome, InferdError))
+                case do.Return(call):
                     assert call not in self.returned | self.left_behind
                     assert not self.worker or call not in self.worker.has
                     self.returned.add(call)
-                case Do.HANG_UP, calls:
+                case do.HangUp(calls):
                     assert set(self.worker.has) <= set(calls)
                     self.left_behind.update(calls)
                     self.unheard_loss |= self.worker.prepared and not self.opened.info.stateless
@@ -69,6 +70,7 @@ class Session(RuleBasedStateMachine):
             assert not self.unheard_loss
             assert not (self.latest_only and any(c.op is Op.PROCESS for c in self.worker.has))
         self.worker.has.append(call)
+        self.ever_sent.add(call)
 
     def new_call(self, op, timeout, option=0):
         call = Call(next(self.rules.ids), op, option, DATA, DATA, timeout, self.now + timeout)
@@ -80,16 +82,23 @@ class Session(RuleBasedStateMachine):
         timeout=st.sampled_from([1, math.inf]),
     )
     def start(self, op, timeout):
-        self.rules.start(self.new_call(op, timeout, len(self.calls) % 2))
+        call = self.new_call(op, timeout, len(self.calls) % 2)
+        refusal = self.rules.start(call)
         self.act()
+        assert self.endings.get(call) is refusal
+
+    @rule()
+    def interrupt_before_the_start(self):
+        self.rules.withdraw(call := self.new_call(Op.PROCESS, 1))
+        self.act()
+        assert isinstance(self.endings[call], Cancelled)
 
     @precondition(lambda self: self.rules.room > 0)
     @rule()
     def send_directly(self):
         call = self.new_call(Op.PROCESS, 1)
-        call.sent = True
         self.on_send(call)
-        self.rules.start(call)
+        self.rules.on_sent(call)
         self.act()
 
     @rule(pick=picks)
@@ -160,11 +169,18 @@ class Session(RuleBasedStateMachine):
         waiting = [call for call in self.calls if call not in self.endings]
         assert not waiting or self.rules.state is State.OPENING or self.worker.has
 
+    @invariant()
+    def each_stage_is_true(self):
+        for call in self.calls:
+            assert call.ended == (call in self.endings)
+            assert call.sent == bool(self.worker and call in self.worker.has)
+
     def teardown(self):
         if hasattr(self, "rules"):
             self.rules.abort()
             self.act()
             assert set(self.endings) == set(self.calls) <= self.returned | self.left_behind
+            assert self.ever_sent <= self.returned | self.left_behind
 
 
 TestSession = Session.TestCase

@@ -1,11 +1,12 @@
 import signal
 import subprocess
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 
-from inferd.sdk import Service
+from inferd.sdk import PluginError, Service
 from tests.support.rig import config, script
 
 
@@ -50,7 +51,8 @@ client = Client(dir)
 signal.signal(signal.SIGUSR1, lambda *_: print(client.close()))
 signal.alarm(20)
 buffer = client.alloc(1)
-while client._connection.ticker.poke.cache_info().currsize:  # until its tick has stopped
+client.status()  # by when its ticker has started
+while client._connection.ticker.running:
     time.sleep(0.01)
 sys.setprofile(profile)
 buffer.free()
@@ -92,3 +94,40 @@ with Client(dir) as client, Client(sys.argv[3]) as elsewhere:
         assert "cannot wait for the session" in caller.stdout.readline()
         gate.open()
         assert caller.stdout.read() == "1\n"
+
+
+def test_closing_in_the_callback_of_an_ordinary_future_waits_for_the_plugins_error(client):
+    session, future, errors = client.prepare("stateful"), Future(), []
+
+    def close(_):
+        with pytest.raises(PluginError) as caught:
+            session.close(b"raise")
+        errors.append(str(caught.value))
+
+    future.add_done_callback(close)
+    future.set_result(None)
+    assert len(errors) == 1 and "told to fail" in errors[0]
+
+
+def test_waiting_for_futures_works_after_an_interrupt_has_left_one_locked(service, gate):
+    code = """
+from concurrent.futures import wait
+
+def interrupt(frame, event, function):
+    if event == "c_return" and function.__name__ == "acquire":
+        raise KeyboardInterrupt
+
+with Client(dir) as client, client.prepare("stateful", channel="lane") as session:
+    locked = session.submit(encode("gate", sys.argv[2]))
+    try:
+        sys.setprofile(interrupt)
+        wait([locked])
+    except KeyboardInterrupt:
+        print("interrupted")
+    later = session.submit(encode("count"))
+    print(len(wait([later], 20).done), *decode(bytes(later.result())), locked.exception())
+"""
+    with script(code, service.dir, gate.path) as caller:
+        assert caller.stdout.readline() == "interrupted\n"
+        gate.open()
+        assert caller.stdout.read() == "1 1 None\n"

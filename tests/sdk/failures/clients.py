@@ -16,8 +16,9 @@ from inferd.ipc import errors, packets
 from inferd.ipc import messages as m
 from inferd.ipc.datainfo import spans_of
 from inferd.ipc.segment import Segment
+from inferd.sdk._client import call as do
 from inferd.sdk._client.call import Call
-from inferd.sdk._client.state import Do, SessionRules
+from inferd.sdk._client.state import SessionRules
 from tests.support import c
 
 HANG_UP = "hang up"
@@ -82,19 +83,19 @@ class Rules:
         sent = []
         while self._rules.actions:
             match self._rules.actions.popleft():
-                case (Do.OPEN,):
+                case do.Open():
                     self._question += 1
                     sent.append(m.Open(self._question, "engine", "lane"))
-                case Do.SEND, call:
+                case do.Send(call):
                     sent.append(m.Call(call.id, call.op, call.deadline, call.option, [b""], []))
-                case Do.CANCEL, call:
+                case do.Cancel(call):
                     sent.append(m.Cancel(call.id))
-                case Do.HANG_UP, calls:
+                case do.HangUp(calls):
                     self._left += calls
                     sent.append(HANG_UP)
-                case Do.RETURN, call:
+                case do.Return(call):
                     self._lent.discard(call)
-                case Do.END, call, outcome:
+                case do.End(call, outcome):
                     assert call not in self._codes
                     self._codes[call] = getattr(outcome, "code", 0)
         return sent
