@@ -269,11 +269,12 @@ class _Pieces(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        left = sum(map(len, self._parts))
         for part in self._parts:
             for start in range(0, len(part), PIECE):
                 piece = bytes(part[start : start + PIECE])
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
+                left -= len(piece)
+                await send({"type": "http.response.body", "body": piece, "more_body": left > 0})
 
 
 def _size(values: Any) -> int:

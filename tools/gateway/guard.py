@@ -79,7 +79,8 @@ class Bodies:
                         self._check(len(body) + len(piece))
                         self._memory.hold(holder, len(body) + len(piece))
                         body += piece
-                        await asyncio.sleep(0)
+                        if packed:  # one chunk may inflate to the whole limit
+                            await asyncio.sleep(0)
                     if packed and packed.unused_data:
                         raise zlib.error("more follows the end of the stream")
             if packed and not packed.eof:

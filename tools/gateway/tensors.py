@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -24,6 +25,7 @@ _NUMERIC = {
 _LENGTH = struct.Struct("<I")
 
 
+@lru_cache(64)  # numpy works a type's name out anew each time
 def datatype(dtype: str | np.dtype[Any]) -> str:
     kind = np.dtype(dtype)
     if kind.kind in "SUO":
