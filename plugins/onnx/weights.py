@@ -4,6 +4,7 @@ The field numbers are those of onnx.proto.
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -101,7 +102,7 @@ def unaligned_tables(model: memoryview) -> dict[str, NDArray[np.float32]]:
 def with_weights(path: Path, source: Path) -> list[Piece] | None:
     """The model with the tensors that it keeps beside `source`, or None if it keeps none there."""
     data = contents(path)
-    if data.obj.find(b"location") < 0:  # type: ignore[attr-defined]
+    if not _mentions(data, b"location"):
         return None
     pieces = _inlined(data, "model", source)
     return pieces if any(isinstance(piece, Outside) for piece in pieces) else None
@@ -110,7 +111,7 @@ def with_weights(path: Path, source: Path) -> list[Piece] | None:
 def precompiled(model: memoryview) -> list[str]:
     """Name the files in which a provider keeps what it has compiled for `EPContext` operators."""
     files: list[str] = []
-    for node in nodes(model):
+    for node in nodes(model) if _mentions(model, b"EPContext") else ():
         if b"EPContext" in values(node, _OPERATOR):
             given = {texts(each, [_NAME])[0]: each for each in values(node, _ATTRIBUTE)}
             outside = "embed_mode" in given and not any(
@@ -143,6 +144,17 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
                 if len(chunk := file.read(min(left, _CHUNK))) < min(left, _CHUNK):
                     raise LoadFailed(f"its weights in {piece.file} shrank while they were read")
                 yield chunk
+
+
+def _mentions(model: memoryview, word: bytes) -> bool:
+    """Search all but the large weights, which would take as long as loading them."""
+    large = filter(None, map(_large_data, values(model, GRAPH, _INITIALISER)))
+    search, start = re.compile(re.escape(word)).search, 0
+    for raw in large:
+        if search(model, start, end := _address(raw) - _address(model)):
+            return True
+        start = end + len(raw)
+    return bool(search(model, start))
 
 
 def _inlined(message: memoryview, kind: str, source: Path) -> list[Piece]:

@@ -56,6 +56,7 @@ class WorkerRecord:
         module, shared = "inferd.runtime.worker", preload.modules_for(order.engine)
         self._child = context.spawn(self, module, order.name, theirs.detach(), shared)
         context.keeper.hold(self, self.snapshot.version if self.snapshot else str(order.version))
+        self._stamp = self._stamp_of_copies()
 
     def __str__(self) -> str:
         return f"worker {self.pid} of engine {self._order.name!r}"
@@ -135,6 +136,10 @@ class WorkerRecord:
             packets.close_all(fds)
             self.kill("found the server near its limit on open files (ulimit -n)")
             return
+        if isinstance(message, c.Loaded | c.LoadError) and self._stamp != self._stamp_of_copies():
+            packets.close_all(fds)
+            self.kill("may have read stored files that were being damaged")
+            return
         match message:
             case c.Loaded():
                 self._on_loaded(message, fds)
@@ -149,6 +154,11 @@ class WorkerRecord:
                 self._engine.on_leaving(message)
                 self._hand_back_waiting()
         self._act()
+
+    def _stamp_of_copies(self) -> int | None:
+        """The engine checks them before a worker starts, but not while it loads."""
+        store, version = self._order.store, self._order.version
+        return store.stamp(version) if store and isinstance(version, Snapshot) else None
 
     def _on_eof(self, error: object) -> None:
         self.life.on_eof(monotonic())

@@ -115,6 +115,8 @@ class Files:
 
     def _take_folder(self, path: str) -> str:
         names = content.listing(path, [Path(self._store.root)])
+        if odd := [name for name in names if name.encode(errors="replace").decode() != name]:
+            raise LoadFailed(f"the name {odd[0]!r} in {path} is not UTF-8")
         with self._writing(path):
             self._store.make_folder(self.snapshot.version, path)
         for name in names:

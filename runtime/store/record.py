@@ -5,8 +5,8 @@ field needs a default. Any other change to a stored type, the settings included,
 `FORMAT`, and code here that still reads every earlier one.
 """
 
-import os
 from binascii import crc32
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -57,8 +57,9 @@ def write(store: Store, record: Record) -> None:
     """Replace the record in one step. Nothing is written if it is the same, since this is flash."""
     body = msgspec.msgpack.encode(record, enc_hook=int)
     data, path = _head(b"%d" % FORMAT, body) + b"\n" + body, Path(store.root, NAME)
-    if os.access(path, os.R_OK) and path.read_bytes() == data:
-        return
+    with suppress(OSError):
+        if path.read_bytes() == data:
+            return
     draft = path.with_suffix(".draft")
     path.parent.mkdir(0o700, exist_ok=True)
     try:

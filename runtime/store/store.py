@@ -52,6 +52,9 @@ class Store(Struct, frozen=True):
         with draft.open("xb") as file:
             os.fchmod(file.fileno(), 0o500)
             sha256 = content.digest(_written(pieces, file))
+            if self.lasting and file.tell() > content.LARGE:
+                # This has Linux start writing, so that the disk works while the model loads.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         shared = Path(self.root, "objects", sha256)
         with suppress(OSError):  # a file system without hard links gets a copy for each version
             try:
