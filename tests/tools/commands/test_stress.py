@@ -34,6 +34,7 @@ def test_the_service_passes_under_chaos(tmp_path):
     assert report["problems"] == []
     assert report["kills"] > 0
     assert report["endings"]["right"] > 0
+    assert [blow for blow in report["blows"] if blow.startswith("damage")]
     assert "descriptors" in plot.read_text()
 
 
@@ -130,9 +131,11 @@ def test_chaos_is_never_aimed_at_a_running_service():
 def test_several_engines_that_batch_get_made_up_requests_under_chaos(tmp_path):
     models = {name: add_constant(tmp_path / f"{name}.tflite", len(name)) for name in ("a", "bb")}
     engines = {name: {"model": model, "max_batch": 4} for name, model in models.items()}
-    path = write_config(tmp_path / "inferd.toml", {"engines": engines})
+    path = write_config(tmp_path / "inferd.toml", {"engines": engines, "state_dir": "state"})
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
     report = stress(*engines, "--config", path, "--chaos", "--duration", 4, "--interval", 0.05)
     assert (report["problems"], report["kills"] > 0) == ([], True)
+    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
 
 
 _AS_A_USER = """

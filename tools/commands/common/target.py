@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.runtime.config.declarations import installed, plugin_of
+from inferd.runtime.supervisor import storage
 from inferd.sdk import Client, Service
 
 CONNECT_TIME = 2.0
@@ -22,14 +23,21 @@ def is_model(target: str) -> bool:
 
 @contextmanager
 def connect(
-    target: str, config: str | None, folder: str | None, settings: Mapping[str, Any] | None = None
+    target: str,
+    config: str | None,
+    folder: str | None,
+    settings: Mapping[str, Any] | None = None,
+    state_dir: str = "",
 ) -> Iterator[tuple[Client, str]]:
     """A client and an engine's name. A model file or a configuration gets a private service.
 
     `settings` are those of the engine that a model file becomes, in place of a configuration.
+    A private service has this `state_dir` or none, so that it leaves the last good versions alone.
     """
     models = [target] if is_model(target) else []
     with ExitStack() as stack:
+        os.environ[storage.OVERRIDE] = state_dir
+        stack.callback(os.environ.pop, storage.OVERRIDE, None)
         if models and settings and Path(target).exists():  # or the service says so, below
             engines = {
                 Path(target).stem: {"model": target, "plugin": plugin_of(target), **settings}

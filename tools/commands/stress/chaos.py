@@ -1,4 +1,4 @@
-"""Reloading engines, and killing and stopping processes, on a seeded schedule.
+"""Reloading engines, killing and stopping processes, and damaging files, on a seeded schedule.
 
 The processes are all descendants of this one.
 """
@@ -8,16 +8,22 @@ import random
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import psutil
 
-from inferd.sdk import Client, InferdError, LoadFailed, ServiceDead
+from inferd.sdk import Client, ConfigError, InferdError, LoadFailed, ServiceDead
 from inferd.tools.commands.stress.crowd import Crowd, Member
+from inferd.tools.commands.stress.damage import Damage
 from inferd.tools.commands.stress.usage import service_processes
 from inferd.tools.commands.stress.workload import LONGEST_STOP, Plan
 
+T = TypeVar("T")
+
 RELOAD_TIME = 300.0
+WITH_DAMAGE = 0.2  # the share of blows that a damaged file goes with
 
 _BLOWS = {
     ("kill", "worker"): 48,
@@ -34,16 +40,22 @@ _BLOWS = {
 
 class Chaos:
     def __init__(
-        self, supervisor: psutil.Process, client: Client, crowd: Crowd, plan: Plan, interval: float
+        self,
+        supervisor: psutil.Process,
+        client: Client,
+        crowd: Crowd,
+        plan: Plan,
+        interval: float,
+        damage: Damage | None = None,
     ) -> None:
-        self.dealt = Counter({"reload engine": 0})  # so that its thread adds no key
+        self.dealt = Counter({"reload engine": 0, "damage original": 0})  # the thread adds no key
         self._supervisor = supervisor
         self.problems: list[str] = []
         self._client, self._crowd = client, crowd
         self._engines = [target.engine for target in plan.engines]
         self._reloading = threading.Thread()
         self._random = random.Random(plan.seed)
-        self._interval = interval
+        self._damage, self._interval = damage, interval
         self._due = time.monotonic()
         self._hasty = False  # the next blow does not wait for the recovery
         self._killed: set[psutil.Process] = set()  # and not yet gone, so that none counts twice
@@ -60,12 +72,15 @@ class Chaos:
         pick, pause, hasty = (self._random.random() for _ in range(3))
         self._due = now + self._random.uniform(0, 2 * self._interval)
         self._hasty = hasty <= 0.15
+        is_free = not self._reloading.is_alive()  # so that one file is damaged at a time
         if action == "reload":
-            if not self._reloading.is_alive():
-                engine = self._engines[int(pick * len(self._engines))]
-                self._reloading = threading.Thread(target=self._reload, args=[engine], daemon=True)
-                self._reloading.start()
+            if is_free:
+                self._in_background(self._reload, self._engines[int(pick * len(self._engines))])
             return
+        if is_free and self._damage and hasty > 1 - WITH_DAMAGE / 2:
+            self._in_background(self._reload_damaged, self._damage)
+        elif is_free and self._damage and hasty > 1 - WITH_DAMAGE:
+            self.dealt["damage store"] += self._damage.in_store()
         found = [each for kind, each in service_processes(self._supervisor) if kind == role]
         self._killed = {each for each in self._killed if each.is_running()}
         found = [each for each in found if each not in self._killed]
@@ -94,6 +109,17 @@ class Chaos:
         stopped = [process for _, process in self._stopped]
         calling = [each for each in members if each.answered and each.process not in stopped]
         return bool(calling) and all(each.answered > self._due for each in calling)
+
+    def _in_background(self, work: Callable[[T], None], argument: T) -> None:
+        self._reloading = threading.Thread(target=work, args=[argument], daemon=True)
+        self._reloading.start()
+
+    def _reload_damaged(self, damage: Damage) -> None:
+        with damage.of_an_original() as victim, suppress(ServiceDead, LoadFailed, ConfigError):
+            if victim is not None:
+                self.dealt["damage original"] += 1
+                self._client.reload(timeout=RELOAD_TIME)
+                self.problems.append(f"a reload has accepted a damaged {victim.name}")
 
     def _reload(self, engine: str) -> None:
         try:

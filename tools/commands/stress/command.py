@@ -2,19 +2,18 @@
 
 import importlib.util
 import os
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
-from inferd.sdk import Client, Service
 from inferd.tools.commands.common import options
 from inferd.tools.commands.common.target import connect, is_model
 from inferd.tools.commands.stress import report
+from inferd.tools.commands.stress.damage import Damage
 from inferd.tools.commands.stress.run import Run
 from inferd.tools.commands.stress.workload import Plan
-
-_PROBE = {"engines": {"probe": {"plugin": "probe", "hang_timeout": 2.0}}}
 
 _file = click.Path(exists=True, dir_okay=False)
 _seconds = options.Number(0, 10**7, min_open=True)
@@ -26,7 +25,7 @@ _seconds = options.Number(0, 10**7, min_open=True)
 @click.option("--expect", multiple=True, type=_file, help="Each output, as .npy or raw bytes.")
 @click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
 @click.option("--duration", default=30.0, type=_seconds, show_default=True, help="Seconds.")
-@click.option("--chaos", is_flag=True, help="Kill and stop processes, and reload engines.")
+@click.option("--chaos", is_flag=True, help="Kill and stop processes, reload, damage files.")
 @click.option("--interval", default=0.5, type=_seconds, show_default=True, help="Between blows.")
 @click.option("--seed", default=0, show_default=True, help="Of the calls and the chaos.")
 @click.option("--timeout", default=30.0, type=_seconds, show_default=True, help="Of one request.")
@@ -70,15 +69,16 @@ def command(
     if chaos:
         os.environ.setdefault("INFERD_LOG", "critical")  # deaths are the plan
     with ExitStack() as stack:
+        own = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-stress-"))
+        damage = Damage(Path(own), seed)
         if target is None:
-            service = stack.enter_context(Service(config=_PROBE))
-            client, engine = stack.enter_context(Client(service.dir)), "probe"
-        else:
-            client, engine = stack.enter_context(connect(target, config, folder))
+            config = damage.make_probe()
+        private = connect(target or "probe", config, folder, state_dir=str(damage.state_dir))
+        client, engine = stack.enter_context(private)
         run = Run(client, Plan(str(client.dir), target is None, seed, timeout, chaos), clients)
         for each in (engine, *targets[1:]):
             run.add(each, inputs, expect)
-        result = run.execute(duration, interval)
+        result = run.execute(duration, interval, damage)
     if as_json:
         options.print_json(report.as_dict(result))
     else:

@@ -17,6 +17,7 @@ from inferd.tools.commands.common.inputs import made_up, read_request, read_tens
 from inferd.tools.commands.stress import usage
 from inferd.tools.commands.stress.chaos import Chaos
 from inferd.tools.commands.stress.crowd import Crowd
+from inferd.tools.commands.stress.damage import Damage
 from inferd.tools.commands.stress.workload import Plan, Target, flatten
 
 CASES = 8
@@ -67,11 +68,11 @@ class Run:
         target.cases = list(zip(requests, answers, strict=True))
         self._plan.engines.append(target)
 
-    def execute(self, duration: float, interval: float) -> Result:
+    def execute(self, duration: float, interval: float, damage: Damage) -> Result:
         before, history, restarts = self._idle_usage(), usage.History(), self._server_restarts()
         calm = calm_time(duration)
         with closing(Crowd(self._plan, self._size)) as crowd:
-            chaos = Chaos(self._supervisor, self._client, crowd, self._plan, interval)
+            chaos = Chaos(self._supervisor, self._client, crowd, self._plan, interval, damage)
             try:
                 seconds = self._load(crowd, chaos, history, duration, duration - calm)
             finally:

@@ -1,0 +1,85 @@
+"""Damaging files, as failing flash and cut-off copies do. All are in the run's own folder."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from inferd.runtime.store import record
+from inferd.runtime.store.store import Store
+from inferd.runtime.supervisor import storage
+
+_WEIGHTS = bytes(range(1, 256)) * 64
+_PROBE = f"""[engines.probe]
+plugin = "probe"
+hang_timeout = 2.0
+model = "weights.bin"
+sha256 = "{hashlib.sha256(_WEIGHTS).hexdigest()}"
+"""
+
+
+class Damage:
+    """The service must be a private one, with `state_dir` as its own."""
+
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.state_dir = folder / "state"
+        self._folder, self._random = folder, random.Random(seed)
+        self._store = Store(str(self.state_dir / storage.NAME))
+        self._originals: dict[Path, bytes] = {}
+        self._damaged: set[Path] = set()
+
+    def make_probe(self) -> str:
+        """Write the built-in engine's files, and return the path of its configuration."""
+        config = self._folder / "inferd.toml"
+        self._originals = {config: _PROBE.encode(), self._folder / "weights.bin": _WEIGHTS}
+        for path, data in self._originals.items():
+            self._replace(path, data)
+        return str(config)
+
+    def in_store(self) -> bool:
+        """Damage the record or an accepted copy. Say whether there was one."""
+        copies = self._accepted_copies()
+        victim = self._random.choice([Path(self._store.root, record.NAME), *copies])
+        with suppress(FileNotFoundError):  # the service changes the store meanwhile
+            self._spoil(victim)
+            self._damaged.add(victim)
+            return True
+        return False
+
+    @contextmanager
+    def of_an_original(self) -> Iterator[Path | None]:
+        """Damage one of the built-in engine's files for a while, but never its last good bytes."""
+        copies = self._accepted_copies()
+        if not (self._originals and copies) or self._damaged.intersection(copies):
+            yield None
+            return
+        victim = self._random.choice(list(self._originals))
+        self._spoil(victim)
+        try:
+            yield victim
+        finally:
+            self._replace(victim, self._originals[victim])
+
+    def _accepted_copies(self) -> list[Path]:
+        try:
+            found = record.read(self._store)
+        except record.Damaged:
+            return []
+        snapshots = [each.snapshot for each in found.versions.values()] if found else []
+        return [self._store.place(each.version, path) for each in snapshots for path in each.copies]
+
+    def _spoil(self, path: Path) -> None:
+        """Empty it, or leave zeros in its second half, or cut it there, or delete it."""
+        data = path.read_bytes()
+        half = data[: len(data) // 2]
+        spoilt = self._random.choice([b"", half, half.ljust(len(data), b"\0"), None])
+        if spoilt is None:
+            path.unlink()
+        else:
+            self._replace(path, spoilt)
+
+    def _replace(self, path: Path, data: bytes) -> None:
+        """Writing in place would change the weights under the workers that have mapped them."""
+        (draft := self._folder / "draft").write_bytes(data)
+        draft.replace(path)
