@@ -78,8 +78,10 @@ def parse_labels(text: str, classes: int | None, suffix: str = "") -> list[str]:
     text = text.replace("\ufeff", "")
     if not text.strip():
         raise LoadFailed("it holds no labels")
-    if suffix in (".yaml", ".yml") or re.search(r"^names:[ \t]*+([\[{#]|$)", text, re.MULTILINE):
-        return _from_yaml(text, classes)
+    if suffix in (".yaml", ".yml") or re.search(
+        r"^names:[ \t\xa0]*+([\[{#]|$)", text, re.MULTILINE
+    ):
+        return _from_yaml(text.replace("\xa0", " "), classes)
     stored = literal(text)
     if isinstance(stored, list):
         if not all(isinstance(each, str | int) for each in stored):
@@ -89,8 +91,8 @@ def parse_labels(text: str, classes: int | None, suffix: str = "") -> list[str]:
         inner = stored.get("id2label")
         table = inner if isinstance(inner, dict) else stored
         return _by_number([_pair(at, *pair) for at, pair in enumerate(table.items(), 1)], classes)
-    if suffix == ".json" and text.lstrip().startswith(("[", "{")):
-        raise LoadFailed("it is not valid JSON")
+    if suffix == ".json":
+        raise LoadFailed("it is not valid JSON, or holds neither a list nor a table")
     return _from_lines(text.replace("\xa0", " "), classes, suffix in (".csv", ".tsv"))
 
 

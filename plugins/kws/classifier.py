@@ -36,7 +36,7 @@ class Classifier:
     threshold = 0.8
 
     def __init__(self, context: Context, settings: Settings) -> None:
-        self._scorer = Scorer(context, settings.labels, settings.softmax)
+        self._scorer = _open(context, settings)
         self.labels, features = _meaning(context, settings, self._scorer)
         spec, wanted = self._scorer.input, (features.frames, features.coefficients)
         self._shape = tuple(size or 1 for size in spec.shape or ())
@@ -138,6 +138,17 @@ class Stream:
         return Detection(classifier.labels[best], scores[best], self._position / classifier.rate)
 
 
+def _open(context: Context, settings: Settings) -> Scorer:
+    try:
+        return Scorer(context, settings.labels, settings.softmax)
+    except LoadFailed as error:
+        manifest = context.model_source and context.model_source.with_suffix(".json")
+        if manifest and manifest.is_file():
+            hint = f"if it is a microWakeWord model, give {manifest.name} as the `model`"
+            raise LoadFailed(f"{error}; {hint}") from None
+        raise
+
+
 def _meaning(context: Context, settings: Settings, scorer: Scorer) -> tuple[list[str], Features]:
     """The model's labels and features: those of the options, of the file, or of a known model."""
     own = scored(scorer.metadata.labels, len(scorer.labels))
@@ -147,7 +158,7 @@ def _meaning(context: Context, settings: Settings, scorer: Scorer) -> tuple[list
         return labels or MLPERF_TINY_WORDS.split(), features or Features()
     if labels and features:
         return labels, features
-    wanted = [] if labels else [f"`labels`, its {len(scorer.labels)} words in order"]
+    wanted = [] if labels else [f"`labels`, with a word for each score ({len(scorer.labels)})"]
     wanted += [] if features else ["`features`, a table of the MFCCs that it was trained on"]
     raise LoadFailed(
         f"the keyword model {context.model_source} does not say what its numbers mean; "

@@ -56,6 +56,7 @@ def test_numbered_lines_in_any_form_and_order(form, order, start, title):
         ('index,mid,display_name\n2,/m/2,"b, c"\n0,/m/0,a', "a|1|b, c|3"),
         ("Label;ID\nb;2\na;0", "a|1|b|3"),
         ("names:\n  0: a\n  3: d", "a|1|2|d"),
+        ("names:\xa0\n  0:\xa0a\n  3: d\xa0e", "a|1|2|d e"),
         ("nc: 4\nnames:  # all\n  0: a  # checked\n  # 1: b\n  3: C# #1", "a|1|2|C#"),
         ("names: [no,\n  on,\n  1.0,\n  'a: b']", "no|on|1.0|a: b"),
         ("all: &all\n- 1 a\n- 2 b\n-\n- null\nnames:  # see above\n  *all", "1 a|2 b|2|null"),

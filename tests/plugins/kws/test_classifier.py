@@ -64,7 +64,7 @@ def service(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("bare", "give the option `labels`, its 12 words in order, and the option `features`"),
+        ("bare", r"give the option `labels`, .*\(12\), and the option `features`"),
         ("only-labels", "give the option `features`"),
         ("misspelt", "metadata cannot be used .*unknown field `gian`"),
     ],

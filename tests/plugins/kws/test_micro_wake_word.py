@@ -89,6 +89,7 @@ def service(tmp_path_factory):
         (folder / f"{name}.json").write_text(text)
     engines = {name: engine(folder / f"{name}.json") for name in texts}
     engines["quick"] = engine(folder / "v2.json", smoothing=1)
+    engines["bare"] = engine(folder / "jumpy.tflite")
     engines["hop"] = engine(folder / "v2.json", hop=0.2)
     with Service(config={"engines": engines}) as service:
         yield service
@@ -157,7 +158,11 @@ def test_options_take_the_place_of_its_cut_off_and_window(client):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [*((name, message) for name, (_, message) in BROKEN.items()), ("hop", "`hop` is not for")],
+    [
+        *((name, message) for name, (_, message) in BROKEN.items()),
+        ("hop", "`hop` is not for"),
+        ("bare", "give jumpy.json as the `model`"),
+    ],
 )
 def test_a_manifest_that_does_not_fit_says_why(client, name, message):
     with pytest.raises(LoadFailed, match=message):

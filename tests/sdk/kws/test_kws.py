@@ -13,7 +13,6 @@ from inferd.sdk import (
     InvalidInput,
     LimitExceeded,
     LoadFailed,
-    PluginError,
     Service,
     StateLost,
     WorkerDied,
@@ -294,7 +293,7 @@ def test_the_error_of_a_callback_reaches_the_caller(client):
 
 
 def test_logits_are_not_taken_for_probabilities(client):
-    with pytest.raises((LoadFailed, PluginError), match="softmax = true"):
+    with pytest.raises(LoadFailed, match="softmax = true"):
         spot(client, tones("low"), engine="logits")
     assert labels(spot(client, tones(*SONG), engine="softmax")) == SONG
 
@@ -302,7 +301,7 @@ def test_logits_are_not_taken_for_probabilities(client):
 @pytest.mark.parametrize(
     ("engine", "error", "message"),
     [
-        ("unlabelled", LoadFailed, "give the option `labels`, its 3 words in order$"),
+        ("unlabelled", LoadFailed, r"give the option `labels`, with a word for each score \(3\)$"),
         ("wrong-features", LoadFailed, r"\(1, 49, 10, 1\).*49 frames of 13 coefficients"),
         ("probe", InvalidInput, "runs probe, not keyword-spotting"),
     ],
