@@ -150,7 +150,7 @@ def decode(data: Data) -> tuple[Any, ...]:
                 return arrays  # which may hold the block, so it must not hold them
             block.decoded = length, block.memory[: len(head)], head, arrays
             return (*map(np.ndarray.view, arrays),)
-        reader, header = _Reader(spans, len(head)), _header.decode(head[_PREFIX.size :])
+        reader, header = _Reader(spans, _PREFIX.size + size), _header.decode(head[_PREFIX.size :])
         values = tuple([reader.restore(value, 0) for value in header])
     except InvalidInput:
         raise
