@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-YOLO_IOU = 0.45
+from inferd.sdk.vision._resizing import opencv
 
-_AT_ONCE = 32  # boxes that one round of suppression compares with all the others
+YOLO_IOU = 0.45
 
 
 def suppress(
@@ -21,19 +21,20 @@ def suppress(
     `classes`, only boxes of the same class count.
     """
     order = np.argsort(-np.asarray(scores, np.float64), kind="stable")
-    left, top, right, bottom = np.asarray(boxes, np.float64).reshape(-1, 4)[order].T
-    kinds = np.zeros(len(order)) if classes is None else np.asarray(classes)[order]
-    areas = (right - left) * (bottom - top)
-    gone, kept = np.zeros(len(order), bool), list[int]()
-    while len(kept) != limit and not gone.all():
-        best = np.flatnonzero(~gone)[:_AT_ONCE, None]
-        across = np.minimum(right, right[best]) - np.maximum(left, left[best])
-        down = np.minimum(bottom, bottom[best]) - np.maximum(top, top[best])
-        shared = np.maximum(across, 0) * np.maximum(down, 0)
-        close = (shared > iou * (areas + areas[best] - shared)) & (kinds == kinds[best])
-        for at, hidden in zip(best[:, 0].tolist(), close, strict=True):
-            if not gone[at] and len(kept) != limit:
-                kept.append(int(order[at]))
-                gone |= hidden
-                gone[at] = True
-    return kept
+    if not len(order) or limit == 0:
+        return []
+    rectangles = np.asarray(boxes, np.float64).reshape(-1, 4)[order]
+    rectangles[:, 2:] -= rectangles[:, :2]
+    rectangles[:, :2] -= rectangles.min()  # OpenCV moves classes apart as if no place were negative
+    kinds = np.zeros(len(order), int) if classes is None else np.asarray(classes)[order]
+    kinds = kinds if kinds.dtype.kind == "i" else np.unique(kinds, return_inverse=True)[1]
+    ranks = np.arange(len(order), 0, -1, dtype=np.float32)  # it would drop scores of 0 or less
+    # It cannot stop at a limit, and its time grows with the square of what it keeps.
+    count = 4 * (limit or len(order))
+    while True:
+        best = rectangles[:count], ranks[:count], kinds[:count]
+        kept = opencv().dnn.NMSBoxesBatched(*best, 0, iou)
+        if count >= len(order) or len(kept) >= (limit or 0):
+            indexes: list[int] = order[kept[:limit]].tolist()
+            return indexes
+        count *= 4
