@@ -1,6 +1,7 @@
 """The client of the plugin `image-segmentation`."""
 
 from concurrent.futures import Future
+from typing import Any
 
 from inferd.sdk.vision._clients import ImageEngine
 from inferd.sdk.vision._results import Segmentation
@@ -14,12 +15,18 @@ class ImageSegmenter(ImageEngine):
 
     def segment(self, image: Picture, timeout: float | None = None) -> Segmentation:
         """The class of each pixel, and the labels of the classes."""
-        return self._ask(Segmentation._make, image, timeout)
+        return self._ask(_segmentation, image, timeout)
 
     async def segment_async(self, image: Picture, timeout: float | None = None) -> Segmentation:
         """`segment` for asyncio. Cancelling the task withdraws the request."""
-        return await self._ask_async(Segmentation._make, image, timeout)
+        return await self._ask_async(_segmentation, image, timeout)
 
     def submit(self, image: Picture, timeout: float | None = None) -> Future[Segmentation]:
         """`segment` without waiting. Cancelling the future withdraws the request."""
-        return self._submit(Segmentation._make, image, timeout)
+        return self._submit(_segmentation, image, timeout)
+
+
+def _segmentation(values: tuple[Any, ...]) -> Segmentation:
+    """With a copy, since a mask that the caller keeps would otherwise fill the session's pool."""
+    classes, labels = values
+    return Segmentation(classes.copy(), labels)

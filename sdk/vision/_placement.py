@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from inferd.ipc.errors import InvalidInput
 from inferd.sdk.vision._frames import Box, Form
 
-Fit = Literal["stretch", "crop", "pad"]
+Fit = Literal["stretch", "crop", "pad", "pad-end"]
 Size = tuple[int, int]  # width, height
 WholeBox = tuple[int, int, int, int]
 Affine = NDArray[np.float64]  # 3 x 3, for columns of x, y and 1
@@ -56,10 +56,12 @@ def place(form: Form, size: Size, fit: Fit) -> Placement:
         x = max(across - width * down / height, 0) / 2
         y = max(down - height * across / width, 0) / 2
         left, top, right, bottom = left + x, top + y, right - x, bottom - y
-    elif fit == "pad":
+    elif fit != "stretch":
         ratio = max(across / width, down / height)
         width, height = max(round(across / ratio), 1), max(round(down / ratio), 1)
-    x, y = corner = (size[0] - width) // 2, (size[1] - height) // 2
+    x, y = corner = (
+        (0, 0) if fit == "pad-end" else ((size[0] - width) // 2, (size[1] - height) // 2)
+    )
     box, inside = (left, top, right, bottom), (x, y, x + width, y + height)
     if form.angle is None:
         held = form.reduced[:4] if form.reduced else whole

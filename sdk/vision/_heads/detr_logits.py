@@ -3,13 +3,14 @@
 import numpy as np
 
 from inferd.sdk.scorer import real
-from inferd.sdk.vision._heads.detr_table import check_mostly_empty, check_queries
+from inferd.sdk.vision._heads.detr_table import check_queries
 from inferd.sdk.vision._heads.head import (
     Floats,
     Found,
     Head,
     Unfit,
     check_labels,
+    check_mostly_empty,
     corners,
     whole_input,
 )
@@ -22,7 +23,8 @@ _NAMES = (("logits", "pred_boxes"), ("pred_logits", "pred_boxes"), ("labels", "d
 class DetrLogits(Head):
     name = "detr-logits"
     form = "logits for each query of a DETR, and its centre and size as fractions"
-    training, threshold = Training(), 0.4  # some take 0 to 1, and some ImageNet's statistics
+    # Some take pixels from 0 to 1, and some need ImageNet's statistics.
+    training, threshold = Training(antialias=True), 0.4
 
     def __init__(self, subject: Subject) -> None:
         names = [each.name for each in subject.specs]
@@ -49,7 +51,7 @@ class DetrLogits(Head):
         self._softmax = bool(np.median(logits[:, -1]) > 0)
         self.classes, self.certain = logits.shape[1] - self._softmax, bool(named)
         check_labels(self.classes, ())
-        check_mostly_empty(self._scores(logits).max(axis=1))
+        check_mostly_empty(self._scores(logits).max(axis=1), 0.5)
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         logits, boxes = self._read(outputs)

@@ -12,7 +12,7 @@ _OUTPUTS = ("labels", "boxes", "scores")
 class DetrRanked(Head):
     name = "detr-ranked"
     form = f"the outputs 'labels', 'boxes' and 'scores', for the input {SIZES!r}"
-    training, threshold = Training(white=1), 0.4
+    training, threshold = Training(white=1, antialias=True), 0.4
 
     def __init__(self, subject: Subject) -> None:
         names, model = [each.name for each in subject.specs], subject.model
@@ -22,7 +22,7 @@ class DetrRanked(Head):
         self.classes = len(subject.metadata.labels) or None
         # DEIMv2's larger models have these same outputs, and take pixels as their backbone did.
         if any("dino" in each.name.lower() for each in model.plan.operators):
-            self.training = Training()
+            self.training = self.training._replace(white=None)
         outputs, _ = subject.trial(self.training)
         labels, boxes, scores = (outputs[at].shape for at, _ in self._outputs)
         if labels != scores or boxes != (*scores, 4) or len(scores) != 2:

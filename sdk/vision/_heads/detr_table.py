@@ -13,6 +13,7 @@ from inferd.sdk.vision._heads.head import (
     as_classes,
     as_scores,
     check_labels,
+    check_mostly_empty,
     corners,
     inverted,
     whole_input,
@@ -51,7 +52,7 @@ class DetrTable(Head):
         if not self._ranked:
             self.classes = rows.shape[1] - 4
             check_labels(self.classes, metadata.labels)
-        check_mostly_empty(self.decode([output], 0).scores)
+        check_mostly_empty(self.decode([output], 0).scores, 0.5)
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         rows = real(outputs[0][0], self._spec)
@@ -70,9 +71,3 @@ def check_queries(boxes: Floats) -> None:
     # Only if they are sizes can the last two be less than the first two.
     if not fractions or (boxes.any(axis=1).sum() >= 10 and not inverted(boxes).any()):
         raise Unfit("its boxes are not centres and sizes as fractions")
-
-
-def check_mostly_empty(scores: Floats) -> None:
-    """A DETR has far more queries than any picture has things. `scores` has the best of each."""
-    if len(scores) >= 10 and np.median(scores) > 0.5:
-        raise Unfit("most of its rows find something in a picture of nothing")

@@ -137,10 +137,13 @@ def followed(
 
 
 def rising(columns: Floats, cells: Grid) -> NDArray[np.bool_]:
-    """For x and for y, which columns rise with it from cell to cell, as places do."""
+    """For x and for y, which columns rise with it from cell to cell, as places do.
+
+    Faint scores can drift across a grid too, but fractions that cover it deviate by 0.25 or more.
+    """
     values, places = columns - columns.mean(axis=0), cells.centres - cells.centres.mean(axis=0)
     lengths = np.outer(np.linalg.norm(places, axis=0), np.linalg.norm(values, axis=0))
-    found: NDArray[np.bool_] = places.T @ values > 0.7 * lengths + 1e-6
+    found: NDArray[np.bool_] = (places.T @ values > 0.7 * lengths) & (values.std(axis=0) > 0.15)
     return found
 
 

@@ -95,6 +95,12 @@ def check_labels(classes: int, labels: Sequence[str]) -> None:
         raise Unfit(f"it has {classes} classes, and its metadata names {len(labels)}")
 
 
+def check_mostly_empty(scores: Floats, low: float) -> None:
+    """There are far more candidates than things, so most of their best `scores` are `low`."""
+    if len(scores) >= 10 and np.median(scores) > low:
+        raise Unfit("most of its candidates find something in a picture of nothing")
+
+
 def corners(boxes: NDArray[Any]) -> Floats:
     """Rows that start with a centre and a size, as left, top, right and bottom."""
     centres, halves = boxes[:, :2], boxes[:, 2:4] / 2

@@ -36,6 +36,7 @@ class Training(NamedTuple):
     #: The value of white in an input of floats, with black at 0. None if the family's models vary.
     white: int | None = None
     channels: Literal["bgr"] | None = None
+    antialias: bool = False  # as Pillow resizes, and OpenCV does not
 
 
 class Trial(NamedTuple):
@@ -84,7 +85,7 @@ class Subject:
     def input(self, training: Training) -> ImageInput:
         """What turns frames into the model's input."""
         spec, options, metadata = self._picture, self._options, self.metadata
-        if training.white == 255 and spec.dtype == "int32":  # as TensorFlow's own models take it
+        if spec.dtype == "int32" and not spec.scale:  # as TensorFlow's own models take pixels
             spec = replace(spec, dtype="uint8")
         if training.white and not metadata.mean and np.dtype(spec.dtype).kind == "f":
             metadata = replace(metadata, mean=[0], std=[255 / training.white])
@@ -93,7 +94,7 @@ class Subject:
             fit=options.fit or metadata.fit or training.fit,
             fill=training.fill if options.fill is None else options.fill,
             channels=options.channels or metadata.channels or training.channels,
-            antialias=bool(options.antialias),
+            antialias=training.antialias if options.antialias is None else options.antialias,
         )
         return ImageInput(spec, options, metadata)
 
@@ -112,7 +113,7 @@ class Subject:
         Where the scaling is unknown, the trial uses 0 to 1. A model of no known family is then
         told so, and is not first asked for its `range`.
         """
-        training = training._replace(fit="stretch", fill=0, white=training.white or 1)
+        training = Training(white=training.white or 1, channels=training.channels)
         if training not in self._trials:
             given = self.input(training)
             self._trials[training] = Trial(self.run(given, trial_picture(given.size)), given.size)

@@ -26,6 +26,8 @@ class YoloV5(Head):
 
     def __init__(self, subject: Subject) -> None:
         self._table, cells, self._unit, rows = grid.fit(subject, self.training)
+        if cells.anchors == 1 and self._table.by_column:  # as only heads with no objectness lie
+            raise Unfit
         self._check_scores(subject, rows, cells)
         # With one candidate for a cell it could be YOLOX, which takes other pixels, or YOLOv8.
         self.certain = cells.anchors > 1

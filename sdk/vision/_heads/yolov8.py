@@ -4,7 +4,15 @@ import numpy as np
 
 from inferd.sdk.scorer import real
 from inferd.sdk.vision._heads import grid
-from inferd.sdk.vision._heads.head import Found, Head, Unfit, as_scores, check_labels, corners
+from inferd.sdk.vision._heads.head import (
+    Found,
+    Head,
+    Unfit,
+    as_scores,
+    check_labels,
+    check_mostly_empty,
+    corners,
+)
 from inferd.sdk.vision._heads.subject import Outputs, Subject
 from inferd.sdk.vision._suppression import YOLO_IOU
 
@@ -21,7 +29,9 @@ class YoloV8(Head):
         self.classes, labels = rows.shape[1] - 4, subject.metadata.labels
         check_labels(self.classes, labels)
         grid.check_no_places(rows[:, 4:], cells)
-        as_scores(rows[:, 4:], self._table.spec)
+        scores = as_scores(rows[:, 4:], self._table.spec)
+        if not labels:  # then a column may be the angle of an oriented box, or an objectness of 1
+            check_mostly_empty(scores.max(axis=1), self.threshold)
         # Those that have a row for each cell mostly start their scores with an objectness.
         self.certain = self._table.by_column or bool(labels)
 

@@ -20,7 +20,7 @@ class YoloX(YoloV5):
         "an offset from the cell, the logarithm of a size, an objectness and a score for each "
         "class, for each cell of its grids"
     )
-    training = Training("pad", 114, 255, "bgr")
+    training = Training("pad-end", 114, 255, "bgr")
 
     def __init__(self, subject: Subject) -> None:
         trial, tables = grid.tables(subject, self.training)

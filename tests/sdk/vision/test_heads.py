@@ -2,13 +2,11 @@
 
 from typing import get_args
 
-import cv2
 import numpy as np
 import pytest
-from onnx import TensorProto
 from onnx.helper import make_node
 
-from inferd.sdk import InvalidInput, LoadFailed, PluginError
+from inferd.sdk import Client, InvalidInput, LoadFailed, PluginError, Service
 from inferd.sdk.vision import to_frame
 from inferd.sdk.vision._heads.choice import BOX_HEADS, POSE_HEADS, BoxFamily, PoseFamily
 from inferd.sdk.vision.steps import suppress
@@ -30,6 +28,8 @@ from tests.support.detectors import (
     with_notes,
     yolo_output,
 )
+
+WIDE = to_frame(np.zeros((300, 640), "uint8"))  # which YOLOX pads only below
 
 FAMILIES = ["yolov5", "yolov8", "end-to-end"]
 
@@ -126,7 +126,7 @@ def test_yolo_with_spare_outputs(detector, tmp_path):
 def test_yolox_takes_blue_first_and_leaves_its_boxes_undecoded(detector, tmp_path, classes):
     step = detector(constant_onnx(tmp_path / "a.onnx", yolo_output("yolox", classes)))
     assert step.family == "yolox"
-    assert_finds(step.detect(SQUARE), PADDED, (1 % classes, 0))
+    assert_finds(step.detect(WIDE), THINGS[:, :4] * 10, (1 % classes, 0))
     red = to_frame(np.full((32, 64, 3), (200, 0, 0), "uint8"))
     assert step.input.tensor(red)[0, :, 0, 0].tolist() == [0, 0, 200]
 
@@ -138,7 +138,7 @@ def test_one_decoded_box_for_a_cell_could_be_several_families(detector, tmp_path
         LoadFailed, match=r"several families .* set the option `head` to the family"
     ):
         detector(model)
-    step = detector(model, head=head)
+    step = detector(model, head=head, fit="pad")
     assert step.input.range == (0, white)
     assert_finds(step.detect(SQUARE), PADDED)
 
@@ -154,6 +154,7 @@ UNFIT = {
     "landmarks": np.concatenate([V5[..., :5], *[V5[..., :2]] * 5, V5[..., 5:6]], axis=2),
     "keypoints": with_keypoints(yolo_output("yolov8", 1), np.zeros((21, 2))),
     "keypoints as fractions": with_keypoints(yolo_output("yolov8", 1, True), np.zeros((21, 2))),
+    "an angle": np.concatenate([V8, np.full((1, 1, CELLS), 0.4)], axis=1),
     "logits": np.concatenate([V8[:, :4], V8[:, 4:] - 8], axis=1),
     "percentages": V5 * [1, 1, 1, 1, 100, 100, 100],
     "not a number": V8 * np.nan,
@@ -175,6 +176,11 @@ def test_outputs_that_fail_their_trial_are_refused_whatever_is_named(detector, t
     for head in ("ssd", "yolov5", "yolov8", "yolox", "end-to-end"):
         with pytest.raises(LoadFailed, match=f"not the {head} that the option `head` names"):
             detector(model, head=head)
+
+
+def test_faint_scores_that_drift_across_the_grid_are_no_keypoints(detector, tmp_path):
+    output = np.concatenate([V8, V8[:, :1] / 1000], axis=1)
+    assert_finds(detector(constant_tflite(tmp_path / "a.tflite", output)).detect(SQUARE), PADDED)
 
 
 def test_each_value_of_the_option_is_a_head():
@@ -221,23 +227,38 @@ def test_steps_that_are_too_large_for_scores_are_refused(detector, tmp_path):
         detector(constant_tflite(tmp_path / "a.tflite", yolo_output("yolov8"), scale=2.5))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "yolox"])
-@pytest.mark.parametrize("added", [8, np.nan])
-def test_an_impossible_score_after_the_trial_is_an_error(detector, tmp_path, family, added):
+def failing_in_the_dark(path, family, added, darkest):
+    """It adds to its scores unless some value of its input is above `darkest`."""
     good = np.float32(yolo_output(family))
     bad = good.copy()
     (bad[0].T if family == "yolov8" else bad[0])[:, 4] += added
     nodes = [
         make_node("ReduceMax", ["x"], ["most"], keepdims=0),
-        make_node("Cast", ["most"], ["lit"], to=TensorProto.BOOL),
+        make_node("Greater", ["most", "darkest"], ["lit"]),
         make_node("Where", ["lit", "good", "bad"], ["y"]),
     ]
-    outputs = {"y": ("float32", good.shape)}
-    model = onnx_of(tmp_path / "a.onnx", PICTURE, {"good": good, "bad": bad}, nodes, outputs)
-    step = detector(model)
+    constants = {"good": good, "bad": bad, "darkest": np.float32(darkest)}
+    return onnx_of(path, PICTURE, constants, nodes, {"y": ("float32", good.shape)})
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "yolox"])
+@pytest.mark.parametrize("added", [8, np.nan])
+def test_an_impossible_score_after_the_trial_is_an_error(detector, tmp_path, family, added):
+    step = detector(failing_in_the_dark(tmp_path / "a.onnx", family, added, 0), fit="pad")
     assert len(step.detect(SQUARE)) == 2  # which is padded with grey
     with pytest.raises(PluginError, match=f"does not answer as {family}: it gave a score of"):
         step.detect(to_frame(np.zeros((HEIGHT, WIDTH), "uint8")))
+
+
+def test_an_engine_that_cannot_answer_for_a_grey_picture_does_not_load(tmp_path):
+    model = failing_in_the_dark(tmp_path / "a.onnx", "yolov8", 8, 0.9)
+    engines = {"things": {"plugin": "object-detection", "model": model}}
+    with (
+        pytest.raises(LoadFailed, match="it gave a score of 8"),
+        Service(config={"engines": engines}) as service,
+        Client(service.dir) as client,
+    ):
+        client.prepare("things")
 
 
 def test_the_threshold_the_filter_and_the_limit(detector, tmp_path):
@@ -264,13 +285,28 @@ def test_boxes_in_a_region_are_in_the_pixels_of_the_whole_frame(detector, tmp_pa
     assert_finds(step.detect(part), np.add(PADDED, [300, 100, 300, 100]))
 
 
+def one_by_one(boxes, scores, iou, classes):
+    kept = []
+    for at in np.argsort(-scores, kind="stable"):
+        rivals = boxes[[each for each in kept if classes[each] == classes[at]]]
+        sides = np.minimum(rivals[:, 2:], boxes[at, 2:]) - np.maximum(rivals[:, :2], boxes[at, :2])
+        shared, areas = sides.clip(0).prod(1), (rivals[:, 2:] - rivals[:, :2]).prod(1)
+        if (shared <= iou * (areas + np.prod(boxes[at, 2:] - boxes[at, :2]) - shared)).all():
+            kept.append(at)
+    return kept
+
+
 @pytest.mark.parametrize("seed", range(5))
-def test_suppression_agrees_with_opencv(seed):
+def test_suppression_agrees_with_its_definition(seed):
     random = np.random.default_rng(seed)
-    starts, sizes = random.uniform(0, 100, (200, 2)), random.uniform(5, 60, (200, 2))
-    scores, classes = random.random(200), random.integers(0, 3, 200)
-    corners, rectangles = np.hstack([starts, starts + sizes]), np.hstack([starts, sizes])
-    assert suppress(corners, scores, 0.3) == list(cv2.dnn.NMSBoxes(rectangles, scores, 0, 0.3))
-    wanted = list(cv2.dnn.NMSBoxesBatched(rectangles, scores, classes, 0, 0.5))
-    assert suppress(corners, scores, 0.5, classes, limit=50) == wanted[:50]
+    starts, sizes = random.uniform(-100, 0, (200, 2)), random.uniform(5, 60, (200, 2))
+    boxes, scores = np.hstack([starts, starts + sizes]), random.integers(-9, 9, 200)
+    classes = random.choice(["cat", "dog", "cow"], 200)
+    assert suppress(boxes, scores, 0.3) == one_by_one(boxes, scores, 0.3, [0] * 200)
+    assert suppress(boxes, scores, 0.5, classes, 50) == one_by_one(boxes, scores, 0.5, classes)[:50]
     assert suppress([], []) == []
+
+
+def test_suppression_looks_as_far_as_its_limit_needs():
+    boxes = [(0, 0, 9, 9)] * 99 + [(20, 0, 29, 9), (40, 0, 49, 9)]
+    assert suppress(boxes, -np.arange(101), limit=2) == [0, 99]

@@ -79,10 +79,13 @@ def test_movenet_for_one_person(poser, tmp_path, dtype):
     assert step.estimate(part, threshold=0.9) == []
 
 
-def test_movenet_for_six(poser, tmp_path):
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+def test_movenet_for_six(poser, tmp_path, dtype):
     output, boxes = np.zeros((1, 6, 56)), THINGS[:2, [1, 0, 3, 2]] / ([HEIGHT, WIDTH] * 2)
     output[0, [3, 1]] = np.hstack([movenet_points().reshape(2, -1), boxes, THINGS[:2, 4:5]])
-    step = poser(constant_tflite(tmp_path / "a.tflite", output))
+    inputs = {"x": (dtype, (1, "height", "width", 3))}
+    model = onnx_of(tmp_path / "a.onnx", inputs, {"y": np.float32(output)})
+    step = poser(model, size=[WIDTH, HEIGHT])
     assert_poses(step.estimate(SQUARE), 17)
     assert len(step.estimate(SQUARE, max_results=1)) == 1
 
