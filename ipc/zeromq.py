@@ -102,7 +102,7 @@ class Router:
     def __init__(
         self, receivers: Mapping[bytes, Callable[[bytes], None]], unread: set[Callable[[], None]]
     ) -> None:
-        self._sock = _socket(zmq.Context(), zmq.ROUTER)
+        self._sock = _socket(zmq.Context.instance(), zmq.ROUTER)
         self._sock.router_mandatory = True  # or a full peer's messages are dropped in silence
         self._sock.backlog = 4096  # a refused connection is not tried again
         self.fd = cast(int, self._sock.get(zmq.FD))
@@ -137,6 +137,9 @@ class Router:
             return
         self._check_later()
         self._receivers.get(token, _ignore)(self._receive())
+
+    def close(self) -> None:
+        self._sock.close()
 
     def _check(self) -> None:
         if not zmq_poll(self._itself, 0):

@@ -73,6 +73,7 @@ class Manifest(Struct):
     refusals: dict[str, dict[str, str]] = {}  # by suffix: why its models take no such setting
     devices: dict[str, list[str]] = {}  # each with the settings that together imply it
     engines: dict[str, dict[str, Any]] = {}  # that every service has
+    unshared: dict[str, str] = {}  # by plugin: why it cannot share a worker
     tasks: dict[str, str] = {}  # by plugin: the `Task` with which commands show its results
 
 

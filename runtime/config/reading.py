@@ -12,6 +12,7 @@ from msgspec import Struct, defstruct
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.messages import pack
 from inferd.ipc.segment import physical_memory
+from inferd.runtime.config import sharing
 from inferd.runtime.config.declarations import installed, plugin_of
 from inferd.runtime.config.repository import model_files
 from inferd.runtime.config.settings import Config, EngineConfig, Size
@@ -27,13 +28,16 @@ class ConfigSource(Struct):
     file: str | None = None
     table: dict[str, Any] = {}
     models: list[str] = []
+    process: str | None = None  # that `models` share
 
     @classmethod
-    def of(cls, file: str | None, table: dict[str, Any], models: list[str]) -> "ConfigSource":
+    def of(
+        cls, file: str | None, table: dict[str, Any], models: list[str], process: str | None = None
+    ) -> "ConfigSource":
         path = Path(file).absolute() if file else None
         folder = path.parent if path else Path.cwd()
         found = [str(Path(model).absolute()) for model in models]
-        return cls(str(folder), str(path) if path else None, table, found)
+        return cls(str(folder), str(path) if path else None, table, found, process)
 
 
 def load(source: ConfigSource) -> Config:
@@ -69,6 +73,8 @@ def _assemble(source: ConfigSource) -> Config:
         config.engines[name] = EngineConfig(
             plugin=plugin_of(model), model=str(model), heuristics=config.heuristics
         )
+        config.engines[name].process = source.process
+    sharing.check(config.engines)
     return config
 
 
@@ -113,7 +119,9 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
     config.client_memory = config.client_memory or Size(min(config.shared_memory // 2, 2**30))
     for engine in config.engines.values():
         engine.heuristics = {**config.heuristics, **engine.heuristics}
-    preloaded = sum(engine.workers for engine in config.engines.values() if engine.preload)
+    eager = [engine for engine in config.engines.values() if engine.preload]
+    preloaded = sum(engine.workers for engine in eager if not engine.process)
+    preloaded += len({engine.process for engine in eager if engine.process})
     if preloaded > config.max_workers:
         raise ConfigError(f"{preloaded} workers preload, and max_workers is {config.max_workers}")
     return config

@@ -53,6 +53,9 @@ class EngineConfig(Struct, kw_only=True):
     threads: Annotated[int, _doc("Threads for one request.", ge=1, le=1024)] = 1
     options: Annotated[dict[str, Any], _doc("The plugin's own settings.")] = {}
     workers: Annotated[Positive, _doc("Worker processes. Sessions are spread over them.")] = 1
+    process: Annotated[
+        str | None, _doc("Engines that give the same name share one worker, a thread each.")
+    ] = None
     preload: Annotated[bool, _doc("Start with the service, not on first use.")] = False
     template: Annotated[
         bool, _doc("Fork its workers from the template. Otherwise each is a fresh interpreter.")

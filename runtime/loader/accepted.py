@@ -13,16 +13,28 @@ from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
 from inferd.runtime.store.modules import OwnModules
 from inferd.runtime.store.snapshot import Snapshot
+from inferd.sdk.plugin import Component
 
 
 class AcceptedRegistry(Registry):
-    """`scratch` is a folder that it may write to. `former` is the last good version's snapshot."""
+    """`scratch` is a folder that it may write to. `former` is the last good version's snapshot.
+
+    For a shared worker it imports `only_built_in` plugins, and notes the others in `refused`.
+    """
 
     def __init__(
-        self, plugin_path: Sequence[str], files: Files, scratch: str, former: Snapshot | None
+        self,
+        plugin_path: Sequence[str],
+        files: Files,
+        scratch: str,
+        former: Snapshot | None,
+        only_built_in: bool = False,
     ) -> None:
+        self.refused: list[str] = []
+        self._only_built_in = only_built_in
         self._modules = OwnModules(files, plugin_path)
-        sys.meta_path.insert(0, self._modules)
+        if not only_built_in:
+            sys.meta_path.insert(0, self._modules)
         super().__init__(plugin_path)
         self._accepted_files, self._snapshot, self._scratch = files, files.snapshot, scratch
         self._former = former.sources if former else {}
@@ -58,6 +70,12 @@ class AcceptedRegistry(Registry):
     def _is_proven(self, source: Source) -> bool:
         known = source in self._kept or source.place in self._snapshot.modules
         return known or source.built_in
+
+    def _import(self, source: Source, kind: str) -> list[type[Component]] | str:
+        if self._only_built_in and not source.built_in:
+            self.refused.append(source.place)
+            return "is not built in"
+        return super()._import(source, kind)
 
     def _load(self, source: Source) -> ModuleType:
         if source.place.endswith(".so") and source.is_file:

@@ -7,6 +7,7 @@ asked for it. A short request cannot have filled much, and never gets here.
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from time import monotonic
 
@@ -53,6 +54,7 @@ class Surplus:
     def __init__(self, trim: Action, call_later: Callable[[float, Action], object]) -> None:
         self._trim, self._call_later = trim, call_later
         self._statm = os.open(STATM, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._statm)
         self._demand = Demand(private_memory(self._statm))
 
     def on_long_call(self, took: float) -> None:
@@ -66,7 +68,9 @@ class Surplus:
             self._call_later(left, self._on_timer)
             return
         try:
-            if threading.active_count() == 1:  # a plugin's thread might be running a model
+            # A thread of a user's plugin might be running a model. A shared worker has no such one.
+            is_shared = threading.current_thread() is not threading.main_thread()
+            if is_shared or threading.active_count() == 1:
                 self._trim()
         except Exception:
             log.exception("a model could not give back its memory")

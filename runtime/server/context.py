@@ -10,6 +10,7 @@ from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config
+from inferd.runtime.server.blame import Suspicions
 from inferd.runtime.server.clients import SessionRecord, SharedMemory
 from inferd.runtime.server.keeper import Keeper
 from inferd.runtime.shared import control as c
@@ -36,6 +37,7 @@ class Context:
     outdated: str | None = None  # why `config` is not what its source has now
     memory: SharedMemory = field(default_factory=SharedMemory)
     children: dict[int, Child] = field(default_factory=dict)
+    suspicions: dict[str, Suspicions[tuple[str, str]]] = field(default_factory=dict)  # by process
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     def spawn(

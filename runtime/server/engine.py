@@ -1,5 +1,6 @@
 """An engine moves its workers towards the wanted number, and gives them sessions."""
 
+import math
 import os
 from functools import partial
 from time import monotonic
@@ -12,6 +13,7 @@ from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_files import EngineFiles
 from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
+from inferd.runtime.server.sharing import process_for
 from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.shared.control import Leaving, Loaded
 from inferd.runtime.shared.log import log
@@ -29,6 +31,7 @@ class Engine:
         self.error: str | None = None  # the latest
         self.info: EngineInfo | None = None
         self.tally = Tally()
+        self.may_share = True  # unless it is a candidate that will not be needed
         self._context = context
 
     def __str__(self) -> str:
@@ -121,6 +124,7 @@ class Engine:
 
     def succeed(self, old: "Engine | None") -> None:
         """End the trial."""
+        self.may_share = True
         if old is not None:
             old.tally.pages |= self.tally.pages
             self.tally = old.tally
@@ -139,6 +143,13 @@ class Engine:
         for worker in tuple(self.workers):
             if worker.snapshot and not (accepted and accepted.copies == worker.snapshot.copies):
                 worker.drain("another worker loaded a different file")
+
+    def move_apart(self, reason: str) -> None:
+        """Give it a process of its own, until its files change."""
+        log.error("%s moves to a process of its own: %s", self, reason)
+        self.files.holding.apart = reason
+        if not self.is_candidate:
+            self._context.on_accepted()
 
     def on_loaded(self, worker: WorkerRecord, loaded: Loaded) -> None:
         assert worker.page is not None
@@ -238,13 +249,15 @@ class Engine:
         while self.life.may_spawn(monotonic()) and len(self.workers) < self.config.workers:
             if not self.files.is_checked(self._on_files_checked):
                 break
-            limit = context.config.max_workers
+            limit = math.inf if self.is_candidate else context.config.max_workers
+            shares = bool(self.config.process) and self.may_share and not self.files.holding.apart
             try:
-                if len(context.children) >= limit and not self.is_candidate:
-                    raise LimitExceeded(f"the service runs {limit} workers, its max_workers")
+                process = process_for(
+                    context, self.config, shares, bool(self.files.snapshot), limit
+                )
                 if shortage := descriptors.shortage(descriptors.WORK):
                     raise shortage
-                self.workers.append(WorkerRecord(context, self.files.order(), self))
+                self.workers.append(WorkerRecord(context, self.files.order(), self, process))
             except (LimitExceeded, OSError) as error:
                 if self.workers:
                     break

@@ -23,7 +23,7 @@ class EngineFiles:
         self.service = service
         self.setup = Setup(service.engines[name], service.plugin_path, context.source.folder)
         self.holding = c.Holding()
-        self.former: Snapshot | None = None  # of the engine that this one is to replace
+        self.replaces = c.Holding()  # of the engine that this one is to replace
         self._context, self._keeper, self._name = context, context.keeper, name
         self._configured = self.setup
         self._store = context.keeper.preferred  # for a new version
@@ -57,7 +57,8 @@ class EngineFiles:
         store = self._keeper.store_of(snapshot) if snapshot else self._store
         places = str(self._context.folder), setup.base, store
         version = snapshot or os.urandom(6).hex()
-        former = None if snapshot else self.version.snapshot if self.version else self.former
+        last = self.version or self.replaces.version
+        former = last.snapshot if last and not snapshot else None
         return c.Load(self._name, setup.engine, service, *places, version, former)
 
     def is_checked(self, on_checked: Callable[[], None]) -> bool:
@@ -83,6 +84,9 @@ class EngineFiles:
         """Accept what a worker has loaded from the originals."""
         stamp = self._keeper.store_of(snapshot).stamp(snapshot)
         self.take_over(c.Holding(Version(self.setup, snapshot), True, stamp, self.holding.outdated))
+        old = self.replaces.version
+        if old and (old.setup, old.snapshot.digests) == (self.setup, snapshot.digests):
+            self.holding.apart = self.replaces.apart
 
     def on_unchanged(self) -> None:
         """A reload has found that its version is what is configured."""

@@ -215,7 +215,10 @@ class Reload:
         unused = unused and old and old.config == candidate.config
         if unused and name in installed().declared.engines and not self._only:
             return  # nobody has asked for it, and its extra need not be installed
-        candidate.files.former = old.files.snapshot if old else None
+        if old is not None:
+            candidate.files.replaces = old.files.holding
+        if candidate.config.process and (self._check_only or not candidate.is_needed(old)):
+            candidate.may_share = False
         candidate.start()
         yield lambda: candidate.settled
         if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker
@@ -226,7 +229,7 @@ class Reload:
             candidate.files.take_over(old.files.holding)
         elif old and (old.sessions or in_use) and not self._force:
             _check_tensors(old, candidate)
-        if self._check_only or not candidate.is_needed(old):
+        if self._check_only or not (candidate.may_share and candidate.is_needed(old)):
             candidate.stop("it was only tried")
             yield lambda: candidate.stopped
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from inferd.runtime.server.clients import Credentials
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.process import processes
 from inferd.runtime.server.worker import WorkerRecord
 
 
@@ -34,4 +35,4 @@ class Shutdown:
             return False
 
     def _workers(self) -> list[WorkerRecord]:
-        return [each for each in self._context.children.values() if isinstance(each, WorkerRecord)]
+        return [worker for each in processes(self._context) for worker in each.workers]

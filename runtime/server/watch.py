@@ -52,7 +52,7 @@ class Watch:
         for worker in engine.workers:
             if worker.pid is not None:
                 seen = self._seen.setdefault(worker, _Seen())
-                now = max(usage.cpu_seconds(worker.pid), seen.cpu_seconds)
+                now = max(worker.cpu_seconds(), seen.cpu_seconds)
                 self._cpu_seconds[engine.name] += now - seen.cpu_seconds
                 seen.cpu_seconds = now
         return self._cpu_seconds[engine.name]

@@ -1,7 +1,6 @@
-"""The server's record of one worker process, and its line to it."""
+"""The server's record of one engine in a worker's process, and its line to it."""
 
 import os
-import signal
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -18,7 +17,6 @@ from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
 from inferd.runtime.shared import control as c
-from inferd.runtime.shared import preload, sockets
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Page, Running
 from inferd.runtime.shared.watchdog import cpu_waits
@@ -36,39 +34,65 @@ class Owner(Protocol):
     def on_leaving(self, notice: c.Leaving) -> None: ...
     def on_stuck(self, worker: "WorkerRecord") -> None: ...
     def on_exit(self, worker: "WorkerRecord", cause: str, in_request: bool) -> None: ...
+    def move_apart(self, reason: str) -> None: ...
+
+
+class Host(Protocol):
+    """A record knows this much of its `Process`."""
+
+    pid: int | None
+    name: str | None
+    is_trial: bool
+
+    def add(self, worker: "WorkerRecord", control: socket.socket) -> None: ...
+    def drain(self, reason: str) -> None: ...
+    def kill(self, why: str | None, culprit: "WorkerRecord | None" = None) -> None: ...
+    def share_of(self, worker: "WorkerRecord") -> float: ...
+    def cpu_seconds_of(self, worker: "WorkerRecord") -> float: ...
+    def on_change(self) -> None: ...
+    def on_hang(self, worker: "WorkerRecord") -> None: ...
 
 
 class WorkerRecord:
-    def __init__(self, context: Context, order: c.Load, engine: Owner) -> None:
+    def __init__(self, context: Context, order: c.Load, engine: Owner, process: Host) -> None:
         self.life = RecordLife(order.engine.load_timeout, order.engine.hang_timeout)
-        self.pid: int | None = None
+        self.number, self.process = next(context.ids), process
         self.page: Page | None = None
         self.info: EngineInfo | None = None
         self.sessions: dict[int, SessionRecord] = {}
         self.load_error: c.LoadError | None = None
         self.snapshot = order.version if isinstance(order.version, Snapshot) else None
-        self._context, self._order, self._engine = context, order, engine
+        self._context, self.order, self.engine = context, order, engine
         self._timer: tuple[float | None, Timer | None] = None, None
-        self._killed_for: str | None = None
         self._budget: packets.Peer | None = None
         ours, theirs = packets.pair()
         self._control = packets.Peer(context.loop, ours, _decoder, self._on_message, self._on_eof)
-        module, shared = "inferd.runtime.worker", preload.modules_for(order.engine)
-        self._child = context.spawn(self, module, order.name, theirs.detach(), shared)
-        context.keeper.hold(self, self.snapshot.version if self.snapshot else str(order.version))
+        self.version = order.name, self.snapshot.version if self.snapshot else str(order.version)
+        process.add(self, theirs)
+        context.keeper.hold(self, self.version[1])
         self._stamp = self._stamp_of_copies()
 
     def __str__(self) -> str:
-        return f"worker {self.pid} of engine {self._order.name!r}"
+        return f"worker {self.pid} of engine {self.order.name!r}"
 
     @property
     def state(self) -> str:
         return self.life.state
 
-    def on_spawned(self, pid: int) -> None:
-        # Plugin code runs only from here on, when the supervisor's death is sure to kill it.
-        self.pid = pid
-        self._control.send(self._order)
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid
+
+    @property
+    def share(self) -> float:
+        """This part of the process's memory is taken to be its own."""
+        return self.process.share_of(self)
+
+    def cpu_seconds(self) -> float:
+        return self.process.cpu_seconds_of(self)
+
+    def start(self) -> None:
+        self._control.send(self.order)
         self.life.on_work(monotonic())
         self._act()
 
@@ -78,33 +102,35 @@ class WorkerRecord:
             self._introduce_after_delay(session)
 
     def drain(self, reason: str) -> None:
-        action = self.life.on_unwanted(monotonic())
+        action = self.life.on_unwanted(monotonic(), is_alone=self.process.name is None)
         if action is Do.DRAIN:
             self._control.send(c.Drain(reason))
             self._hand_back_waiting()
+            self.process.on_change()
         self._act(action)
 
     def kill(self, why: str) -> None:
-        """Kill the worker. That counts as a death, unless it was leaving anyway."""
-        if action := self.life.on_kill_order(monotonic()):
-            self._killed_for = why
-            self._act(action)
+        """Kill its process, for its own fault. That is a death, unless it was leaving anyway."""
+        self.process.kill(why, self)
 
-    def on_exit(self, cause: str) -> None:
+    def on_killed(self) -> None:
+        self.life.on_kill_order(monotonic())
+        self._act()
+
+    def on_exit(self, cause: str, at_fault: bool) -> None:
+        """Unless it is `at_fault`, the call that it was running may be sent again too."""
         while self._control.read():
             pass
+        if not at_fault:
+            self.life.hang = None
         self.life.on_exit()
         self._act()
         self._control.close()
         self._context.keeper.release(self)
         if self._budget is not None:
             self._budget.close()
-        if self.pid is not None:
-            sockets.sweep(self._context.folder, self.pid)
         self._hand_back_waiting()
-        if why := self.life.hang or self._killed_for:
-            cause = f"{why} and {cause}"
-        self._engine.on_exit(self, cause, self._announce(cause))
+        self.engine.on_exit(self, cause, self._announce(cause, at_fault))
         self.page = None
 
     def _act(self, action: Do | None = None) -> None:
@@ -114,11 +140,11 @@ class WorkerRecord:
                 self._control.send(c.Ping())
             case Do.DUMP_STACK:
                 log.error("%s %s; its stack follows", self, self.life.hang)
-                self._context.signal(self._child, signal.SIGUSR1)
+                self.process.on_hang(self)
             case Do.KILL:
-                self._context.signal(self._child, signal.SIGKILL)
+                self.process.kill(None, self)
             case Do.REPORT_STUCK:
-                self._engine.on_stuck(self)
+                self.engine.on_stuck(self)
         (set_for, timer), wake_at = self._timer, self.life.wake_at
         if wake_at != set_for:
             if timer is not None:
@@ -134,11 +160,11 @@ class WorkerRecord:
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         if isinstance(message, c.Loaded) and descriptors.shortage(descriptors.LOADING):
             packets.close_all(fds)
-            self.kill("found the server near its limit on open files (ulimit -n)")
+            self.process.kill("found the server near its limit on open files (ulimit -n)")
             return
         if isinstance(message, c.Loaded | c.LoadError) and self._stamp != self._stamp_of_copies():
             packets.close_all(fds)
-            self.kill("may have read stored files that were being damaged")
+            self.process.kill("may have read stored files that were being damaged")
             return
         match message:
             case c.Loaded():
@@ -151,18 +177,19 @@ class WorkerRecord:
                 self._on_detached(self.sessions[message.session], message.fault)
             case c.Leaving() if self.life.on_leaving(monotonic()):
                 log.info("%s is leaving: %s", self, message.reason)
-                self._engine.on_leaving(message)
+                self.engine.on_leaving(message)
                 self._hand_back_waiting()
         self._act()
 
     def _stamp_of_copies(self) -> int | None:
         """The engine checks them before a worker starts, but not while it loads."""
-        store, version = self._order.store, self._order.version
+        store, version = self.order.store, self.order.version
         return store.stamp(version) if store and isinstance(version, Snapshot) else None
 
     def _on_eof(self, error: object) -> None:
-        self.life.on_eof(monotonic())
-        self._act()
+        if self.process.name is None:  # a shared one goes on, and says when the thread has ended
+            self.life.on_eof(monotonic())
+            self._act()
 
     def _on_loaded(self, loaded: c.Loaded, fds: Sequence[int]) -> None:
         self.info, self.page = loaded.info, Page.adopt(fds[0])
@@ -170,11 +197,14 @@ class WorkerRecord:
         self._budget = packets.Peer(loop, sock, _budget_decoder, self._on_reserve, lambda _: None)
         if loaded.snapshot:
             self.snapshot = loaded.snapshot
-            self._engine.offer(loaded.snapshot)
-        if self.life.on_loaded(monotonic()):
+            self.engine.offer(loaded.snapshot)
+        self.process.on_change()
+        if self.process.is_trial:
+            self.drain("its files have passed their trial")
+        elif self.life.on_loaded(monotonic()):
             for session in tuple(self.sessions.values()):
                 self._introduce_after_delay(session)
-        self._engine.on_loaded(self, loaded)
+        self.engine.on_loaded(self, loaded)
 
     def _remove(self, session: SessionRecord) -> None:
         if session.token:
@@ -183,7 +213,7 @@ class WorkerRecord:
             self._forget(session)
 
     def _introduce_after_delay(self, session: SessionRecord) -> None:
-        if delay := session.client.delay(self._order.name):
+        if delay := session.client.delay(self.order.name):
             self._context.loop.call_later(delay, partial(self._introduce, session))
         else:
             self._introduce(session)
@@ -198,12 +228,12 @@ class WorkerRecord:
         session.link, theirs = packets.pair()
         session.token = os.urandom(16).hex().encode()
         client, who = session.client, session.client.who
-        guest = not who.is_member(self._order.service)
+        guest = not who.is_member(self.order.service)
         attach = c.Attach(
             *(session.id, client.id, who.uid, who.pid, guest, session.token),
             session.request,
             session.clock_offset,
-            after_death=client.lost_sessions[self._order.name] > 0,
+            after_death=client.lost_sessions[self.order.name] > 0,
         )
         self._control.send(attach, theirs.detach())
         self.life.on_work(monotonic())
@@ -211,10 +241,10 @@ class WorkerRecord:
 
     def _on_attached(self, session: SessionRecord, address: str) -> None:
         assert self.info is not None and session.link is not None
-        config = self._order.engine
+        config = self.order.engine
         opened = Opened(
             session.request.id,
-            self._order.name,
+            self.order.name,
             address,
             session.token,
             config.max_in_flight,
@@ -223,14 +253,14 @@ class WorkerRecord:
         )
         session.client.peer.send(opened, session.link.detach())
         session.link, session.introduced = None, True
-        session.client.lost_sessions -= Counter([self._order.name])
+        session.client.lost_sessions -= Counter([self.order.name])
 
     def _on_detached(self, session: SessionRecord, fault: str | None) -> None:
         self._forget(session)
         if not session.introduced:
             session.refuse(LimitExceeded(f"the worker cannot take this session: {fault}"))
         elif fault is not None:
-            session.client.peer.send(Lost([session.request.id], self._order.name, fault, False))
+            session.client.peer.send(Lost([session.request.id], self.order.name, fault, False))
 
     def _on_reserve(self, request: c.Reserve, fds: Sequence[int]) -> None:
         assert self._budget is not None
@@ -256,7 +286,7 @@ class WorkerRecord:
                     session.client.sessions.add(session)
                     self._context.loop.post(partial(self._context.place, session))
 
-    def _announce(self, cause: str) -> bool:
+    def _announce(self, cause: str, at_fault: bool) -> bool:
         """Tell each client, and say whether the death came in a request."""
         running = self.page.running(bool(self.life.hang)) if self.page else Running(0, 0, 0)
         culprit = self.sessions.get(running.session)
@@ -265,10 +295,10 @@ class WorkerRecord:
             by_client[session.client].append(session.request.id)
             self._forget(session)
         for client, sessions in by_client.items():
-            lost = Lost(sessions, self._order.name, cause, died=True)
-            if culprit and culprit.client is client:
+            lost = Lost(sessions, self.order.name, cause, died=True)
+            if at_fault and culprit and culprit.client is client:
                 lost.running_session, lost.running_call = culprit.request.id, running.call
-                client.blame(self._order.name, first_request=not running.served)
-            client.lost_sessions[self._order.name] += len(sessions)
+                client.blame(self.order.name, first_request=not running.served)
+            client.lost_sessions[self.order.name] += len(sessions)
             client.peer.send(lost)
         return culprit is not None

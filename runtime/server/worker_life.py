@@ -54,10 +54,14 @@ class RecordLife:
         self._watchdog = Watchdog(self._hang_timeout)
         return True
 
-    def on_unwanted(self, now: float) -> Do | None:
+    def on_unwanted(self, now: float, is_alone: bool = True) -> Do | None:
+        """One that shares its process cannot be killed while it loads, and leaves afterwards."""
         if self.state is State.LOADING:
             self.asked_to_leave = True
-            return self._kill(now)
+            if is_alone:
+                return self._kill(now)
+            self.state = State.LEAVING
+            return Do.DRAIN
         return Do.DRAIN if self.on_leaving(now) else None
 
     def on_kill_order(self, now: float) -> Do | None:

@@ -1,5 +1,6 @@
 """What the service's own processes say to each other. None of it is a public interface."""
 
+import re
 import select
 import socket
 import sys
@@ -55,6 +56,7 @@ class Holding(Struct):
     in_use: bool = False  # whether its workers start from that
     stamp: int | None = None  # of the copies, when their digests were last known to be right
     outdated: str | None = None  # why it serves older files than are configured
+    apart: str | None = None  # why this version may not share its `process`
 
 
 class Accepted(Message, tag=True):
@@ -114,6 +116,34 @@ class TemplateIs(Message, tag=True):
 
 ToSupervisor = Up | Accepted | ReloadNow | Spawn | Signal | Ping
 FromSupervisor = Boot | ReloadNow | Spawned | Exited | TemplateIs | Ping | Drain
+
+
+# Between server and shared worker. Each engine in it then has a control socket as below.
+
+
+class Share(Message, tag=True):
+    """It comes first, in place of `Load`, and carries a file for the stack of a crash."""
+
+
+class Host(Message, tag=True):
+    """It carries the control socket of one more engine."""
+
+    worker: int
+
+
+class Ended(Message, tag=True):
+    """That engine's thread has closed everything, and given its memory back."""
+
+    worker: int
+
+
+def thread_label(worker: int, engine: str) -> str:
+    """Name an engine's thread, for the kernel and in stacks."""
+    return f"{worker}:{engine}"
+
+
+def workers_in(stack: str) -> set[int]:
+    return set(map(int, re.findall(r", line \d+ in (\d+):", stack)))
 
 
 # Between server and worker.

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 from typing import Any
 
 TRACE = 5
@@ -12,6 +13,7 @@ log = logging.getLogger("inferd")
 _LEVELS = {"trace": TRACE, "debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _SYSLOG = {50: 2, 40: 3, 30: 4, 20: 6}  # the priorities of sd-daemon(3)
 _role = {"role": ""}
+_thread = threading.local()  # may have a `role` that goes before that of the process
 
 
 class _OneLine(logging.Formatter):
@@ -23,6 +25,7 @@ class _OneLine(logging.Formatter):
         self._journal = journal
 
     def format(self, record: logging.LogRecord) -> str:
+        vars(record).update(vars(_thread))
         line = printable(super().format(record))
         return f"<{_SYSLOG.get(record.levelno, 7)}>{line}" if self._journal else line
 
@@ -39,6 +42,10 @@ def journal_stream(fd: int) -> str:
 
 def name_process(process: str) -> None:
     _role["role"] = process
+
+
+def name_thread(role: str) -> None:
+    _thread.role = role
 
 
 def start_logging(process: str, stream: Any = None) -> None:

@@ -15,6 +15,7 @@ from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.shared.memory import private_memory
 
 _WORKER = ("inferd.runtime.worker.__main__", "inferd.runtime.worker.loading")
+_HOST = ("inferd.runtime.worker.host",)
 _ZEROMQ = ("inferd.runtime.worker.routing",)
 _MODEL = ("hashlib", "inferd.runtime.model.opening")
 
@@ -26,6 +27,7 @@ def modules_for(engine: EngineConfig) -> tuple[str, ...]:
     if not engine.template:
         return ()
     modules = [*_WORKER, *(_ZEROMQ if "zmq" in engine.channels else ())]
+    modules += _HOST if engine.process else ()
     used = [engine.plugin]
     if files := [file for file in (engine.model, *engine.models.values()) if file]:
         modules += (*_MODEL, *_built_in_backends())

@@ -34,6 +34,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="inferd.runtime.supervisor")
     parser.add_argument("--dir")
     parser.add_argument("--config")
+    parser.add_argument("--process")
     parser.add_argument("--settings-fd", type=int, help="a file with the settings as JSON")
     parser.add_argument("--owner", type=int, help="stop with this process, and remove the folder")
     parser.add_argument("--ready-fd", type=int, help="gets one JSON line: null, or an error")
@@ -76,7 +77,7 @@ def _read_source(arguments: argparse.Namespace) -> reading.ConfigSource:
     if arguments.settings_fd is not None:
         with os.fdopen(arguments.settings_fd, "rb") as file:
             table = json.load(file)
-    return reading.ConfigSource.of(arguments.config, table, arguments.models)
+    return reading.ConfigSource.of(arguments.config, table, arguments.models, arguments.process)
 
 
 def _prepare(arguments: argparse.Namespace, folder: Path, stack: ExitStack) -> tuple[c.Boot, int]:

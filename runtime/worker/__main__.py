@@ -17,12 +17,13 @@ from inferd.runtime.shared import preload
 from inferd.runtime.shared.log import log, name_process, start_logging
 from inferd.runtime.store.files import StoreFailed
 
-_decoder = c.decoder(c.ToWorker)  # made in the template, since that touches many pages
+_decoder = c.decoder(c.Load | c.Share)  # made in the template, since that touches many pages
 
 
 def _set_up_process(engine: EngineConfig) -> None:
     """Before any library starts a thread, because threads inherit all this."""
-    preload.set_environment(engine.threads)
+    threads = 1 if engine.process else engine.threads  # numpy's are those of the whole process
+    preload.set_environment(threads)
     with suppress(OSError):  # the out-of-memory killer takes the largest worker first
         Path("/proc/self/oom_score_adj").write_bytes(b"1000")
     try:
@@ -32,14 +33,14 @@ def _set_up_process(engine: EngineConfig) -> None:
             os.setpriority(os.PRIO_PROCESS, 0, engine.nice)
     except OSError as error:
         raise InferdError(f"cannot set the engine's `cpus` and `nice`: {error.strerror}") from None
-    if engine.threads > 1 and "numpy" in sys.modules:  # the template has loaded it for one thread
+    if threads > 1 and "numpy" in sys.modules:  # the template has loaded it for one thread
         from threadpoolctl import threadpool_limits
 
-        threadpool_limits(min(engine.threads, len(os.sched_getaffinity(0))))
+        threadpool_limits(min(threads, len(os.sched_getaffinity(0))))
 
 
-def _serve(control: socket.socket) -> int:
-    order, _ = c.await_message(control, _decoder)
+def _serve(control: socket.socket, order: c.Load) -> int:
+    """Run one engine in the calling thread, and give the exit status."""
     try:
         _set_up_process(order.engine)
         from inferd.runtime.worker.loading import load_worker  # which imports numpy
@@ -53,7 +54,18 @@ def _serve(control: socket.socket) -> int:
         control.send(pack(c.LoadError(sendable(text)[:MAX_TEXT], isinstance(error, StoreFailed))))
         return 1
     worker.run()
+    if order.engine.process:  # otherwise the exit closes everything
+        worker.close()
     return 0
+
+
+def _host(control: socket.socket) -> int:
+    order, fds = c.await_message(control, _decoder)
+    if isinstance(order, c.Share):
+        from inferd.runtime.worker import host  # which a worker with one engine does without
+
+        host.run(control, fds[0], _serve)
+    return _serve(control, order)
 
 
 def main() -> None:
@@ -66,7 +78,7 @@ def main() -> None:
     control.set_inheritable(False)
     status = 1
     try:
-        status = _serve(control)
+        status = _host(control)
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
     except BaseException:

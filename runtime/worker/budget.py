@@ -33,6 +33,9 @@ class Account:
         if (refusal := unpack(_decoder, answer).refusal) is not None:
             raise LimitExceeded(refusal)
 
+    def close(self) -> None:
+        self._sock.close()
+
 
 class SessionBudget:
     def __init__(self, account: Account, session: int) -> None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from inferd.ipc.errors import LoadFailed
 from inferd.ipc.messages import EngineInfo, TensorSpec
 from inferd.runtime.config.declarations import installed
+from inferd.runtime.config.sharing import USERS_CODE
 from inferd.runtime.config.tables import check_table, suggest
 from inferd.runtime.loader.accepted import AcceptedRegistry
 from inferd.runtime.loader.registry import Registry
@@ -30,9 +31,17 @@ def load_worker(control: socket.socket, order: Load) -> Worker:
     elsewhere = [*(set(sys.path) - {"", *service.plugin_path}), *filter(None, [service.cache_dir])]
     assert order.store is not None
     files = Files(order.store, order.version)
-    registry = AcceptedRegistry(service.plugin_path, files, order.folder, order.former)
+    process = order.engine.process
+    registry = AcceptedRegistry(
+        service.plugin_path, files, order.folder, order.former, bool(process)
+    )
     with files.loading(unwatched=elsewhere):
-        loaded = load_plugin(order, files, registry)
+        try:
+            loaded = load_plugin(order, files, registry)
+        finally:
+            if registry.refused:  # even if it has loaded, since it would choose otherwise alone
+                needs = f"it needs {registry.refused[0]}, and {USERS_CODE}"
+                raise LoadFailed(f"it cannot share {process!r}: {needs}")
         registry.finish()
     declared = loaded.plugin.declaration
     files.snapshot.algorithm = declared.algorithm_type, declared.version

@@ -31,6 +31,12 @@ class Routing:
             self._paths[guest] = self._bind(router, guest)
         return str(self._paths[guest]), partial(router.send, token)
 
+    def close(self) -> None:
+        for router in self._routers.values():
+            router.close()
+        for path in self._paths.values():
+            path.unlink(missing_ok=True)
+
     def _bind(self, router: Router, for_guests: bool) -> Path:
         order = self._order
         path = sockets.worker_socket(Path(order.folder))

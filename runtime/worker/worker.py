@@ -90,6 +90,14 @@ class Worker:
             self._take_in()
         hooks.unload()
 
+    def close(self) -> None:
+        """Give back what is left after `run`, in a process that goes on."""
+        if self._routing is not None:
+            self._routing.close()
+        self._control.close()
+        self._account.close()
+        self._loop.close()
+
     def _wait(self) -> None:
         """A call that comes meanwhile has no rival, so it runs at once and skips the scheduler."""
         self._idle = not self._hooks.held and self._config.max_batch == 1
