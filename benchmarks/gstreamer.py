@@ -7,11 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from inferd.sdk import Service
-from inferd.tools.bench.measure import Figure, Settings, Times, skip
+from inferd.sdk import Client, Service
+from inferd.sdk.vision import Frame, ObjectDetector
+from inferd.tools.bench.measure import Figure, Settings, Times, skip, take_turns
 
-SIZES = {"VGA": "width=640,height=480", "1080p": "width=1920,height=1080"}
-FILE_FRAMES, LIVE_FRAMES = 200, 60
+SIZES = {"VGA": (640, 480), "1080p": (1920, 1080)}
+FILE_FRAMES, LIVE_FRAMES = 100, 90
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
@@ -25,17 +26,30 @@ def measure(settings: Settings) -> Iterator[Figure]:
     config = {"engines": {"boxes": {"plugin": "object-detection", "model": model, "preload": True}}}
     with Service(config=config) as service, tempfile.TemporaryDirectory() as folder:
         element = f"inferd engine=boxes dir={service.dir}"
-        for name, size in SIZES.items():
+        for name, (width, height) in SIZES.items():
+            size = f"width={width},height={height}"
             film = Path(folder, "film.avi")
             frames = f"videotestsrc num-buffers={FILE_FRAMES} ! video/x-raw,format=I420,{size}"
             _launch(f"{frames} ! jpegenc ! avimux ! filesink location={film}")
             decoder = f"filesrc location={film} ! avidemux ! jpegdec ! queue"
             wall, _ = _compare(decoder, element, FILE_FRAMES, settings.count(3))
             yield wall[0].figure(f"{name} MJPEG file, a frame", ("no element", wall[1]))
+            alone = ("`detect` on a shared frame, and no video", _detect(service, width, height))
+            yield wall[0].figure(f"{name} MJPEG file, a frame", alone)
             camera = f"videotestsrc is-live=true pattern=black num-buffers={LIVE_FRAMES}"
             camera += f" ! video/x-raw,format=NV12,{size},framerate=30/1"
             _, cpu = _compare(camera, element, LIVE_FRAMES, 1)
             yield cpu[0].figure(f"{name} live, gst-launch's CPU a frame", ("no element", cpu[1]))
+
+
+def _detect(service: Service, width: int, height: int) -> Times:
+    with (
+        Client(service.dir) as client,
+        ObjectDetector("boxes", client=client, channel="lane") as detector,
+        client.alloc(width * height * 3 // 2) as pixels,
+    ):
+        frame = Frame(pixels, "i420", width, height)
+        return take_turns({"": lambda: detector.detect(frame)}, 1, FILE_FRAMES)[""]
 
 
 def _compare(

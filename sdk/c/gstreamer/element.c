@@ -129,6 +129,15 @@ static gboolean is_live(GstInferd *self)
     return g_atomic_int_get(&self->live);
 }
 
+static gboolean looks_at_every(GstInferd *self)
+{
+    gboolean live = is_live(self);
+    GST_OBJECT_LOCK(self);
+    Mode mode = self->mode;
+    GST_OBJECT_UNLOCK(self);
+    return mode == MODE_EVERY || (mode == MODE_AUTO && !live);
+}
+
 /* Attaches the newest result, if its frame is not before that number or that time. */
 static void attach_newest(GstInferd *self, GstBuffer *buffer, guint64 number, gint64 arrival)
 {
@@ -158,9 +167,8 @@ static GstFlowReturn transform_ip(GstBaseTransform *base, GstBuffer *buffer)
                   : GST_CLOCK_TIME_NONE,
         .arrival = g_get_monotonic_time(),
     };
-    gboolean live = is_live(self);
+    gboolean every = looks_at_every(self);
     GST_OBJECT_LOCK(self);
-    gboolean every = self->mode == MODE_EVERY || (self->mode == MODE_AUTO && !live);
     gboolean waits = every && !self->no_service; /* or each frame would take the whole timeout */
     gint64 max_age = (gint64)(self->max_age * G_USEC_PER_SEC);
     GST_OBJECT_UNLOCK(self);
@@ -190,9 +198,10 @@ static gboolean set_caps(GstBaseTransform *base, GstCaps *caps, G_GNUC_UNUSED Gs
 
 static gboolean propose_allocation(GstBaseTransform *base, GstQuery *decided, GstQuery *query)
 {
+    GstInferd *self = GST_INFERD(base);
     /* This asks downstream, which need not answer. */
     GST_BASE_TRANSFORM_CLASS(gst_inferd_parent_class)->propose_allocation(base, decided, query);
-    inferd_propose(query, GST_INFERD(base)->allocator, HELD_BUFFERS);
+    inferd_propose(query, self->allocator, looks_at_every(self) ? 0 : HELD_BUFFERS);
     return TRUE;
 }
 
