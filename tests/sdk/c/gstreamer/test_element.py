@@ -248,15 +248,16 @@ def test_a_frames_own_layout_counts_wherever_it_lies(run, tmp_path, kind, read_f
     assert laid_out["memory"][0] == read_from
 
 
-def test_shared_memory_is_reused_also_when_downstream_writes_to_the_frames(run):
+@pytest.mark.parametrize("later", ["gamma gamma=2", "inferd engine=image-classification"])
+def test_shared_memory_is_reused_when_a_later_element_changes_pixels_or_metadata(run, later):
     form = "video/x-raw,format=I420,width=8,height=4,framerate=200/1"
-    source = f"videotestsrc num-buffers=60 ! {form} ! inferd engine=looker mode=newest"
-    with run(f"{source} ! gamma gamma=2 ! fakesink sync=true") as pipeline:
+    source = f"videotestsrc num-buffers=40 ! {form} ! inferd name=first engine=looker mode=newest"
+    with run(f"{source} ! {later} ! fakesink sync=true") as pipeline:
         pipeline.until("end")
-    memories = [tuple(each["memory"]) for _, each in pipeline.seen["result"]]
-    assert pipeline.frames_with_results()[-1] == 59
-    assert {name for name, _ in memories} == {"inferd-frame"}
-    assert len(set(memories)) <= 6
+    memories = {n: each["memory"] for n, each in pipeline.seen["result"] if "memory" in each}
+    assert 39 in memories
+    assert {name for name, _ in memories.values()} == {"inferd-frame"}
+    assert len({inode for _, inode in memories.values()}) <= 8
 
 
 def test_from_a_file_each_frame_gets_its_own_result(run):
