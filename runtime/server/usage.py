@@ -24,7 +24,7 @@ _CGROUP_V2 = "/sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", 
 
 class Size(NamedTuple):
     private: int  # anonymous memory, resident or swapped out
-    shared: int  # resident, and mostly clients' segments and sealed models
+    shared: int  # resident, and mostly clients' segments
     mapped: int
     data: int
     table: int  # of descriptors. It doubles whenever it is full, and never shrinks.

@@ -24,7 +24,7 @@ _PER_ENGINE: Sequence[tuple[type[Total] | type[Gauge], str, str]] = (
     (Total, "restarts", "Workers that were replaced."),
     (Gauge, "queued", "Calls that wait for a worker."),
     (Gauge, "sessions", "Open sessions."),
-    (Gauge, "memory_bytes", "The memory of its workers, with its sealed files."),
+    (Gauge, "memory_bytes", "The memory of its workers, with its files if they are in memory."),
     (Total, "cpu_seconds", "The CPU time of its workers."),
 )
 

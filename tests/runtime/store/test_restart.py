@@ -126,6 +126,7 @@ def test_a_boot_with_no_change_writes_nothing(device):
         return {each: each.stat().st_ctime_ns for each in device.state.rglob("*")}
 
     before = times()
+    assert device.stored() in before
     for step in (added, Client.reload):
         with device.boot() as client:
             step(client)

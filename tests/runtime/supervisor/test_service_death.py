@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from inferd.runtime.shared import sockets
-from inferd.sdk import Client, ConfigError, DeadlineExceeded, Service, ServiceDead, StateLost
+from inferd.sdk import Client, ConfigError, Service, ServiceDead, StateLost
 from inferd.tools.commands.stress.usage import service_processes
 from tests.support import ROOT, inferd, is_gone, wait_until, worker_pid
 from tests.support.plugins import algorithm
@@ -196,19 +196,31 @@ def test_children_in_sessions_of_their_own_end_with_their_worker_and_no_sooner(t
 
 
 def test_a_server_that_is_slow_to_read_a_prepare_shifts_no_deadline(gate):
+    """The client stops after its call, so that only the deadline can keep that from running."""
+    code = """
+import signal, threading
+client = Client(dir)
+server = client.status()["server"]["pid"]
+os.kill(server, signal.SIGSTOP)
+threading.Timer(1, os.kill, [server, signal.SIGCONT]).start()
+session = client.prepare("rig", channel="lane")
+print("prepared")
+sys.stdin.readline()
+session.submit(encode("record", "late"), timeout=0.2)
+client.status()
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
     with Service(config=ENGINES) as service, Client(service.dir) as client:
-        first, server = client.prepare("rig"), psutil.Process(client.status()["server"]["pid"])
-        server.suspend()
-        with ThreadPoolExecutor(1) as pool:
-            opening = pool.submit(client.prepare, "rig")
-            time.sleep(0.8)  # the delay that is under test
-            server.resume()
-        session, held = opening.result(), gate.hold(first)
-        late = submit(session, "record", "late", timeout=0.05)
-        assert isinstance(late.exception(), DeadlineExceeded)
-        gate.open()
-        answer(held)
-        assert session.infer("recorded") == []
+        session = client.prepare("rig")
+        with script(code, service.dir) as slow:
+            assert slow.stdout.readline() == "prepared\n"
+            held = gate.hold(session)
+            print(file=slow.stdin, flush=True)
+            wait_until(lambda: psutil.Process(slow.pid).status() == psutil.STATUS_STOPPED)
+            time.sleep(0.2)  # the deadline passes
+            gate.open()
+            answer(held)
+            assert [session.infer("recorded") for _ in range(2)] == [[], []]
 
 
 def answers(client):
