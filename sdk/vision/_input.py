@@ -64,7 +64,8 @@ class ImageInput:
     def tensor(self, frame: Frame, *, reuse: bool = False) -> NDArray[Any]:
         """The frame, or its region, as the model takes it.
 
-        With `reuse`, which is faster, it overwrites the array that the last such call gave.
+        With `reuse`, which is faster, it overwrites the array that the last such call gave. A large
+        dump is read after its request has ended, so leave it off while `request.dumping`.
         """
         form = form_of(frame)
         planes, placement = planes_of(frame, form), place(form, self.size, self._fit)

@@ -69,7 +69,8 @@ class Classifier:
         """The best first. With `request`, the model's layers are part of its dump."""
         if top_k < 1:
             raise InvalidInput(f"top_k is 1 or more, not {top_k}")
-        scores = self._scorer.run(self.input.tensor(frame, reuse=True), request)
+        tensor = self.input.tensor(frame, reuse=not (request and request.dumping))
+        scores = self._scorer.run(tensor, request)
         others = max(len(scores) - top_k, 0)
         (classes,) = np.nonzero(scores >= np.partition(scores, others)[others])
         classes = classes[np.argsort(-scores[classes], kind="stable")[:top_k]]

@@ -100,7 +100,8 @@ class Subject:
 
     def run(self, given: ImageInput, frame: Frame, request: Request | None = None) -> Outputs:
         """The model's outputs for the frame."""
-        tensor = given.tensor(frame, reuse=True).astype(self._picture.dtype, copy=False)
+        tensor = given.tensor(frame, reuse=not (request and request.dumping))
+        tensor = tensor.astype(self._picture.dtype, copy=False)
         if len(self.model.inputs) == 1:
             return self.model.run([tensor], request)
         self._constants = self._constants or self._beside(*given.size)
