@@ -205,6 +205,11 @@ class Client(Allocator):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _abandon(self) -> None:
+        """Disconnect without waiting or warning, as a finalizer may."""
+        if self._finalizer.detach() is not None and not self._connection.forked:
+            self._connection.close(wait=False)
+
     def _block(self, length: int) -> Block:
         self._connection.check_open()
         return self._connection.memory.block(length)

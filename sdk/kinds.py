@@ -311,6 +311,14 @@ class Framework(Component):
         """Labels and the like, of a file that `read` takes. `ValueError` if they are damaged."""
         return Metadata()
 
+    def describe(self, path: Path) -> Mapping[str, Any]:
+        """What the format's own runtime tells a program about a file that has loaded, as JSON data.
+
+        A class that stands in for that runtime's gets it from a plain engine, as the option
+        "description".
+        """
+        return {}
+
     def parts(self, path: Path, source: Path) -> Iterable[Path]:
         """Name the files or folders beside `source` that the model at `path` needs.
 

@@ -9,6 +9,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
+import msgspec
+
 from inferd.ipc.arguments import integer, seconds
 from inferd.ipc.block import Spans
 from inferd.ipc.codec import InlineDecoder, decode, encode_spans
@@ -20,6 +22,7 @@ from inferd.sdk._client.call import PROCESS, Outcome, Result
 from inferd.sdk._client.driver import Driver
 from inferd.sdk._client.future import ResultFuture
 from inferd.sdk._client.memory import Slot, private_copy
+from inferd.sdk.metadata import Metadata
 
 _MAX_OPTIONS = 1024
 
@@ -158,6 +161,11 @@ class Session:
         result = self._call(Op.GET_OPTION, _option(option), spans_of(data), timeout)
         return self._memory.result(result, self._memory.origin())
 
+    def metadata(self, timeout: float | None = None) -> Metadata:
+        """Ask a plain model's engine what its file says of itself, such as `labels` and `notes`."""
+        with self.get_option("metadata", timeout=timeout) as reply:
+            return msgspec.json.decode(bytes(reply), type=Metadata)
+
     def close(self, data: Data = b"", timeout: float | None = None) -> None:
         """Let the calls in flight finish, and give `data` to the plugin's `release` hook."""
         spans, timeout = tuple(map(private_copy, spans_of(data))), self._seconds(timeout)
@@ -184,6 +192,11 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _abandon(self) -> None:
+        """End it without waiting or warning, as a finalizer may."""
+        if self._finalizer.detach() is not None and not self._driver.connection.forked:
+            self._driver.abort()
 
     def _seconds(self, timeout: float | None) -> float:
         return float(self.client.timeout) if timeout is None else seconds(timeout)

@@ -10,6 +10,7 @@ import msgspec
 from inferd.plugins.model.batching import run_stacked, stacking_key, stacks
 from inferd.plugins.model.trial import Trial
 from inferd.sdk import InferdError
+from inferd.sdk.kinds import Framework
 from inferd.sdk.plugin import (
     Context,
     DataInfo,
@@ -33,7 +34,7 @@ class ModelPlugin(Plugin):
         pass
 
     def load(self, context: Context) -> None:
-        self._model = context.open_model()
+        self._context, self._model = context, context.open_model()
         self.inputs, self.outputs = self._model.inputs, self._model.outputs
         self._trial = Trial(self._model)
         if context.max_batch > 1:  # other engines' workers are spared these modules
@@ -80,6 +81,12 @@ class ModelPlugin(Plugin):
         self._model.forget(session)
 
     def get_option(self, session: PluginSession, option: int | str, data: DataInfo) -> bytes:
-        if option != "plan":
+        if option not in ("plan", "metadata", "description"):
             super().get_option(session, option, data)
-        return msgspec.json.encode(self._model.plan)
+        if option == "plan":
+            return msgspec.json.encode(self._model.plan)
+        path, source = self._context.model, self._context.model_source
+        assert path is not None and source is not None
+        framework = self._context.find(Framework, source.suffix.lower()[1:])
+        read = framework.metadata if option == "metadata" else framework.describe
+        return msgspec.json.encode(read(path), enc_hook=str)

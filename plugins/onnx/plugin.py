@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from inferd.plugins.formats.files import contents
-from inferd.plugins.onnx import metadata, ort, reader, weights
+from inferd.plugins.onnx import description, metadata, ort, reader, weights
 from inferd.plugins.onnx.kernel import OnnxKernel
 from inferd.plugins.onnx.session import library
 from inferd.sdk.kinds import (
@@ -35,6 +36,9 @@ class Onnx(Framework):
     def metadata(self, path: Path) -> Metadata:
         return metadata.read(path)
 
+    def describe(self, path: Path) -> Mapping[str, Any]:
+        return description.of_onnx(contents(path))
+
     def parts(self, path: Path, source: Path) -> Iterable[Path]:
         with reader.reading():
             pieces = weights.with_weights(path, source) or ()
@@ -56,6 +60,9 @@ class Ort(Framework):
     def read(self, path: Path) -> Graph:
         with reader.reading():
             return Graph("ort", path, ort.nodes(contents(path)), (), ())
+
+    def describe(self, path: Path) -> Mapping[str, Any]:
+        return description.of_ort(contents(path))
 
 
 @register_backend(name="onnxruntime", api="1.0")

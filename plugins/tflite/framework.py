@@ -1,12 +1,12 @@
 """TFLite models: the framework that reads and cuts them. `litert` has the backends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.flat import Table
-from inferd.plugins.tflite import cutter, metadata, reader
+from inferd.plugins.tflite import cutter, description, metadata, reader
 from inferd.sdk.kinds import Framework, Graph, LoadFailed, register_framework
 from inferd.sdk.metadata import Metadata
 
@@ -25,7 +25,7 @@ class TfLite(Framework):
             model = Table.root(data)
             known, main = reader.signatures(model), reader.main_signature(model)
             if signature is None:
-                signature = next(iter(known)) if len(known) == 1 else "serving_default"
+                signature = description.default_signature(model)
             elif signature not in known:
                 raise LoadFailed(f"it has no signature {signature!r}, but {list(known) or 'none'}")
             chosen = known.get(signature)
@@ -35,6 +35,9 @@ class TfLite(Framework):
 
     def metadata(self, path: Path) -> Metadata:
         return metadata.read(path)
+
+    def describe(self, path: Path) -> Mapping[str, Any]:
+        return description.describe(Table.root(contents(path)))
 
     def cut(self, whole: Graph, part: Graph, file: BinaryIO) -> None:
         cutter.write(whole, part, file)

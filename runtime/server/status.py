@@ -139,6 +139,7 @@ def _engine(engine: Engine, watch: Watch, keeper: Keeper) -> dict[str, Any]:
         "device": engine.config.device,
         "channels": engine.config.channels,
         "max_batch": engine.config.max_batch,
+        "feedback": engine.config.feedback,
         "signature": engine.config.signature,
         "backend": engine.info and (engine.info.backend or None),
         "sha256": digests.get(engine.config.model or ""),
