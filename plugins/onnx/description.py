@@ -70,9 +70,13 @@ def _value(message: memoryview) -> tuple[str, dict[str, Any]]:
     """Give an input's or output's name, and its type and shape."""
     (name,), (kind, *_) = texts(message, [1]), values(message, 2) or [memoryview(b"")]
     (inner, *_) = values(kind, _OPTIONAL, 1) or [kind]
-    axes = values(inner, _TENSOR, 2, 1)
-    shape = [_number(it, 1) if values(it, 1) else texts(it, [2])[0] or None for it in axes]
-    return name, {"type": _type(kind), "shape": shape}
+    return name, {"type": _type(kind), "shape": [*map(_size, values(inner, _TENSOR, 2, 1))]}
+
+
+def _size(axis: memoryview) -> int | str | None:
+    """Some exporters write -1 for a free dimension."""
+    size = _number(axis, 1, 2**64 - 1)
+    return size if size >= 0 else texts(axis, [2])[0] or None
 
 
 def _type(kind: memoryview) -> str:

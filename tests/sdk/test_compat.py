@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ import onnx.parser
 import pytest
 
 from inferd.plugins.onnx.session import library
-from inferd.sdk import EngineNotFound, InvalidInput, Service, compat
+from inferd.sdk import EngineNotFound, InvalidInput, Service, Session, compat
 from tests.plugins.tflite.test_signatures import A, B, passing, signed
 from tests.support import wait_until
 from tests.support.detectors import ssd
@@ -22,7 +23,7 @@ X = np.float32([[1, 2], [3, 4], [5, 6]])
 MIXED = """
 <ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 2], producer_name: "us", model_version: 3,
  doc_string: "größe", metadata_props: ["names": "{0: 'cat', 1: 'dog'}", "rate": "16000"]>
-g (float[batch, 2] x, string[?] timeout, float[2] bias = {10, 20})
+g (float[batch, 2] x, string[-1] timeout, float[2] bias = {10, 20})
 => (float[batch, 2] y, string[?] text, float total, seq(map(int64, float)) scores) {
     y = Add(x, bias)
     text = Identity(timeout)
@@ -155,6 +156,14 @@ def test_each_signature_and_the_main_subgraph_find_their_engine(client, folder):
             interpreter.get_signature_runner("decode")
         with pytest.raises(ValueError, match=r"signature_key is None.*'encode'"):
             interpreter.get_signature_runner()
+
+
+def test_signatures_with_state_are_not_run_apart(client, folder, monkeypatch):
+    with closing(compat.Interpreter(folder / "signed.tflite", client=client)) as interpreter:
+        interpreter.get_signature_runner("serving_default")
+        monkeypatch.setattr(Session, "info", SimpleNamespace(stateless=False))
+        with pytest.raises(NotImplementedError, match="cannot share variables"):
+            interpreter.get_signature_runner("encode")
 
 
 def test_an_interpreter_says_what_it_refuses(client, folder):
