@@ -50,6 +50,7 @@ nav:
   - Serving and calling models:
       - models.md
       - client.md
+      - existing-programs.md
       - c.md
       - gateway.md
       - buffers.md
@@ -88,6 +89,7 @@ nav:
       - design.md
   - Python reference:
       - reference/client.md
+      - reference/compat.md
       - reference/errors.md
       - reference/vision.md
       - reference/kws.md
