@@ -5,23 +5,34 @@ the same, or if they do not load. No version is used before its digests have bee
 """
 
 import os
+from binascii import crc32
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from inferd.runtime.config import repository
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import Config
 from inferd.runtime.server.context import Context
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared.log import log
 from inferd.runtime.store.snapshot import Setup, Snapshot, Version
 
+_INSTALLED_AT = Path(__file__).stat().st_mtime_ns
+
+
+def _installation() -> int:
+    """Other code may need other files, although none that it has accepted has changed."""
+    return crc32(repr((_INSTALLED_AT, installed().entry_points)).encode())
+
 
 class EngineFiles:
     def __init__(self, context: Context, name: str, service: Config) -> None:
         self.service = service
-        self.setup = Setup(service.engines[name], service.plugin_path, context.source.folder)
+        places = service.plugin_path, context.source.folder
+        self.setup = Setup(service.engines[name], *places, _installation())
         self.holding = c.Holding()
         self.replaces = c.Holding()  # of the engine that this one is to replace
         self._context, self._keeper, self._name = context, context.keeper, name

@@ -26,6 +26,7 @@ class Setup(Struct):
     engine: EngineConfig
     plugin_path: tuple[str, ...]
     base: str  # of relative paths
+    installation: int = 0  # changes when inferd is upgraded, or installed plugins come or go
 
 
 class Version(Struct):
