@@ -74,7 +74,7 @@ class Reporter:
             copies |= _copies(engine, self._context.keeper)[1]
         shared = sum(copies.values()) + self._context.memory.reserved
         memory = [shared, *map(usage.share_of, others), *(each["memory"] for each in workers)]
-        times = [*map(usage.cpu_seconds, others), *(each["cpu_seconds"] for each in workers)]
+        times = map(usage.cpu_seconds, {*others, *(each["pid"] for each in workers)})
         # A process that has just ended is in neither list for a moment.
         reaped = usage.cpu_seconds_of_reaped(os.getppid())
         self._cpu_seconds = max(self._cpu_seconds, sum(times) + reaped)
@@ -141,6 +141,8 @@ def _engine(engine: Engine, watch: Watch, keeper: Keeper) -> dict[str, Any]:
         "max_batch": engine.config.max_batch,
         "feedback": engine.config.feedback,
         "signature": engine.config.signature,
+        "process": engine.config.process,
+        "apart": engine.files.holding.apart,
         "backend": engine.info and (engine.info.backend or None),
         "sha256": digests.get(engine.config.model or ""),
         "models": {
@@ -173,8 +175,8 @@ def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
     return {
         "pid": pid,
         # One that is stuck in a driver may hold the lock on its mappings, and we would wait for it.
-        "memory": usage.share_of(pid) if worker.life.state in ALIVE else 0,
-        "cpu_seconds": usage.cpu_seconds(pid),
+        "memory": round(usage.share_of(pid) * worker.share) if worker.life.state in ALIVE else 0,
+        "cpu_seconds": worker.cpu_seconds(),
         "state": str(worker.state),
         "sessions": len(worker.sessions),
         "requests": worker.page.counts().requests if worker.page else 0,

@@ -90,6 +90,8 @@ def render(status: Status, width: int, before: Status | None = None, seconds: fl
         rows.append([Text(name), state, Text(runs_on), *map(Text, cells)])
         if engine["problem"]:
             errors.append(Text(printable(f"{name} is not healthy: {engine['problem']}"), "red"))
+        if engine["apart"]:
+            errors.append(Text(printable(f"{name} runs apart: {engine['apart']}"), "yellow"))
         for label, key in (("last error", "error"), ("last failed request", "request_error")):
             if engine[key] and engine[key] not in (engine["problem"] or ""):
                 errors.append(Text(printable(f"{name}, {label}: {engine[key]}"), "yellow"))
