@@ -3,7 +3,7 @@
 A signal's exception may end an allocation at any step, and its handler may start another. So no
 step leaves a list half changed, and the worst outcome is a range that is never handed out again.
 A range that a forked child may read shares that fate. Both go with their segment, which is retired
-once it has no live block.
+once it has no live block. So a pool that loses much to forks gives each block its own segment.
 """
 
 import bisect
@@ -20,6 +20,7 @@ from inferd.ipc.segment import Segment
 
 SMALLEST_SEGMENT = 64 * 1024
 IDLE_SECONDS = 2.0  # an unused segment is retired after this long
+_MOST_SEPARATE = 256  # segments for one block each: half of what a session may share
 
 
 class Budget(Protocol):
@@ -93,6 +94,7 @@ class Pool:
         self._retired: list[_Arena] = []  # for `trim`: a segment's finalizer is Python code
         self._poke = poke
         self._closed = ""
+        self._lost = 0  # bytes that could not be reused, in all its life
 
     @property
     def size(self) -> int:
@@ -150,6 +152,8 @@ class Pool:
             arena.leases.discard(lease)
             if lease.reusable:
                 arena.put(start, end)
+            else:
+                self._lost += end - start
 
     def _find(self, size: int) -> tuple[_Arena, int] | None:
         self._collect()
@@ -165,7 +169,10 @@ class Pool:
             if arena.empty:  # and without room, or we would not be here
                 self._retire(arena)
         # Growing by a quarter keeps the segments few, however many blocks there are.
-        segment = self._reserve_up_to(max(SMALLEST_SEGMENT, self.size // 4), size)
+        wanted = self.size // 4
+        if self._lost > wanted // 2 and len(self._arenas) < _MOST_SEPARATE:
+            wanted = 0  # or each block that is kept would hold a segment of lost ones
+        segment = self._reserve_up_to(max(SMALLEST_SEGMENT, wanted), size)
         arena = self._arenas[segment.id] = _Arena(segment)
         self._poke()  # in case no block ever comes of it
         arena.take(size)
