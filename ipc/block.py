@@ -18,6 +18,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from inferd.ipc.loop import time_left
+from inferd.ipc.overlay import Overlay, overlay_for
 from inferd.ipc.segment import Segment
 
 ALIGNMENT = 64
@@ -38,11 +39,26 @@ class Block(Struct, eq=False, weakref=True):
     memory: memoryview  # does not keep the block alive: hand out `view` or `array` instead
     segment: Segment | None = None
     offset: int = 0
+    overlay: Overlay | None = None  # what `memory` lies in, if not the segment's own mapping
     decoded: Any = None  # the codec's note of the arrays that it last found here
 
     @staticmethod
     def private(length: int) -> "Block":
         return Block(aligned(length))
+
+    @staticmethod
+    def copy_of(data: bytes | memoryview) -> "Block":
+        memory = aligned(len(data))
+        memory[:] = data
+        return Block(memory)
+
+    def with_overlay(self) -> "Block":
+        """Return the same range, which can be written without an effect on it, or raise OSError."""
+        assert self.segment is not None
+        overlay = overlay_for(self.segment, self.offset, len(self.memory))
+        block = Block(overlay.memory, self.segment, self.offset, overlay)
+        overlay.user = weakref.ref(block)
+        return block
 
     def view(self) -> memoryview:
         return self.memory if self.segment is None else self.array().data
@@ -51,15 +67,13 @@ class Block(Struct, eq=False, weakref=True):
         if self.segment is not None:
             return np.asarray(self)  # which makes this block the array's base
         if isinstance(self.memory.obj, bytes):  # it came inside a message, at any address
-            copy = aligned(len(self.memory))
-            copy[:] = self.memory
-            self.memory = copy.toreadonly()
+            self.memory = Block.copy_of(self.memory).memory.toreadonly()
         return np.frombuffer(self.memory, np.uint8)
 
     @property
     def address(self) -> int:
         assert self.segment is not None
-        return self.segment.address + self.offset
+        return self.overlay.address if self.overlay else self.segment.address + self.offset
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

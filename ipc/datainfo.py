@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from inferd.ipc.arguments import integer, seconds
-from inferd.ipc.block import Block, Spans, aligned, bytes_of, is_lent, wait_returned
+from inferd.ipc.block import Block, Spans, bytes_of, is_lent, wait_returned
 from inferd.ipc.errors import InvalidInput, OwnershipError
 
 Shape = int | Sequence[int]
@@ -46,7 +46,7 @@ class DataInfo:
 
     @property
     def data(self) -> memoryview:
-        """The bytes, in place. Those of a result and of a plugin's input are read-only."""
+        """The bytes, in place. Those of a plugin's input are read-only."""
         block, start, length = self.spans()[0]
         return block.view()[start : start + length]
 
@@ -162,9 +162,7 @@ class Inline(DataInfo):
 
     def spans(self) -> Spans:
         if self._spans == ():
-            memory = aligned(self.length)
-            memory[:], self.raw = self.raw, b""
-            self._spans = ((Block(memory), 0, self.length),)
+            self._spans, self.raw = ((Block.copy_of(self.raw), 0, self.length),), b""
         return super().spans()
 
 

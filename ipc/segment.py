@@ -12,7 +12,7 @@ import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from inferd.ipc import descriptors
 from inferd.ipc.errors import LimitExceeded, ProtocolError
@@ -35,6 +35,16 @@ def map_at(address: int, size: int, protection: int, flags: int, fd: int, offset
     return bool(_mmap(address, size, protection, flags | _MAP_FIXED, fd, offset) == address)
 
 
+def map_file(fd: int, offset: int, size: int, protection: int, kind: int) -> tuple[memoryview, int]:
+    """Return a new mapping and its address."""
+    # `mmap.mmap` would keep a second descriptor open, so it only supplies and frees the range.
+    memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if not map_at(address, size, protection, kind, fd, offset):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory, address
+
+
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
@@ -52,16 +62,15 @@ class Segment:
         self.on_retire: set[Callable[[int], None]] = set()  # called from the finalizer
         self.id = next(_ids)
         self.size = size
-        # `mmap.mmap` would keep a second descriptor open, so it only supplies and frees the range.
-        memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self.overlays: dict[tuple[int, int], Any] = {}  # the latest, by offset and length
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        # Before Linux 6.7, a memfd that is sealed against all writing has only private mappings.
-        for kind in (mmap.MAP_SHARED,) if writable else (mmap.MAP_SHARED, mmap.MAP_PRIVATE):
-            if map_at(self.address, size, protection, kind, fd, 0):
-                break
-        else:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        try:
+            memory, self.address = map_file(fd, 0, size, protection, mmap.MAP_SHARED)
+        except OSError:
+            if writable:
+                raise
+            # Before Linux 6.7, a memfd that is sealed against writing has only private mappings.
+            memory, self.address = map_file(fd, 0, size, protection, mmap.MAP_PRIVATE)
         self.memory = memory if writable else memory.toreadonly()
 
     @classmethod

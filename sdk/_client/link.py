@@ -233,12 +233,16 @@ class WorkerLink:
 
     def _block(self, part: bytes | Ref) -> Block:
         if isinstance(part, bytes):
-            return Block(memoryview(part))
+            return Block.copy_of(part)
         block = Block(*self.wire.resolve(part), part.offset)
+        try:
+            block = result = block.with_overlay()
+        except OSError:  # so the worker gets its block back at once
+            result = Block.copy_of(block.memory)
         lease = Lease(block, self._freed.put)
         lease.place, lease.forks = part.handle, Forks.finished
         self._results[part.handle] = lease
-        return block
+        return result
 
 
 def _has_hung_up(fd: int) -> bool:

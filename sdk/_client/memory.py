@@ -88,7 +88,7 @@ class Memory:
 
     def result(self, result: Result, origin: str | None, must_free: bool = True) -> DataInfo:
         if isinstance(result, bytes):
-            result = ((Block(memoryview(result)), 0, len(result)),)
+            result = ((Block.copy_of(result), 0, len(result)),)
         for block, _, _ in result:
             self.record(block, "result", origin)
         return DataInfo(result, must_free)
@@ -145,7 +145,8 @@ class Memory:
             if length <= inline:
                 return span if type(block.memory.obj) is bytes else private_copy(span)
         elif segment.name is None and segment.fd >= 0:
-            return span
+            if not (block.overlay and block.overlay.written):
+                return span
         elif trust_named and segment.named:
             named.check_size(segment)
             return span
