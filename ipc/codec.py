@@ -13,8 +13,10 @@ A stream sends a few arrays with the same header each time, so their `Layout` is
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from functools import lru_cache
+from itertools import chain
 from operator import add, attrgetter
 from typing import Annotated, Any
 
@@ -29,6 +31,7 @@ from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, LimitExceeded
 from inferd.ipc.messages import MAX_INLINE, MAX_PARTS, Count, pack
 from inferd.ipc.named import copy_out
+from inferd.ipc.strings import Unpadded, padded
 
 MAX_DEPTH = 64
 MAX_RANK = 32
@@ -37,11 +40,13 @@ MAX_HEADER = 16 * 2**20
 _PREFIX = struct.Struct("<4sI")
 _MAGIC = b"IFD1"
 
-_ARRAY, _SCALAR, _BUFFER, _BYTES, _TEXT, _SHARED_ARRAY, _SHARED_BUFFER = range(1, 8)
+_ARRAY, _SCALAR, _BUFFER, _BYTES, _TEXT, _SHARED_ARRAY, _SHARED_BUFFER, _STRINGS = range(1, 9)
 
 # Long doubles are left out: their layout depends on the machine.
 _PORTABLE = re.compile(r"\|[biu]1|[<>]([iuf][248]|c8|c16|U[1-9]\d{0,7})|\|S[1-9]\d{0,7}")
-_KEYS = (str, int, float, bytes, bool, type(None))
+_NUMBERS = {int, float, bool, type(None)}  # they stand for themselves in the header
+_KEYS = {*_NUMBERS, str, bytes}
+_SHORT_TEXT = MAX_INLINE // 4  # characters that fit in the header, whatever they are
 
 _FEW, _SHORT = 16, 1024  # the arrays, and the bytes of a header, whose layout is remembered
 
@@ -49,7 +54,9 @@ _FEW, _SHORT = 16, 1024  # the arrays, and the bytes of a header, whose layout i
 form_of = attrgetter("__class__", "dtype", "shape")
 
 _header = Decoder(list[Any])
-_form = Decoder(tuple[str, Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]])
+_Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
+_form = Decoder(tuple[str, _Shape])
+_strings = Decoder(tuple[_Shape, list[Any]])
 
 
 def encode(*values: object) -> bytes:
@@ -59,12 +66,18 @@ def encode(*values: object) -> bytes:
 
 
 def encode_spans(
-    values: Sequence[object], allocate: Callable[[int], Block], shareable: Callable[[Block], bool]
+    values: Sequence[object],
+    allocate: Callable[[int], Block],
+    shareable: Callable[[Block], bool],
+    unpadded: bool = False,
 ) -> Spans:
-    """Write the values to a new block, and refer to those in blocks that are `shareable`."""
-    writer = _Writer(shareable)
+    """Write the values to a new block, and refer to those in blocks that are `shareable`.
+
+    `unpadded` says that the reader takes the extension for strings without padding.
+    """
+    writer = _Writer(shareable, unpadded)
     try:
-        header = pack([writer.describe(value, 0) for value in values])
+        header = pack(writer.describe_all(values, 0))
     except OverflowError:
         raise InvalidInput("cannot encode an int that needs more than 64 bits") from None
     except UnicodeEncodeError as error:
@@ -118,12 +131,12 @@ class InlineDecoder:
                 return arrays
         except IndexError:  # asking first would race with other threads
             pass
-        values = decode(data)
+        values = decode(Block.copy_of(data).memory)
         head = data[: _PREFIX.size + _PREFIX.unpack_from(data)[1]]
         repeated, self._head, self._spares = head == self._head, head, []
         if repeated and (layout := _layout_of(head)):
             buffers = [aligned(len(data)) for _ in range(min(32, 2**14 // len(data)))]
-            self._spares = [(head, each, layout.arrays(each.toreadonly())) for each in buffers]
+            self._spares = [(head, each, layout.arrays(each)) for each in buffers]
         return values
 
 
@@ -150,8 +163,9 @@ def decode(data: Data) -> tuple[Any, ...]:
                 return arrays  # which may hold the block, so it must not hold them
             block.decoded = length, block.memory[: len(head)], head, arrays
             return (*map(np.ndarray.view, arrays),)
-        reader, header = _Reader(spans, _PREFIX.size + size), _header.decode(head[_PREFIX.size :])
-        values = tuple([reader.restore(value, 0) for value in header])
+        reader = _Reader(spans, _PREFIX.size + size)
+        values = msgspec.msgpack.decode(head[_PREFIX.size :], type=list, ext_hook=reader.restore)
+        _check_nesting(values)
     except InvalidInput:
         raise
     except RecursionError:
@@ -160,7 +174,7 @@ def decode(data: Data) -> tuple[Any, ...]:
         raise InvalidInput(f"the encoded values are damaged: {error}") from None
     if reader.used != length:
         raise InvalidInput(f"the encoded values take {reader.used} bytes, not the {length} given")
-    return values
+    return tuple(values)
 
 
 class Layout(Struct):
@@ -208,22 +222,32 @@ def _layout_of(head: bytes) -> Layout | None:
 
 
 class _Writer:
-    def __init__(self, shareable: Callable[[Block], bool]) -> None:
-        self._shareable = shareable
+    def __init__(self, shareable: Callable[[Block], bool], unpadded: bool) -> None:
+        self._shareable, self._unpadded = shareable, unpadded
         self.blobs: list[tuple[Span | NDArray[Any], int]] = []
         self.shared: list[Span] = []
 
-    def describe(self, value: object, depth: int) -> object:
+    def describe_all(self, values: Iterable[Any], depth: int) -> list[object]:
+        return [
+            each
+            if type(each) in _NUMBERS or (type(each) is str and len(each) <= _SHORT_TEXT)
+            else self._describe(each, depth)
+            for each in values
+        ]
+
+    def _describe(self, value: object, depth: int) -> object:
         """Return what stands for a value in the header."""
+        if isinstance(value, (list, tuple, dict)):
+            return self._container(value, depth + 1)
         if type(value) is np.ndarray:
-            if value.dtype == object and all(isinstance(each, str | bytes) for each in value.flat):
-                return self.describe(value.tolist() if value.size else value.astype(str), depth)
+            if value.dtype == object and all(isinstance(each, (str, bytes)) for each in value.flat):
+                return self._describe(value.tolist() if value.size else value.astype(str), depth)
             return self._array(value)
+        if isinstance(value, DataInfo):
+            return self._bytes(_BUFFER, value)
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
             self.blobs.append((np.asarray(value), value.nbytes))
             return _extension(_SCALAR, value.dtype, ())
-        if value is None or isinstance(value, bool):
-            return value
         if isinstance(value, int | float):
             return int(value) if isinstance(value, int) else float(value)
         if isinstance(value, str):
@@ -232,17 +256,23 @@ class _Writer:
         if isinstance(value, bytes | bytearray | memoryview):
             short = memoryview(value).nbytes <= MAX_INLINE
             return bytes(value) if short else self._bytes(_BYTES, value)
-        if isinstance(value, DataInfo):
-            return self._bytes(_BUFFER, value)
-        if isinstance(value, list | tuple | dict):
-            if depth >= MAX_DEPTH:
-                raise _too_deep()
-            if isinstance(value, dict):
-                return {_key(key): self.describe(item, depth + 1) for key, item in value.items()}
-            return [self.describe(item, depth + 1) for item in value]
+        if isinstance(value, Unpadded):
+            if not self._unpadded:
+                return self._array(padded(value))
+            return self._bytes(_STRINGS, pack((value.shape, value.ravel().tolist())))
         if isinstance(value, np.memmap):
             return self._array(np.asarray(value))
         raise InvalidInput(f"cannot encode a value of type {type(value).__name__}")
+
+    def _container(self, value: Sequence[Any] | dict[Any, Any], depth: int) -> object:
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+        if isinstance(value, dict):
+            _check_keys(value)
+            return dict(zip(value, self.describe_all(value.values(), depth), strict=True))
+        if len(value) > _FEW and depth < MAX_DEPTH and type(value) is list and _is_table(value):
+            return value
+        return self.describe_all(value, depth)
 
     def _array(self, array: NDArray[Any]) -> Ext:
         span = span_of(array)
@@ -275,24 +305,11 @@ class _Reader:
         self._shared: Iterator[Span] = iter(spans[1:])
         self.used = used
 
-    def restore(self, value: Any, depth: int) -> object:
-        kind = type(value)
-        if kind is Ext:
-            return self._extension(value)
-        if kind in _KEYS:
-            return value
-        if kind not in (list, dict):
-            raise InvalidInput(f"encoded values cannot hold a {kind.__name__}")
-        if depth >= MAX_DEPTH:
-            raise _too_deep()
-        if kind is list:
-            return [self.restore(item, depth + 1) for item in value]
-        return {_key(key): self.restore(item, depth + 1) for key, item in value.items()}
-
-    def _extension(self, extension: Ext) -> object:
-        code = extension.code
-        dtype, shape, size = _parse(bytes(extension.data))
-        block, start, _ = span = self._next_shared(size) if code > _TEXT else self._next_blob(size)
+    def restore(self, code: int, form: memoryview) -> object:
+        """Return the value of the header's next extension."""
+        dtype, shape, size = _parse(bytes(form))
+        shared = code in (_SHARED_ARRAY, _SHARED_BUFFER)
+        block, start, _ = span = self._next_shared(size) if shared else self._next_blob(size)
         if code in (_ARRAY, _SHARED_ARRAY):
             return np.ndarray(shape, dtype, block.array(), start)
         if code in (_BUFFER, _SHARED_BUFFER):
@@ -302,6 +319,10 @@ class _Reader:
             return np.frombuffer(raw, dtype)[0]
         if code in (_BYTES, _TEXT):
             return raw if code == _BYTES else raw.decode()
+        if code == _STRINGS:
+            shape, items = _strings.decode(raw)
+            if set(map(type, items)) in ({str}, {bytes}, set()):
+                return np.array(items, object).reshape(shape)
         raise InvalidInput(f"encoded values cannot hold extension type {code}")
 
     def _next_blob(self, size: int) -> Span:
@@ -342,10 +363,35 @@ def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 
-def _key(key: object) -> object:
-    if type(key) not in _KEYS:
-        raise InvalidInput(f"cannot encode a dict key of type {type(key).__name__}")
-    return key
+def _is_table(items: list[Any]) -> bool:
+    """Say whether these are numbers, or rows or maps of numbers, which need no further look."""
+    kinds = set(map(type, items))
+    if kinds == {dict}:
+        _check_keys(chain.from_iterable(items))
+        kinds = set(map(type, chain.from_iterable(map(dict.values, items))))
+    elif kinds <= {list, tuple}:
+        kinds = set(map(type, chain.from_iterable(items)))
+    return kinds <= _NUMBERS
+
+
+def _check_nesting(level: list[Any]) -> None:
+    """Refuse what MessagePack allows and this format does not, a whole level at a time."""
+    for _ in range(MAX_DEPTH + 1):
+        kinds = set(map(type, level))
+        if datetime in kinds:
+            raise InvalidInput("encoded values cannot hold a datetime")
+        if list not in kinds and dict not in kinds:
+            return
+        lists = [each for each in level if type(each) is list] if list in kinds else []
+        dicts = [each for each in level if type(each) is dict] if dict in kinds else []
+        _check_keys(chain.from_iterable(dicts))
+        level = [*chain(*lists, *map(dict.values, dicts))]
+    raise _too_deep()
+
+
+def _check_keys(keys: Iterable[object]) -> None:
+    for kind in set(map(type, keys)) - _KEYS:
+        raise InvalidInput(f"cannot encode a dict key of type {kind.__name__}")
 
 
 def _check_header(size: int) -> None:

@@ -214,6 +214,7 @@ class Open(Message, tag=19):
     latest_only: bool = False
     poll: bool = True
     clock: float | None = None  # the client's CLOCK_MONOTONIC, which a time namespace shifts
+    unpadded_strings: bool = False  # whether the client's codec reads them
 
 
 class Opened(Message, tag=20):

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from inferd.ipc.allocator import Allocator
 from inferd.ipc.block import Block
-from inferd.ipc.codec import decode, encode, encode_inline
+from inferd.ipc.codec import decode, encode, encode_inline, encode_spans
 from inferd.ipc.datainfo import Data, DataInfo, Inline
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.messages import MAX_INLINE, TensorSpec
 from inferd.ipc.pool import Pool
+from inferd.ipc.strings import string_array
 
 __all__ = [
     "API_VERSION",
@@ -43,6 +44,7 @@ __all__ = [
     "decode",
     "encode",
     "plugin_interface_impl",
+    "string_array",
 ]
 
 API_VERSION = "1.0"
@@ -206,6 +208,7 @@ class PluginSession:
     uid: int
     pid: int
     state: Any = field(default_factory=dict)
+    _unpadded_strings: bool = field(default=False, init=False, repr=False)
 
 
 class Response(Struct, eq=False):
@@ -234,8 +237,10 @@ class Request(Struct, Allocator, eq=False):
 
     def encode(self, *values: object) -> DataInfo:
         """A buffer with these values, for a `Response`. An array from `empty` is not copied."""
-        raw = encode_inline(values)
-        return Inline(raw) if raw else Allocator.encode(self, *values)
+        if raw := encode_inline(values):
+            return Inline(raw)
+        unpadded = self.session._unpadded_strings
+        return DataInfo(encode_spans(values, self._block, self._shareable, unpadded))
 
     def publish(self, name: str, *outputs: Any, inputs: Sequence[Any] = ()) -> None:
         """Show arrays as the layer `name`, if the request is being dumped. It never raises."""

@@ -15,8 +15,9 @@ from inferd.plugins.formats.files import contents
 from inferd.plugins.onnx import ort, reader, timing, weights
 from inferd.plugins.onnx.session import CPU, library, open_session, options_for
 from inferd.plugins.runtimes import one_line
-from inferd.sdk import InvalidInput, LimitExceeded, PluginError
+from inferd.sdk import InvalidInput, LimitExceeded
 from inferd.sdk.kinds import Empty, Graph, Kernel, Layer, LoadFailed, Profile, Target, TensorSpec
+from inferd.sdk.plugin import string_array
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 _DTYPES |= {name: name for name in ("bool", "float16")}
@@ -157,13 +158,10 @@ def _native(value: Any) -> Any:
 
 def _portable(output: Any) -> Any:
     """Strings come as Python objects. Sequences and maps go on as lists and dicts."""
-    if isinstance(output, list):
-        return list(map(_portable, output))
-    if not isinstance(output, np.ndarray) or output.dtype != object:
-        return output
-    if any(each.endswith("\0") for each in output.flat):
-        raise PluginError("a string of an output ends in a zero byte, which an array would drop")
-    return output.astype(str)
+    if isinstance(output, list):  # whose items are of one type
+        return output if output and type(output[0]) is dict else list(map(_portable, output))
+    is_text = isinstance(output, np.ndarray) and output.dtype == object
+    return string_array(output, str) if is_text else output
 
 
 def _is_array(kind: str) -> bool:

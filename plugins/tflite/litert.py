@@ -35,6 +35,7 @@ from inferd.sdk.kinds import (
     Tensor,
     register_backend,
 )
+from inferd.sdk.plugin import string_array
 
 _COPIED_ANYWAY = 4096  # a smaller output travels inside its message
 _XNNPACK = "litert-xnnpack"
@@ -270,7 +271,7 @@ class _Interpreter(Kernel):
 
     def _copy_out(self, index: int, view_of: Any, empty: Empty) -> NDArray[Any]:
         if view_of is None:  # strings, which come as Python objects
-            return types.strings(self._interpreter.get_tensor(index))
+            return string_array(self._interpreter.get_tensor(index), bytes)
         if index in self._packed:
             return types.unpacked(self._view(index, view_of))
         # LiteRT refuses to run while a view of its memory exists, as one would in a traceback.

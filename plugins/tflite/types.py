@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.sdk import InvalidInput, PluginError
+from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import Graph, LoadFailed, Tensor, TensorSpec
 
 PLAIN = {"bool", "bytes", "float16", "float32", "float64", "complex64", "complex128"}
@@ -48,9 +48,3 @@ def unpacked(view: NDArray[Any]) -> NDArray[Any]:
     pairs = view.reshape(-1)[: (view.size + 1) // 2]
     halves: NDArray[Any] = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1)
     return halves.reshape(-1)[: view.size].reshape(view.shape)
-
-
-def strings(objects: NDArray[Any]) -> NDArray[Any]:
-    if any(each.endswith(b"\0") for each in objects.flat):
-        raise PluginError("a string of an output ends in a zero byte, which an array would drop")
-    return np.array(objects, bytes)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from inferd.ipc.errors import LoadFailed, PluginError
+from inferd.ipc.strings import padded
 from inferd.runtime.model.choice import LAYERS
 from inferd.runtime.model.runs import Audience, Part, PartRun
 from inferd.runtime.model.signature import Signature, fits
@@ -45,7 +46,7 @@ class _Step:
         for result, spec in zip(results, self._promised, strict=True):
             if not isinstance(result, np.ndarray | np.generic):
                 given = f"a {type(result).__name__}"
-            elif _dtype_of(result) != spec.dtype or not fits(result.shape, spec):
+            elif _dtype_of(padded(result)) != spec.dtype or not fits(result.shape, spec):
                 given = f"{result.dtype.name} of shape {result.shape}"
             else:
                 continue
@@ -142,7 +143,7 @@ class Pipeline:
         gave = kernel.run(taken, empty)
         if not self._whole:
             step.check(gave)
-            gave = [*map(np.asarray, gave)]
+            gave = [np.asarray(padded(each)) for each in gave]
         if self._audience:
             end = monotonic()
             if self._whole:

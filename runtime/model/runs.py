@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from inferd.ipc.strings import padded
 from inferd.sdk.kinds import Graph, Kernel, Profile, Tensor
 from inferd.sdk.plugin import Layer, Request, TensorSpec
 
@@ -48,7 +49,7 @@ class PartRun(NamedTuple):
 
     def _prefixed(self, layer: Layer) -> Layer:
         inputs, outputs = (
-            [(replace(spec, name=self.prefix + spec.name), value) for spec, value in side]
+            [(replace(spec, name=self.prefix + spec.name), padded(v)) for spec, v in side]
             for side in (layer.inputs, layer.outputs)
         )
         name, part_of = self.prefix + layer.name, layer.part_of and self.prefix + layer.part_of

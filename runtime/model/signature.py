@@ -110,9 +110,10 @@ def _strings(value: Any, spec: TensorSpec) -> Any:
         return value
     try:
         array = np.array(value, object)  # whose strings, unlike numpy's own, may end in zeros
-        for at, item in np.ndenumerate(array):
-            if not isinstance(item, kind):
-                array[at] = kind(item, "utf-8")
+        if set(map(type, array.flat)) - {kind}:
+            for at, item in np.ndenumerate(array):
+                if not isinstance(item, kind):
+                    array[at] = kind(item, "utf-8")
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"input {spec.name!r} must hold strings in UTF-8: {error}") from None
     return array

@@ -90,6 +90,7 @@ class Session:
         self.id = order.session
         self.order = order
         self.public = PluginSession(order.session, order.uid, order.pid)
+        self.public._unpadded_strings = order.request.unpadded_strings
         self.queue: deque[Job] = deque()
         self.running = 0
         self.served = 0

@@ -231,7 +231,7 @@ class Connection:
     def _send(self, question: Question) -> None:
         assert self._peer is not None
         if isinstance(question, m.Open):
-            question.clock = monotonic()
+            question.clock, question.unpadded_strings = monotonic(), True
         self._peer.send(question)
 
     def _drop_questions(self, asker: Asker) -> None:

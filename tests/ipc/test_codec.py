@@ -162,3 +162,23 @@ def test_arbitrary_messages_parse_or_are_refused(data, kinds):
         assert "malformed" in str(error)
     else:
         assert isinstance(message, kinds)
+
+
+@pytest.mark.parametrize(
+    "row", [1.5, [1, None], {1: 0.5, "a": 2}, {"a": np.int8(1)}, [np.ones(2)], "text", [], {}]
+)
+def test_long_lists_come_back_with_their_types(row):
+    sent = [row] * 50
+    assert_same(decode(encode(sent, [*sent, np.float32(2)])), (sent, [*sent, np.float32(2)]))
+
+
+@pytest.mark.parametrize("row", [{(1,): 2}, [{1}], {"a": 1j}, 2**64])
+def test_a_long_list_hides_no_other_type(row):
+    with pytest.raises(InvalidInput, match="cannot encode"):
+        encode([row] * 50)
+
+
+@pytest.mark.parametrize("value", [datetime.datetime.now(datetime.UTC), {(1,): 2}], ids=type)
+def test_what_only_messagepack_has_is_refused(value):
+    with pytest.raises(InvalidInput, match=r"datetime|tuple"):
+        decode(with_header(msgspec.msgpack.encode([{"deep": [value]}])))

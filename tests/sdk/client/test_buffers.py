@@ -60,7 +60,7 @@ def fill(session, length, byte):
 def test_a_result_is_the_callers_to_free_once(session, length):
     result = fill(session, length, 7)
     assert (result.length, bytes(result.data)) == (length, bytes([7]) * length)
-    assert result.data.readonly
+    assert not result.data.readonly
     assert session.client.status()["buffers"]["live"] == 1
     result.free()
     for use in (result.free, result.array, lambda: result.data, lambda: session.process(result)):
@@ -336,4 +336,4 @@ def test_a_stream_reuses_its_memory_and_no_result_shows_a_later_one(session):
     results = [session.infer(frame) for frame in frames]
     for frame, result in zip(frames, results, strict=True):
         np.testing.assert_array_equal(result, frame, strict=True)
-        assert (result.ctypes.data % 64, result.flags.writeable) == (0, False)
+        assert (result.ctypes.data % 64, result.flags.writeable) == (0, True)
