@@ -258,6 +258,7 @@ class BufferCount(Message, tag=25):
 
     live: Count
     bytes: Count
+    results: Count = 0  # the bytes of those that lie in workers' segments
 
 
 class Reload(Message, tag=26):
@@ -269,7 +270,14 @@ class Reload(Message, tag=26):
     engines: tuple[str, ...] = ()
 
 
-ToServer = Hello | Open | GetStatus | BufferCount | Reload
+class Unload(Message, tag=27):
+    """It is answered with a `Report`, once the engine's workers have left."""
+
+    id: Count
+    engine: str
+
+
+ToServer = Hello | Open | GetStatus | BufferCount | Reload | Unload
 FromServer = Welcome | Refused | Opened | Lost | Report | CountBuffers
 
 T = TypeVar("T")

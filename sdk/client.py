@@ -20,7 +20,7 @@ from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.folder import candidates
 from inferd.ipc.interrupts import interrupted
-from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload, pack
+from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload, Unload, pack
 from inferd.ipc.segment import physical_memory
 from inferd.sdk._client.callbacks import OnServiceDead
 from inferd.sdk._client.connection import Connection
@@ -29,7 +29,7 @@ from inferd.sdk._client.dump_routes import routes
 from inferd.sdk._client.memory import BufferInfo, private_copy
 from inferd.sdk.session import Session
 
-_Question = TypeVar("_Question", Open, Reload)
+_Question = TypeVar("_Question", Open, Reload, Unload)
 
 
 class Client(Allocator):
@@ -187,6 +187,14 @@ class Client(Allocator):
         names = (engines,) if isinstance(engines, str) else tuple(engines)
         question = Reload(next(self._connection.ids), check_only, force, names)
         return self._connection.query(_checked(question, "reload"), seconds(timeout))
+
+    def unload(self, name: str, timeout: float = math.inf) -> None:
+        """End an engine's workers once they have finished their requests, and wait for that.
+
+        Its next call loads it again. A session with a state then gets one `StateLost`.
+        """
+        question = Unload(next(self._connection.ids), name)
+        self._connection.query(_checked(question, "unload"), seconds(timeout))
 
     def close(self) -> None:
         """Close every session and disconnect. Buffers and arrays stay readable."""

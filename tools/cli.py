@@ -15,6 +15,7 @@ COMMANDS = {
     "profile": "commands.profile.command",
     "status": "commands.status",
     "reload": "commands.reload",
+    "unload": "commands.unload",
     "plugins": "commands.plugins.command",
     "bench": "bench.command",
     "stress": "commands.stress.command",

@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ from msgspec import Struct, defstruct
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.messages import pack
-from inferd.ipc.segment import physical_memory
 from inferd.runtime.config import sharing
 from inferd.runtime.config.declarations import installed, plugin_of
 from inferd.runtime.config.repository import model_files
+from inferd.runtime.config.room import hard_rooms
 from inferd.runtime.config.settings import Config, EngineConfig, Size
 from inferd.runtime.config.tables import check_table, suggest
 
@@ -115,7 +116,8 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
         except (KeyError, ValueError):
             raise ConfigError(f"group: there is no group {config.group!r}") from None
     # Rounded, as the total differs a little at each boot, and the store would see a change.
-    config.shared_memory = config.shared_memory or Size(physical_memory() // 2**23 * 2**22)
+    budget = min(config.memory or sys.maxsize, *(each.total for each in hard_rooms()))
+    config.shared_memory = config.shared_memory or Size(max(budget // 2**23, 1) * 2**22)
     config.client_memory = config.client_memory or Size(min(config.shared_memory // 2, 2**30))
     for engine in config.engines.values():
         engine.heuristics = {**config.heuristics, **engine.heuristics}

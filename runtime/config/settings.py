@@ -19,6 +19,8 @@ Seconds = Annotated[float, Meta(gt=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Id = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
+IMPORTANCE = {"background": 0, "normal": 1, "critical": 2}
+
 
 class EngineConfig(Struct, kw_only=True):
     plugin: Annotated[str, _doc("The plugin's name. The default serves `model` as it is.")] = (
@@ -56,6 +58,10 @@ class EngineConfig(Struct, kw_only=True):
     process: Annotated[
         str | None, _doc("Engines that give the same name share one worker, a thread each.")
     ] = None
+    importance: Annotated[
+        Literal["background", "normal", "critical"],
+        _doc("Who gives way to whom: `background`, `normal` or `critical`."),
+    ] = "normal"
     preload: Annotated[bool, _doc("Start with the service, not on first use.")] = False
     template: Annotated[
         bool, _doc("Fork its workers from the template. Otherwise each is a fresh interpreter.")
@@ -116,8 +122,12 @@ class Config(Struct, kw_only=True):
     max_clients: Annotated[Positive, _doc("Connected clients.")] = 1024
     max_sessions: Annotated[Positive, _doc("Sessions of all clients together.")] = 4096
     max_client_sessions: Annotated[Positive, _doc("Sessions of one client.")] = 256
+    memory: Annotated[
+        Size | None,
+        _doc("The whole service's budget. The default is what its cgroup or the machine leaves."),
+    ] = None
     shared_memory: Annotated[
-        Size | None, _doc("Shared memory for all results. The default is half of the machine's.")
+        Size | None, _doc("Shared memory for all results. The default is half of the budget.")
     ] = None
     client_memory: Annotated[
         Size | None,

@@ -12,6 +12,7 @@ COMMON = {
     "trust_named_segments": "it lets a client kill the whole worker",
     "nice": "an engine that waits for a CPU can hold up the others",
     "cpus": "an engine that waits for a CPU can hold up the others",
+    "importance": "the kernel ranks whole processes when memory runs out",
     "template": "a worker starts in only one way",
 }
 

@@ -66,7 +66,10 @@ class Surplus:
     def _on_timer(self) -> None:
         if (left := (self._demand.due or 0) - monotonic()) > 0:
             self._call_later(left, self._on_timer)
-            return
+        elif self._demand.due is not None:
+            self.give_back()
+
+    def give_back(self) -> None:
         try:
             # A thread of a user's plugin might be running a model. A shared worker has no such one.
             is_shared = threading.current_thread() is not threading.main_thread()

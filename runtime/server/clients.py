@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, NamedTuple, Self
 
 from inferd.ipc.errors import InferdError
-from inferd.ipc.messages import BufferCount, Failure, Open, Refused, Report
+from inferd.ipc.messages import BufferCount, CountBuffers, Failure, Open, Refused, Report
 from inferd.ipc.packets import Peer
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server import descriptors
@@ -59,6 +59,8 @@ class ClientRecord:
     greeted: bool = False
     sessions: set["SessionRecord"] = field(default_factory=set)
     reserved: int = 0  # bytes of workers' segments
+    kept: int = 0  # bytes of results that it holds from sessions that have ended
+    may_keep: int = 0  # the most that this can be, until it has counted them
     buffers: BufferCount = field(default_factory=lambda: BufferCount(0, 0))
     counting: bool = False  # asked for a `BufferCount` that has not come
     lost_sessions: Counter[str] = field(default_factory=Counter)  # not yet reopened, by engine
@@ -74,6 +76,20 @@ class ClientRecord:
             self.refuse(question, shortage)
         else:
             self.peer.send(Report(question, outcome))
+
+    def keep(self, size: int) -> None:
+        """A session has ended, and its results stay readable for as long as the client likes."""
+        self.may_keep += size
+        self.count_what_is_kept()
+
+    def count_what_is_kept(self) -> None:
+        if self.may_keep and not self.counting and not self.peer.closed:
+            self.counting = True
+            self.peer.send(CountBuffers())
+
+    def on_count(self, count: BufferCount) -> None:
+        self.buffers = count
+        self.kept = self.may_keep = min(self.may_keep, count.results)
 
     def blame(self, engine: str, first_request: bool) -> None:
         """A worker died in a request of this client."""
@@ -122,11 +138,10 @@ class SharedMemory:
     def __init__(self) -> None:
         self.reserved = 0
 
-    def reserve(self, session: SessionRecord, size: int, config: Config) -> str | None:
-        """Add `size`, which may be negative, or say why not."""
+    def refusal(self, session: SessionRecord, size: int, config: Config) -> str | None:
         client = session.client
         for held, limit, whose, setting in (
-            (client.reserved, config.client_memory, "this client's", "client_memory"),
+            (client.reserved + client.kept, config.client_memory, "this client's", "client_memory"),
             (self.reserved, config.shared_memory, "all clients'", "shared_memory"),
         ):
             if size > 0 and limit is not None and held + size > limit:
@@ -134,7 +149,13 @@ class SharedMemory:
                     f"{size} more bytes of shared memory do not fit: {whose} results hold {held} "
                     f"of {limit}. Free results, or raise {setting}"
                 )
+        return None
+
+    def reserve(self, session: SessionRecord, size: int, config: Config) -> str | None:
+        """Add `size`, which may be negative, or say why not."""
+        if refusal := self.refusal(session, size, config):
+            return refusal
         session.reserved += size
-        client.reserved += size
+        session.client.reserved += size
         self.reserved += size
         return None

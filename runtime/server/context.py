@@ -9,11 +9,26 @@ from typing import Protocol
 from inferd.ipc.loop import Loop
 from inferd.ipc.packets import Peer
 from inferd.runtime.config.reading import ConfigSource
-from inferd.runtime.config.settings import Config
+from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server.blame import Suspicions
 from inferd.runtime.server.clients import SessionRecord, SharedMemory
 from inferd.runtime.server.keeper import Keeper
 from inferd.runtime.shared import control as c
+
+OnRoom = Callable[[str | None], None]  # gets the reason for a refusal
+
+
+class AskForRoom(Protocol):
+    def __call__(
+        self,
+        engine: str,
+        config: EngineConfig,
+        size: int,
+        then: OnRoom,
+        patience: float = ...,
+        insists: bool = ...,
+    ) -> bool:
+        """Say whether there is room for `size` more bytes. If not, `then` hears later."""
 
 
 class Child(Protocol):
@@ -35,6 +50,8 @@ class Context:
     on_accepted: Callable[[], None]  # what later servers start from has changed
     is_serving: Callable[[object], bool]  # says whether clients can reach an engine
     outdated: str | None = None  # why `config` is not what its source has now
+    ask_for_room: AskForRoom = field(init=False)
+    template: int | None = None  # its pid
     memory: SharedMemory = field(default_factory=SharedMemory)
     children: dict[int, Child] = field(default_factory=dict)
     suspicions: dict[str, Suspicions[tuple[str, str]]] = field(default_factory=dict)  # by process

@@ -9,6 +9,7 @@ from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
 from inferd.ipc.messages import EngineInfo
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server import descriptors
+from inferd.runtime.server.admission import Admission
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_files import EngineFiles
@@ -31,6 +32,7 @@ class Engine:
         self.error: str | None = None  # the latest
         self.info: EngineInfo | None = None
         self.tally = Tally()
+        self.admission = Admission(context, name, self._on_admission)
         self.may_share = True  # unless it is a candidate that will not be needed
         self._context = context
 
@@ -62,6 +64,8 @@ class Engine:
         """Say why it is not healthy: it cannot answer, or not from the files that are meant."""
         if self.state in ("failed", "restarting"):
             return "; ".join(filter(None, dict.fromkeys([self.error, self.files.holding.outdated])))
+        if self.admission.refusal and not self.workers:
+            return self.error
         models = [] if self.files.snapshot else [self.config.model, *self.config.models.values()]
         if missing := [each for each in models if each and not os.access(each, os.F_OK)]:
             return f"the model {missing[0]} is missing"
@@ -228,6 +232,17 @@ class Engine:
         self._reconcile()
         self._context.on_engine_changed()
 
+    def _on_admission(self) -> None:
+        if self.admission.refusal is None:
+            self._reconcile()
+        elif not self.workers:
+            self.error = f"there is no room to load it: {self.admission.refusal}"
+            log.error("%s cannot start: %s", self, self.error)
+            self.life.on_unwanted()
+            while self.waiting:
+                self.waiting.pop().refuse(LimitExceeded(f"{self} cannot start: {self.error}"))
+        self._context.on_engine_changed()
+
     def _reconcile(self) -> None:
         refusal = self._spawn()
         if self.state == "failed":
@@ -248,6 +263,8 @@ class Engine:
         context = self._context
         while self.life.may_spawn(monotonic()) and len(self.workers) < self.config.workers:
             if not self.files.is_checked(self._on_files_checked):
+                break
+            if not self.admission.is_granted(self.config, self.is_candidate):
                 break
             limit = math.inf if self.is_candidate else context.config.max_workers
             shares = bool(self.config.process) and self.may_share and not self.files.holding.apart

@@ -16,6 +16,7 @@ from inferd.runtime.config import repository
 from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import Config
 from inferd.runtime.server.context import Context
+from inferd.runtime.server.keeper import is_in_memory
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared.log import log
 from inferd.runtime.store.snapshot import Setup, Snapshot, Version
@@ -48,6 +49,14 @@ class EngineFiles:
     def snapshot(self) -> Snapshot | None:
         """This is what its workers start from, once there is such a thing."""
         return self.version.snapshot if self.version and self.holding.in_use else None
+
+    def sizes(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Give the sizes of its stored files by digest: of all, and of those in memory."""
+        if (version := self.version) is None:
+            return {}, {}
+        store = self._keeper.store_of(version.snapshot)
+        sizes = store.sizes(version.snapshot)
+        return sizes, sizes if is_in_memory(store) else {}
 
     def take_over(self, holding: c.Holding) -> None:
         """Go on where an earlier run, server or engine has left off."""

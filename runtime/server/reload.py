@@ -2,8 +2,9 @@
 
 Each changed engine gets a candidate, a second `Engine` that loads beside the first. They load one
 at a time, and one that nobody needs yet gives its memory back before the next. Only when all have
-loaded do they take over, and the old ones drain. Exclusive engines come last, because trying one
-means stopping its old worker; if anything then fails, that starts again from its old model.
+loaded do they take over, and the old ones drain. Engines that are exclusive, or have no room
+for two versions, come last, because trying one means stopping its old worker. If anything then
+fails, that starts again from its old model.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from inferd.ipc import messages as m
-from inferd.ipc.errors import ConfigError, EngineNotFound, InferdError, LoadFailed
+from inferd.ipc.errors import ConfigError, EngineNotFound, InferdError, LimitExceeded, LoadFailed
 from inferd.runtime.config import reading
 from inferd.runtime.config.declarations import installed
 from inferd.runtime.config.settings import Config
@@ -22,6 +23,7 @@ from inferd.runtime.server import descriptors
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.engine_life import ACTIVE
+from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.shared import sockets
 from inferd.runtime.shared.log import log
 
@@ -35,14 +37,31 @@ class Reloader:
 
     def __init__(self, context: Context, engines: Mapping[str, Engine], adopt: Adopt) -> None:
         self._start = partial(Reload, context, engines, adopt)
-        self._loop = context.loop
+        self._loop, self._engines = context.loop, engines
         self._queue: list[Reload] = []
+        self._unloading: list[tuple[list[WorkerRecord], Callable[[Summary], None]]] = []
 
     def request(self, order: m.Reload, on_done: Callable[[Summary], None]) -> None:
         self._queue.append(self._start(order, on_done))
         self._loop.post(self.advance)
 
+    def unload(self, name: str, on_done: Callable[[Summary], None]) -> None:
+        """Let the engine's workers finish and leave. Its next call loads it again."""
+        if (engine := self._engines.get(name)) is None:
+            on_done(EngineNotFound(f"there is no engine {name!r}; {suggest(name, self._engines)}"))
+            return
+        log.info("unloading %s", engine)
+        self._unloading.append(([*engine.workers], on_done))
+        engine.stop("it was unloaded")
+        if engine.waiting:
+            engine.start()
+        self._loop.post(self.advance)
+
     def advance(self) -> None:
+        for workers, on_done in tuple(self._unloading):
+            if all(each.state in ("gone", "stuck") for each in workers):
+                self._unloading.remove((workers, on_done))
+                on_done({"workers": len(workers)})
         while self._queue and self._queue[0].advance():
             self._queue.pop(0)
 
@@ -195,7 +214,14 @@ class Reload:
         ]
         for name in names:
             if old.get(name) not in owners:
-                yield from self._load(name, new, name in in_use)
+                try:
+                    yield from self._load(name, new, name in in_use)
+                except LimitExceeded as error:
+                    if self._check_only:
+                        raise LimitExceeded(f"{error}; a reload stops the old one first") from None
+                    log.warning("%s; the old one stops first", error)
+                    self._candidates.pop(name).retire("a reload")
+                    owners.append(old[name])
         if self._check_only:
             self._untried = [each.name for each in owners if each.life.state in ACTIVE]
         # An idle one too, or a client could start it while its candidate has the device.
@@ -219,8 +245,13 @@ class Reload:
             candidate.files.replaces = old.files.holding
         if candidate.config.process and (self._check_only or not candidate.is_needed(old)):
             candidate.may_share = False
+        beside = old is not None and bool(old.workers)
+        candidate.admission.expected = old.admission.expected if old and beside else 0
         candidate.start()
         yield lambda: candidate.settled
+        if beside and candidate.admission.refusal and not candidate.workers:
+            refusal = candidate.admission.refusal
+            raise LimitExceeded(f"there is no room for two versions of {candidate}: {refusal}")
         if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker
             worked = old and old.files.version and name not in self._parked
             if old is None or worked or not _same_settings(old, new):

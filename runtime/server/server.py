@@ -47,7 +47,9 @@ class Server:
         self._listener = Listener(context, self._on_request, self._on_client_gone)
         self._reloader = Reloader(context, self._engines, self._adopt)
         self._algorithms = Algorithms(context, self._engines)
-        self._watch, clients = Watch(loop, self._engines), self._listener.clients
+        clients = self._listener.clients
+        self._watch = Watch(context, self._engines, clients)
+        context.ask_for_room = self._watch.memory.ask
         self._reporter = Reporter(context, self._engines, clients, boot.restarts, self._watch)
         self._up = False
         self._caught_up_at = monotonic()  # every message that is yet to be read came after this
@@ -84,7 +86,7 @@ class Server:
             case c.Exited():
                 self._context.children.pop(message.child).on_exit(message.cause)
             case c.TemplateIs():
-                self._reporter.template = message.pid
+                self._context.template = message.pid
             case c.Ping():
                 self._context.supervisor.send(message)
                 self._listener.check_socket()
@@ -130,15 +132,17 @@ class Server:
                 self._watch.wake()
             case m.GetStatus():
                 self._reporter.ask(client, message.id)
-            case m.Reload() if self._shutdown:
+            case m.Reload() | m.Unload() if self._shutdown:
                 client.refuse(message.id, ServiceDead("the service is stopping"))
             case m.Reload() if client.who.is_owner:
                 self._reloader.request(message, partial(client.answer, message.id))
-            case m.Reload():
-                refusal = AccessDenied("only root and the service's user may reload")
+            case m.Unload() if client.who.is_owner:
+                self._reloader.unload(message.engine, partial(client.answer, message.id))
+            case m.Reload() | m.Unload():
+                refusal = AccessDenied("only root and the service's user may reload or unload")
                 client.refuse(message.id, refusal)
             case m.BufferCount():
-                client.buffers = message
+                client.on_count(message)
                 self._reporter.heard_from(client)
 
     def _on_client_gone(self, client: ClientRecord) -> None:

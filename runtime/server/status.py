@@ -10,7 +10,6 @@ from inferd.runtime.server import usage
 from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
-from inferd.runtime.server.keeper import Keeper, is_in_memory
 from inferd.runtime.server.watch import Watch
 from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.server.worker_life import ALIVE
@@ -30,7 +29,6 @@ class Reporter:
         restarts: int,
         watch: Watch,
     ) -> None:
-        self.template: int | None = None  # its pid
         self._watch = watch
         self._context, self._engines, self._clients = context, engines, clients
         self._restarts = restarts
@@ -60,18 +58,17 @@ class Reporter:
         self._timer.cancel()
         askers, self._askers, self._timer = self._askers, [], None
         self._awaited.clear()
-        keeper = self._context.keeper
-        engines = {name: _engine(each, self._watch, keeper) for name, each in self._engines.items()}
+        engines = {name: _engine(each, self._watch) for name, each in self._engines.items()}
         totals = self._totals([worker for each in engines.values() for worker in each["workers"]])
         reports = {asker: self._report(asker, engines) | totals for asker in dict(askers)}
         for asker, question in askers:
             asker.answer(question, reports[asker])
 
     def _totals(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
-        others = [pid for pid in (os.getppid(), os.getpid(), self.template) if pid]
+        others = [pid for pid in (os.getppid(), os.getpid(), self._context.template) if pid]
         copies: dict[str, int] = {}
         for engine in self._engines.values():
-            copies |= _copies(engine, self._context.keeper)[1]
+            copies |= engine.files.sizes()[1]
         shared = sum(copies.values()) + self._context.memory.reserved
         memory = [shared, *map(usage.share_of, others), *(each["memory"] for each in workers)]
         times = map(usage.cpu_seconds, {*others, *(each["pid"] for each in workers)})
@@ -102,7 +99,8 @@ class Reporter:
             "problem": problem,
             "supervisor": {"pid": os.getppid()},
             "server": {"pid": os.getpid(), "restarts": self._restarts},
-            "template": {"pid": self.template},
+            "template": {"pid": self._context.template},
+            "budget": self._watch.memory.report(engines),
             "engines": engines,
             "clients": clients,
             "buffers": {
@@ -113,21 +111,14 @@ class Reporter:
         }
 
 
-def _copies(engine: Engine, keeper: Keeper) -> tuple[dict[str, int], dict[str, int]]:
-    """Give the sizes of its stored files by digest: of all, and of those that take up memory."""
-    if (version := engine.files.version) is None:
-        return {}, {}
-    store = keeper.store_of(version.snapshot)
-    sizes = store.sizes(version.snapshot)
-    return sizes, sizes if is_in_memory(store) else {}
-
-
-def _engine(engine: Engine, watch: Watch, keeper: Keeper) -> dict[str, Any]:
+def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
     pages = [worker.page for worker in engine.workers if worker.page is not None]
     totals = engine.tally.totals()
     buckets = page.buckets(totals.histogram)
     workers = [_worker(worker, worker.pid) for worker in engine.workers if worker.pid is not None]
-    stored, sealed = (sum(each.values()) for each in _copies(engine, keeper))
+    for worker, shown in zip((w for w in engine.workers if w.pid), workers, strict=True):
+        shown["memory"] += watch.memory.beside(worker)
+    stored, sealed = (sum(each.values()) for each in engine.files.sizes())
     digests = engine.files.snapshot.digests if engine.files.snapshot else {}
     problem = engine.problem
     return {
@@ -136,6 +127,7 @@ def _engine(engine: Engine, watch: Watch, keeper: Keeper) -> dict[str, Any]:
         "problem": problem,
         "plugin": engine.config.plugin,
         "model": engine.config.model,
+        "importance": engine.config.importance,
         "device": engine.config.device,
         "channels": engine.config.channels,
         "max_batch": engine.config.max_batch,

@@ -1,46 +1,70 @@
-"""Watching workers' memory, descriptors and CPU time from outside. `growth` has the rules."""
+"""Watching workers from outside: their memory for its owner, their other leaks, and CPU time."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from time import monotonic
 
-from inferd.ipc.loop import Loop
+from inferd.runtime.config.room import hard_rooms
 from inferd.runtime.server import usage
+from inferd.runtime.server.budget.growth import NOTICED
+from inferd.runtime.server.budget.owner import MemoryOwner, replace
+from inferd.runtime.server.budget.samples import Sample
+from inferd.runtime.server.clients import ClientRecord
+from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
-from inferd.runtime.server.growth import NOTICED, Growth, OpenFiles, Verdict, Work
+from inferd.runtime.server.leaks import Frames, OpenFiles
 from inferd.runtime.server.worker import WorkerRecord
-from inferd.runtime.shared.control import Leaving
 from inferd.runtime.shared.log import log
 
 # Seconds between samples: the least while a worker grows, and then twice as many each time.
 SHORTEST, LONGEST = 0.02, 0.64
+# A device with little room also gets glances at what is left, before a leak of this many bytes a
+# second could take it all.
+FASTEST_LEAK, SHORTEST_GLANCE = 2**30, 0.08
 
 
-@dataclass
-class _Seen:
-    cpu_seconds: float = 0.0
-    errors: int = 0
-    rules: tuple[Growth, OpenFiles] | None = None  # once it has loaded
-    shared: int = 0  # when its mappings were last read
-    own_shared: int = 0
+class _Leaks:
+    """The rules of `leaks`, for one process that has loaded."""
 
-    def memory(self, pid: int, size: usage.Size) -> int:
-        """All that its plugin can have leaked."""
-        if abs(size.shared - self.shared) >= NOTICED:
-            self.shared, self.own_shared = size.shared, usage.own_shared_of(pid)
-        return size.private + self.own_shared
+    def __init__(self, pid: int, sample: Sample) -> None:
+        self._pid, self._sample, self._errors = pid, sample, 0
+        self._frames = Frames(sample.size.private, usage.page_faults(pid))
+        self._files = OpenFiles(usage.descriptors_of(pid)[1], usage.descriptor_limit(pid))
+
+    def find(self) -> str | None:
+        pid, size, workers = self._pid, self._sample.size, self._sample.process.workers
+        sessions, found = sum(len(each.sessions) for each in workers), None
+        if abs(size.private - self._frames.size) >= NOTICED:
+            found = self._frames.on_change(size.private, usage.page_faults(pid), sessions)
+        if not found and self._files.is_large(size.table):
+            found = self._files.on_count(*usage.descriptors_of(pid), sessions)
+        return found or self._out_of_memory()
+
+    def _out_of_memory(self) -> str | None:
+        """Where an allocation fails instead of calling the kernel's killer, growth just stops."""
+        sample = self._sample
+        pages = [each.page for each in sample.process.workers if each.page]
+        before, self._errors = self._errors, sum(each.errors() for each in pages)
+        if self._errors > before and any("MemoryError" in each.last_error() for each in pages):
+            left = min(usage.address_room(self._pid, sample.size), min(hard_rooms()).free)
+            if sample.growth and sample.growth.grown > left:  # so a fresh worker would do better
+                return f"grew by {sample.growth.grown / 1e6:.0f} MB, and ran out of memory"
+        return None
 
 
 class Watch:
     """The server calls `wake` whenever an engine changes or a session opens."""
 
-    def __init__(self, loop: Loop, engines: Mapping[str, Engine]) -> None:
-        self._loop, self._engines = loop, engines
-        self._seen: dict[WorkerRecord, _Seen] = {}
+    def __init__(
+        self, context: Context, engines: Mapping[str, Engine], clients: Collection[ClientRecord]
+    ) -> None:
+        self.memory = MemoryOwner(context, engines, clients, self.wake)
+        self._loop, self._engines = context.loop, engines
+        self._leaks: dict[Sample, _Leaks] = {}
+        self._counted: dict[WorkerRecord, float] = {}  # of each one's CPU time
         self._cpu_seconds: dict[str, float] = defaultdict(float)
-        self._interval, self._sampled = SHORTEST, 0.0
-        self._timer = loop.call_later(0, self._tick)
+        self._interval, self._sampled, self._spare = SHORTEST, 0.0, 0
+        self._timer = self._loop.call_later(0, self._tick)
 
     def wake(self) -> None:
         self._interval = SHORTEST
@@ -48,61 +72,49 @@ class Watch:
         self._timer = self._loop.call_later(self._sampled + SHORTEST - monotonic(), self._tick)
 
     def cpu_seconds(self, engine: Engine) -> float:
-        """Of all the workers that it has had. A dead one counts up to its last sample."""
+        """Count that of all the workers that it has had, a dead one up to its last sample."""
         for worker in engine.workers:
-            if worker.pid is not None:
-                seen = self._seen.setdefault(worker, _Seen())
-                now = max(worker.cpu_seconds(), seen.cpu_seconds)
-                self._cpu_seconds[engine.name] += now - seen.cpu_seconds
-                seen.cpu_seconds = now
+            before = self._counted.get(worker, 0.0)
+            self._counted[worker] = max(worker.cpu_seconds(), before)
+            self._cpu_seconds[engine.name] += self._counted[worker] - before
         return self._cpu_seconds[engine.name]
 
     def _tick(self) -> None:
         self._interval, self._sampled = min(2 * self._interval, LONGEST), monotonic()
-        engines = [engine for engine in self._engines.values() if engine.workers]
-        for engine in engines:
+        for engine in self._engines.values():
             self.cpu_seconds(engine)
-            for worker in tuple(engine.workers):
-                if worker.state in ("ready", "leaving") and (verdict := self._judge(worker)):
-                    _replace(engine, worker, verdict)
-        self._seen = {worker: seen for worker, seen in self._seen.items() if worker.state != "gone"}
+        self._counted = {each: cpu for each, cpu in self._counted.items() if each.state != "gone"}
         for name in self._cpu_seconds.keys() - self._engines.keys():
             del self._cpu_seconds[name]
-        if engines:
-            self._timer = self._loop.call_later(self._interval, self._tick)
-
-    def _judge(self, worker: WorkerRecord) -> Verdict | None:
-        pid, page = worker.pid, worker.page
-        if pid is None or page is None or (size := usage.size_of(pid)) is None:
-            return None
-        seen = self._seen[worker]
-        memory = seen.memory(pid, size)
-        growth, files = seen.rules = seen.rules or (
-            Growth(memory, usage.page_faults(pid)),
-            OpenFiles(usage.descriptors_of(pid)[1], usage.descriptor_limit(pid)),
-        )
-        counts, verdict = page.counts(), None
-        if growth.has_grown(memory):
+        under_way, samples = self.memory.review(self._sampled), [*self.memory.samples.values()]
+        self._find_leaks(samples)
+        if under_way or any(each.is_growing(self._sampled) for each in samples):
             self._interval = SHORTEST
-            room, faults = usage.room_for(pid, size), usage.page_faults(pid)
-            work = Work(counts.requests, bool(page.running().session), len(worker.sessions))
-            verdict = growth.on_growth(memory, room, faults, work)
-        # Where an allocation fails instead of calling the kernel's killer, growth just stops.
-        errors, seen.errors = counts.errors - seen.errors, counts.errors
-        if not verdict and errors and "MemoryError" in page.last_error():
-            verdict = growth.on_memory_error(memory, usage.room_for(pid, size))
-        if not verdict and files.is_large(size.table):
-            verdict = files.on_count(*usage.descriptors_of(pid), len(worker.sessions))
-        return verdict
+        self._spare = min(each.spare for each in hard_rooms())
+        self._timer.cancel()
+        if under_way or samples or any(each.admission.refusal for each in self._engines.values()):
+            self._wait()
 
+    def _wait(self) -> None:
+        left = self._sampled + self._interval - monotonic()
+        safe = max(self._spare / FASTEST_LEAK, SHORTEST_GLANCE)
+        if safe < left:
+            self._timer = self._loop.call_later(safe, self._glance)
+        else:
+            self._timer = self._loop.call_later(left, self._tick)
 
-def _replace(engine: Engine, worker: WorkerRecord, verdict: Verdict) -> None:
-    reason, ready = f"it {verdict.reason}", worker.state == "ready"
-    if verdict.at_once:
-        if not ready:
-            log.error("%s %s; killing it", worker, verdict.reason)
-        worker.kill(verdict.reason)
-    elif ready:
-        log.warning("%s %s; replacing it", worker, verdict.reason)
-        engine.on_leaving(Leaving(reason, idle=False))
-        worker.drain(reason)
+    def _glance(self) -> None:
+        if min(each.spare for each in hard_rooms()) < self._spare - 4 * NOTICED:
+            self._tick()
+        else:
+            self._wait()
+
+    def _find_leaks(self, samples: list[Sample]) -> None:
+        known, self._leaks = self._leaks, {}
+        for sample in samples:
+            process = sample.process
+            if process.pid and sample.growth and any(w.state == "ready" for w in process.workers):
+                leaks = self._leaks[sample] = known.get(sample) or _Leaks(process.pid, sample)
+                if reason := leaks.find():
+                    log.warning("%s %s; replacing it", process.workers[0], reason)
+                    replace(process, reason)

@@ -60,6 +60,7 @@ class WorkerRecord:
         self.page: Page | None = None
         self.info: EngineInfo | None = None
         self.sessions: dict[int, SessionRecord] = {}
+        self.size_after_trim: int | None = None
         self.load_error: c.LoadError | None = None
         self.snapshot = order.version if isinstance(order.version, Snapshot) else None
         self._context, self.order, self.engine = context, order, engine
@@ -108,6 +109,10 @@ class WorkerRecord:
             self._hand_back_waiting()
             self.process.on_change()
         self._act(action)
+
+    def trim(self) -> None:
+        self.size_after_trim = None
+        self._control.send(c.Trim())
 
     def kill(self, why: str) -> None:
         """Kill its process, for its own fault. That is a death, unless it was leaving anyway."""
@@ -169,6 +174,8 @@ class WorkerRecord:
         match message:
             case c.Loaded():
                 self._on_loaded(message, fds)
+            case c.Trimmed():
+                self.size_after_trim = message.private
             case c.LoadError():
                 self.load_error = message
             case c.Attached() if message.session in self.sessions:
@@ -263,14 +270,24 @@ class WorkerRecord:
             session.client.peer.send(Lost([session.request.id], self.order.name, fault, False))
 
     def _on_reserve(self, request: c.Reserve, fds: Sequence[int]) -> None:
-        assert self._budget is not None
-        refusal: str | None = "the session is closed"
-        if session := self.sessions.get(request.session):
-            refusal = self._context.memory.reserve(session, request.size, self._context.config)
-        if request.size > 0:
-            self._budget.send(c.Reserved(refusal))
+        context, order, size = self._context, self.order, request.size
+        session = self.sessions.get(request.session)
+
+        def answer(shortage: str | None = None) -> None:
+            refusal = shortage and f"there is no room for a result: {shortage}. Free results"
+            if session is None or session.id not in self.sessions:
+                refusal = "the session is closed"
+            elif refusal is None:
+                refusal = context.memory.reserve(session, size, context.config)
+            if size > 0 and self._budget is not None:
+                self._budget.send(c.Reserved(refusal))
+
+        within = session and size > 0 and not context.memory.refusal(session, size, context.config)
+        if not within or context.ask_for_room(order.name, order.engine, size, answer):
+            answer()
 
     def _forget(self, session: SessionRecord) -> None:
+        session.client.keep(session.reserved)
         self._context.memory.reserve(session, -session.reserved, self._context.config)
         session.drop_link()
         session.on_client_gone, session.token = None, b""

@@ -202,6 +202,14 @@ class Detached(Message, tag=True):
     fault: str | None  # why the worker dropped it
 
 
+class Trim(Message, tag=True):
+    """The worker is to give back what its runtimes do not need now."""
+
+
+class Trimmed(Message, tag=True):
+    private: int  # the memory that it has kept
+
+
 class Leaving(Message, tag=True):
     """The worker will exit of its own accord."""
 
@@ -209,8 +217,8 @@ class Leaving(Message, tag=True):
     idle: bool
 
 
-ToWorker = Load | Attach | Detach | Ping | Drain
-FromWorker = Loaded | LoadError | Attached | Detached | Leaving
+ToWorker = Trim | Load | Attach | Detach | Ping | Drain
+FromWorker = Trimmed | Loaded | LoadError | Attached | Detached | Leaving
 
 
 class Reserve(Message, tag=True):

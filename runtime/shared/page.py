@@ -122,6 +122,9 @@ class Page:
     def counts(self) -> Counts:
         return Counts(self._words[_ERRORS], self._words[_LATENCY : _LATENCY + _BUCKETS].tolist())
 
+    def errors(self) -> int:
+        return self._words[_ERRORS]
+
     def queued(self) -> int:
         return self._words[_QUEUED]
 

@@ -2,33 +2,26 @@
 
 Killing the group misses a process that has made a session of its own. The supervisor adopts such
 a process once its parent is gone, but cannot tell from that whether its worker still lives, as it
-does for a daemon. So each worker gets a mark that all its descendants inherit, whatever they do to
-their environment and descriptors: its own value of RLIMIT_LOCKS, which Linux has not enforced
-since 2.4.25 (see getrlimit(2)).
+does for a daemon. Its mark tells.
 """
 
 import os
-import resource
 import signal
 import time
-from contextlib import suppress
 
-_RLIMIT_LOCKS = 10  # asm-generic/resource.h
-_FIRST_MARK = 2**30  # a worker's pid is added
-_PIDS = 2**22
+from inferd.runtime.shared import marks
+
 CLOSING_TIME = 1.0
 
 
 class Strays:
     def __init__(self) -> None:
-        self._own, self._most = resource.getrlimit(_RLIMIT_LOCKS)
         self._living: set[int] = set()
         self._killed: list[int] = []
 
     def on_worker_started(self, pid: int) -> None:
         self._living.add(pid)
-        with suppress(OSError, ValueError):  # it has died, or the hard limit is lower
-            resource.prlimit(pid, _RLIMIT_LOCKS, (_FIRST_MARK + pid, self._most))
+        marks.mark(pid)
 
     def on_worker_exit(self, pid: int | None) -> None:
         self._living -= {pid}
@@ -54,9 +47,8 @@ class Strays:
         try:
             # This fails unless it is our child, whose pid nobody else gets until we reap it.
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            mark = resource.prlimit(pid, _RLIMIT_LOCKS)[0]
-            worker = mark - _FIRST_MARK
-            if mark == self._own or not 0 < worker <= _PIDS or worker in self._living:
+            worker = marks.worker_of(pid)
+            if worker is None or worker in self._living:
                 return False
             os.kill(pid, signal.SIGKILL)
         except OSError:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import MAX_TEXT, pack, sendable
-from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.config.room import kernel_score
+from inferd.runtime.config.settings import IMPORTANCE, EngineConfig
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared import preload
 from inferd.runtime.shared.log import log, name_process, start_logging
@@ -24,8 +25,10 @@ def _set_up_process(engine: EngineConfig) -> None:
     """Before any library starts a thread, because threads inherit all this."""
     threads = 1 if engine.process else engine.threads  # numpy's are those of the whole process
     preload.set_environment(threads)
-    with suppress(OSError):  # the out-of-memory killer takes the largest worker first
-        Path("/proc/self/oom_score_adj").write_bytes(b"1000")
+    with suppress(OSError):  # the server lowers this once the worker has loaded
+        Path("/proc/self/oom_score_adj").write_text(
+            str(kernel_score(IMPORTANCE[engine.importance]))
+        )
     try:
         if engine.cpus:
             os.sched_setaffinity(0, engine.cpus)

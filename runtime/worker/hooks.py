@@ -90,6 +90,9 @@ class Hooks:
             _failure(error)
         self._show_held()
 
+    def trim(self) -> None:
+        self._surplus.give_back()
+
     def unload(self) -> None:
         self._plugin.unload()
 

@@ -270,6 +270,9 @@ class Worker:
                 self._sessions[message.session].end()
             case c.Ping() if not self._hooks.held:
                 self._page.show_progress()
+            case c.Trim():
+                self._hooks.trim()
+                self._control.send(c.Trimmed(private_memory()))
             case c.Drain():
                 self._life.on_drain(message.reason)
 

@@ -56,7 +56,7 @@ class SessionDriver(Protocol):
     def abort(self) -> None: ...
 
 
-Question = m.Open | m.GetStatus | m.Reload
+Question = m.Open | m.GetStatus | m.Reload | m.Unload
 Asker = SessionDriver | SimpleQueue[dict[str, Any] | InferdError]
 
 
@@ -120,7 +120,7 @@ class Connection:
         self._drop_questions(session)
 
     @interruptible
-    def query(self, question: m.GetStatus | m.Reload, timeout: float) -> dict[str, Any]:
+    def query(self, question: m.GetStatus | m.Reload | m.Unload, timeout: float) -> dict[str, Any]:
         """Ask the server, and wait for its report."""
         answers = SimpleQueue[dict[str, Any] | InferdError]()
         try:

@@ -114,12 +114,10 @@ class Memory:
         self.slots.clear()
 
     def count(self) -> BufferCount:
-        lengths = [
-            len(block.memory)
-            for block, kind, _ in self._live()
-            if kind != "result" or block.segment is None
-        ]
-        return BufferCount(len(lengths), sum(lengths))
+        own, results = list[int](), list[int]()
+        for block, kind, _ in self._live():
+            (results if kind == "result" and block.segment else own).append(len(block.memory))
+        return BufferCount(len(own), sum(own), sum(results))
 
     def stage(self, spans: Spans, trust_named: bool) -> Spans:
         """Return what to send: the same memory where a worker may read it, or else a copy."""

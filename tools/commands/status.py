@@ -21,6 +21,7 @@ from inferd.tools.commands.common.target import CONNECT_TIME
 Status = dict[str, Any]
 
 _COLOURS = {"ready": "green", "failed": "red", "restarting": "red", "loading": "yellow"}
+_ACTIONS = 5  # the latest of those that kept the budget
 _SPARE_COLUMNS = ("runs on", "workers", "p99", "queued", "sessions")  # in the order that they go
 
 
@@ -95,12 +96,15 @@ def render(status: Status, width: int, before: Status | None = None, seconds: fl
         for label, key in (("last error", "error"), ("last failed request", "request_error")):
             if engine[key] and engine[key] not in (engine["problem"] or ""):
                 errors.append(Text(printable(f"{name}, {label}: {engine[key]}"), "yellow"))
+    budget = status["budget"]
+    for action in budget["actions"][-_ACTIONS:]:
+        errors.append(Text(printable(f"{duration(action['age'])} ago, {action['text']}"), "yellow"))
     buffers, template = status["buffers"], status["template"]["pid"]
     heading = Text(
         f"supervisor {status['supervisor']['pid']}, server {status['server']['pid']}, "
         + (f"template {template}, " if template else "")
         + f"{buffers['live']} live buffers of {decimal(buffers['bytes'])}, "
-        f"memory {decimal(status['memory'])}, "
+        f"memory {decimal(status['memory'])} with {decimal(max(budget['free'], 0))} left, "
         f"CPU {_cpu(status, before, seconds if before else None)}"
     )
     engines = _fitted(("engine", "state", "runs on", *columns), rows, width)

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from inferd.runtime.server import clocks, engine_life, worker_life
 from inferd.runtime.server.engine_life import ACTIVE, EngineLife, State
-from inferd.runtime.server.growth import SHORT, Growth, OpenFiles, Work
-from inferd.runtime.server.usage import Room
+from inferd.runtime.server.leaks import OpenFiles
 from inferd.runtime.server.worker_life import Do, RecordLife
 from inferd.runtime.shared.watchdog import Watchdog
 
@@ -84,18 +83,6 @@ def test_the_watchdog_never_counts_more_than_the_time_since_the_last_progress(sa
             usable = 0.0
         elif watchdog.hung(now, {"1": waited}):
             assert usable >= 5 - 1e-6
-
-
-@given(st.lists(st.tuples(st.integers(20, 900), st.integers(0, 1000), st.booleans()), min_size=10))
-def test_a_worker_is_blamed_only_for_a_new_peak_when_memory_is_short(samples):
-    growth, last, peak = Growth(20 * MB, (0, 0)), 20, 20
-    for number, (size, free, busy) in enumerate(samples):
-        if growth.has_grown(size * MB):
-            room, work = Room(free * MB, 1000 * MB, "it"), Work(number, busy, 1)
-            if growth.on_growth(size * MB, room, (0, number), work):
-                assert free < max(SHORT * 1000, 2 * (size - last))
-                assert size > peak - 5  # a smaller rise is not noted as a peak
-        last, peak = size, max(peak, size)
 
 
 @given(st.integers(0, 100), st.integers(0, 400), st.integers(0, 2000), st.integers(1024, 2**19))

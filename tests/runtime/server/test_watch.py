@@ -2,10 +2,9 @@
 
 import mmap
 import os
-import re
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,10 @@ import pytest
 import zmq
 
 from inferd.ipc.segment import Segment
-from inferd.runtime.server.growth import Growth, OpenFiles, Work
-from inferd.runtime.server.usage import Room, descriptors_of, own_shared_of
+from inferd.runtime.server.leaks import Frames, OpenFiles
+from inferd.runtime.server.usage import descriptors_of, own_shared_of
 from inferd.runtime.server.watch import SHORTEST
-from inferd.sdk import Client, PluginError, Service, WorkerDied
+from inferd.sdk import Client, PluginError, Service
 from tests.support import wait_until, worker_pid
 from tests.support.rig import Listening, config, engine_status
 from tests.support.served import serve, socket_folder, write_config
@@ -25,37 +24,9 @@ from tests.support.served import serve, socket_folder, write_config
 MB = 10**6
 
 
-def verdicts(sizes, others=100, busy=False):
-    """For a worker of 20 MB on a board of 500, with one request between samples unless `busy`."""
-    growth, found = Growth(20 * MB, (0, 0)), []
-    for at, size in enumerate(sizes):
-        room = Room((500 - others - size) * MB, 500 * MB, "the machine")
-        if growth.has_grown(size * MB):
-            verdict = growth.on_growth(
-                size * MB, room, (0, at + 1), Work(0 if busy else at, busy, 1)
-            )
-            found += [(size, verdict.at_once)] if verdict else []
-    return found[:1]
-
-
-def test_the_rules_tell_a_leak_from_a_large_model():
-    assert verdicts(range(20, 400)) == [(328, False)]
-    assert verdicts(range(20, 400, 60)) == [(320, False)]
-    assert verdicts([360] * 9) == []  # one arena
-    assert verdicts([360, 30] * 9) == []  # which comes and goes
-    assert verdicts(range(20, 370, 10), busy=True) == []  # over one long request
-    assert verdicts(range(20, 400, 10), busy=True) == [(390, True)]  # that never ends
-    assert verdicts([*range(20, 200), *[199] * 9]) == []
-
-
-def test_a_worker_that_grows_a_little_on_a_full_board_is_left_alone():
-    assert verdicts(range(20, 45, 3), others=410) == []
-    assert verdicts(range(20, 90, 3), others=410) == [(56, False)]
-
-
 def test_a_sample_of_page_faults_that_failed_is_not_blamed_on_zeromq():
-    growth, room = Growth(20 * MB, (50, 9000)), Room(900 * MB, 1000 * MB, "the machine")
-    assert growth.on_growth(120 * MB, room, (0, 0), Work(1, False, 1)) is None
+    assert Frames(20 * MB, (50, 9000)).on_change(120 * MB, (0, 0), 1) is None
+    assert Frames(20 * MB, (50, 9000)).on_change(120 * MB, (9050, 18100), 1)
 
 
 def test_only_descriptors_that_sessions_do_not_explain_are_a_leak():
@@ -76,7 +47,7 @@ def test_a_segments_descriptor_is_counted_apart():
 
 @contextmanager
 def limited(tmp_path, prefix):
-    file = write_config(tmp_path / "inferd.toml", config(rig={}, steady={}))
+    file = write_config(tmp_path / "inferd.toml", config(rig={}, steady={"plugin": "stateful"}))
     with socket_folder() as folder, serve(folder, file, prefix=prefix), Listening(folder) as client:
         yield client
 
@@ -112,21 +83,20 @@ def test_a_leak_is_judged_by_the_cgroup(tmp_path, controller, limit, use, prefix
     with limited(tmp_path, ["unshare", "-m", "sh", "-c", mount, "sh"]) as client:
         steady, session = client.prepare("steady"), client.prepare("rig")
         large, first = steady.infer("leak", 200 * MB), session.infer("pid")
-        while session.infer("leak", 3 * MB) == first:
+        while not engine_status(client, "rig")["restarts"]:
+            assert session.infer("leak", 3 * MB) == first
             use_now(used := used + 3 * MB)
             assert used < 400 * MB
-            time.sleep(0.02)  # the leak's pace
-        assert used > 300 * MB
+            time.sleep(0.02 if used < 378 * MB else 0.7)  # at last, slower than the samples
+        use_now(260 * MB)
+        assert session.infer("pid") != first
+        assert used > 370 * MB
         assert "400 MB of the service's cgroup" in engine_status(client, "rig")["error"]
-        second = session.infer("pid")
-        use_now(390 * MB)  # now there is no time to finish requests
-        with suppress(WorkerDied):
-            for _ in range(100):
-                if session.infer("leak_shared", 3 * MB) != second:
-                    break
-                time.sleep(0.02)
-        assert re.search("grew from .* 10 MB left .* SIGKILL", client.next_event().cause)
         assert steady.infer("pid") == large
+        (action,) = (
+            each for each in client.status()["budget"]["actions"] if "grew" in each["text"]
+        )
+        assert action["engines"] == ["rig"]
         assert client.no_more_events()
 
 

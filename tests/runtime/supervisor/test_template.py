@@ -71,7 +71,7 @@ def test_a_worker_is_a_fork_with_a_life_of_its_own(service, client):
     for name, (_, pid, group, parent, *_) in {"one": one, "fresh": fresh}.items():
         assert (group, parent) == (pid, service.pid)
         assert f"inferd.runtime.worker {name}" in " ".join(psutil.Process(pid).cmdline())
-        assert Path(f"/proc/{pid}/oom_score_adj").read_text() == "1000\n"
+        assert 500 < int(Path(f"/proc/{pid}/oom_score_adj").read_text()) <= 600
     assert psutil.Process(one[1]).name() == "inferd:one"
 
 

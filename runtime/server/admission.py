@@ -1,0 +1,62 @@
+"""An engine's request for the memory to load a worker, and what it knows of its own size."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.server.context import Context
+
+BARE_WORKER = 8 * 2**20
+PATIENCE = 2.0  # seconds that a load waits for another engine to fall idle
+
+
+class Admission:
+    """`on_answer` is called when a request that had to wait has been granted or refused."""
+
+    def __init__(self, context: Context, name: str, on_answer: Callable[[], None]) -> None:
+        self.expected = 0  # the size of a worker that has just loaded
+        self.measured: object = None  # the worker that showed it
+        self.insists = False
+        self.refusal: str | None = None  # for as long as there is no room
+        self._context, self._name, self._on_answer = context, name, on_answer
+        self._is_waiting = self._is_granted = False
+
+    def is_granted(self, config: EngineConfig, is_candidate: bool) -> bool:
+        """Say whether a worker may start now. A critical engine starts even with no room."""
+        if self._is_granted or self._is_waiting:
+            granted, self._is_granted = self._is_granted, False
+            return granted
+        self.expected = self.expected or _least_size(config)
+        self.insists, self.refusal = config.importance == "critical" and not is_candidate, None
+        asking = self._name, config, self.expected, self._on_room, PATIENCE, self.insists
+        self._is_waiting = not self._context.ask_for_room(*asking)
+        return not self._is_waiting
+
+    def on_measured(self, worker: object, size: int) -> None:
+        self.measured, self.expected = worker, size
+
+    def on_outgrown(self, size: int) -> None:
+        """Each load that is stopped raises the estimate, so that it is refused in the end."""
+        self.expected = max(size, self.expected, BARE_WORKER) * 5 // 4
+
+    def on_room(self, spare: int) -> None:
+        if spare >= self.expected:
+            self.refusal = None
+
+    def _on_room(self, refusal: str | None) -> None:
+        self._is_waiting, self._is_granted, self.refusal = False, refusal is None, refusal
+        self._on_answer()
+        self._is_granted = False
+
+
+def _least_size(config: EngineConfig) -> int:
+    """A runtime repacks its weights, so a model is taken to need its size on disk.
+
+    A user's plugin may read any part of its files, so its load has to show what it needs.
+    """
+    size = 0 if config.process else BARE_WORKER
+    if config.plugin == "model" and config.model:
+        with suppress(OSError):
+            size += Path(config.model).stat().st_size
+    return size

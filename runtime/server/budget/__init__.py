@@ -1,0 +1,1 @@
+"""The server's ownership of the service's memory."""

@@ -1,0 +1,244 @@
+"""This describes the service to the rules of its memory, and carries out their plan."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Mapping
+from time import monotonic
+from typing import Any, cast
+
+from inferd.runtime.config.room import Room, hard_rooms
+from inferd.runtime.config.settings import IMPORTANCE, EngineConfig
+from inferd.runtime.server import usage
+from inferd.runtime.server.budget import rules
+from inferd.runtime.server.budget.growth import NOTICED
+from inferd.runtime.server.budget.rules import Demand, Do, Grower, Loaded
+from inferd.runtime.server.budget.samples import RECOUNT_AFTER, Descendants, Sample
+from inferd.runtime.server.clients import ClientRecord
+from inferd.runtime.server.context import Context, OnRoom
+from inferd.runtime.server.engine import Engine
+from inferd.runtime.server.process import Process, processes
+from inferd.runtime.server.worker import WorkerRecord
+from inferd.runtime.shared.control import Leaving
+from inferd.runtime.shared.log import log
+
+REMEMBERED = 20  # of its latest actions, for the status
+
+
+class MemoryOwner:
+    """`wake` asks for a `review` soon."""
+
+    def __init__(
+        self,
+        context: Context,
+        engines: Mapping[str, Engine],
+        clients: Collection[ClientRecord],
+        wake: Callable[[], None],
+    ) -> None:
+        self.samples: dict[Process, Sample] = {}
+        self._context, self._engines, self._clients, self._wake = context, engines, clients, wake
+        self._descendants = Descendants()
+        self._demands: deque[tuple[Demand, OnRoom]] = deque()
+        self._actions: deque[tuple[float, list[str], str]] = deque(maxlen=REMEMBERED)
+        self._others = 0, -math.inf  # the memory of all but workers and results, and when it was
+        self._asked_clients = -math.inf
+
+    def room(self) -> Room:
+        """Give what is left under the limit that the service would meet first."""
+        rooms, budget = hard_rooms(), self._context.config.memory
+        if budget is not None:
+            rooms.append(Room(budget - self._used(), budget, "the setting `memory`", hard=False))
+        return min(rooms, key=lambda each: each.spare)
+
+    def ask(
+        self,
+        engine: str,
+        config: EngineConfig,
+        size: int,
+        then: OnRoom,
+        patience: float = 0.0,
+        insists: bool = False,
+    ) -> bool:
+        """This is the context's `ask_for_room`."""
+        self._follow_processes()
+        rank, now = IMPORTANCE[config.importance], monotonic()
+        demand = Demand(engine, rank, size, now, patience, insists)
+        loading = [each for each in self._workers() if each.state == "loading"]
+        promised = sum(_engine_of(each).admission.expected for each in loading)
+        if self.room().spare >= size + promised + sum(each.size for each, _ in self._demands):
+            return True
+        self._demands.append((demand, then))
+        self._wake()
+        return False
+
+    def review(self, now: float) -> bool:
+        """Measure, and act if need be. Say whether something is under way."""
+        descendants = self._descendants.find()
+        self._follow_processes()
+        total, before = min(each.total for each in hard_rooms()), {}
+        for process, sample in self.samples.items():
+            before[sample] = sample.size.private
+            sample.take(now, descendants.get(process.pid or 0, []))
+            sample.tell_the_kernel(total)
+            self._learn_sizes(sample)
+        room = self.room()
+        for sample in self.samples.values():
+            if sample.collect_trim() and (freed := before[sample] - sample.size.private) >= NOTICED:
+                self._note(sample.process.workers, f"gave back {_mb(freed)}, {_left(room)}")
+        self._follow_clients(now)
+        for engine in self._engines.values():
+            engine.admission.on_room(room.spare)
+        return self._decide(now, room)
+
+    def beside(self, worker: WorkerRecord) -> int:
+        """Give the memory of its descendants, and the shared memory that its plugin has made."""
+        sample = self.samples.get(cast(Process, worker.process))
+        return int(sample.beside * worker.share) if sample else 0
+
+    def report(self, engines: Collection[str]) -> dict[str, Any]:
+        """Describe the budget, and what was done to these engines to keep it."""
+        room, now = self.room(), monotonic()
+        actions = [
+            {"age": now - when, "engines": names, "text": text}
+            for when, names, text in self._actions
+            if all(name in engines for name in names)
+        ]
+        return {"total": room.total, "free": room.free, "set_by": room.name, "actions": actions}
+
+    def _decide(self, now: float, room: Room) -> bool:
+        """The most important demand goes first, and one that has to wait holds up no other."""
+        waiting: list[tuple[Demand, OnRoom] | None] = []
+        waiting += sorted(self._demands, key=lambda each: -each[0].importance)
+        if not waiting and room.spare > room.total // 2:
+            return False  # so a device with plenty of room counts no pages
+        acted = False
+        for asked in waiting or [None]:
+            demand = asked[0] if asked else None
+            found = rules.plan(now, room, self._loaded(), self._growers(), demand)
+            for action, key in found.remedies:
+                self._carry_out(action, key, room, demand)
+            acted = acted or bool(found.remedies)
+            if asked and demand and found.granted is not None:
+                self._demands.remove(asked)
+                refusal = f"it needs about {_mb(demand.size)}, {_left(room)} and no more to free"
+                asked[1](None if found.granted else refusal)
+                room = self.room()
+        return acted or bool(self._demands)
+
+    def _carry_out(self, action: Do, key: Hashable, room: Room, demand: Demand | None) -> None:
+        why = _left(room) + (f", to make room for engine {demand.engine!r}" if demand else "")
+        if isinstance(key, WorkerRecord):
+            engine = _engine_of(key)
+            if action is Do.STOP_LOADING:
+                engine.admission.on_outgrown(size := self._size_of(key))
+                self._note([key], f"stopped loading at {_mb(size)}, {why}")
+                key.drain("it does not fit")
+            elif key.state == "ready":  # or it has left with another worker of its engine
+                self._note([key], f"was unloaded, {why}")
+                engine.stop("memory is short")
+            return
+        sample = self.samples[cast(Process, key)]
+        assert sample.growth is not None
+        size, workers = sample.growth.size, sample.process.workers
+        grew = f"grew from {_mb(size - sample.growth.grown)} to {_mb(size)}, {why}"
+        if action is Do.TRIM:
+            sample.trim()
+        elif action is Do.REPLACE:
+            self._note(workers, f"was replaced, as it {grew}")
+            replace(sample.process, grew)
+        else:
+            self._note(workers, f"was killed, as it {grew}")
+            sample.process.kill(grew)
+
+    def _note(self, workers: Collection[WorkerRecord], what: str) -> None:
+        names = [each.order.name for each in workers]
+        text = f"the worker of {' and '.join(f'engine {name!r}' for name in names)} {what}"
+        log.warning("%s", text)
+        self._actions.append((monotonic(), names, text))
+
+    def _workers(self) -> list[WorkerRecord]:
+        return [worker for process in self.samples for worker in process.workers]
+
+    def _size_of(self, worker: WorkerRecord) -> int:
+        return int(self.samples[cast(Process, worker.process)].pages().own * worker.share)
+
+    def _loaded(self) -> list[Loaded]:
+        found, active_at = [], {}
+        for sample in self.samples.values():
+            active_at.update(sample.active_at)
+        for worker in self._workers():
+            engine, state = _engine_of(worker), str(worker.state)
+            if state != "stuck":  # whose memory may never come back
+                rank = IMPORTANCE[worker.order.engine.importance]
+                has_state = bool(engine.sessions and worker.info and not worker.info.stateless)
+                idle_since = max(active_at.get(each, math.inf) for each in engine.workers)
+                facts = self._size_of(worker), state if state != "killed" else "leaving", has_state
+                more = idle_since, engine.admission.expected, engine.admission.insists
+                found.append(Loaded(worker, engine.name, rank, *facts, *more))
+        return found
+
+    def _growers(self) -> list[Grower]:
+        found = []
+        for process, sample in self.samples.items():
+            states = {each.state for each in process.workers}
+            if sample.growth and states & {"ready", "leaving"}:
+                leaving = "ready" not in states
+                found.append(
+                    Grower(process, sample.importance, sample.growth, sample.busy, leaving)
+                )
+        return found
+
+    def _learn_sizes(self, sample: Sample) -> None:
+        for worker in sample.process.workers:
+            admission = _engine_of(worker).admission
+            if worker.state == "ready" and admission.measured is not worker:
+                sample.recount()
+                admission.on_measured(worker, self._size_of(worker))
+
+    def _follow_processes(self) -> None:
+        present = [each for each in processes(self._context) if each.workers]
+        if present != list(self.samples):
+            self.samples = {each: self.samples.get(each) or Sample(each) for each in present}
+            self._others = 0, -math.inf
+            for sample in self.samples.values():
+                sample.recount()
+
+    def _follow_clients(self, now: float) -> None:
+        """Only a client knows when it frees the results of a worker that is gone."""
+        if now - self._asked_clients > rules.RECENT:
+            self._asked_clients = now
+            for client in self._clients:
+                client.count_what_is_kept()
+
+    def _used(self) -> int:
+        """Count the service's memory as `inferd status` does."""
+        context, now = self._context, monotonic()
+        is_loading = any(each.state == "loading" for each in self._workers())
+        if is_loading or now - self._others[1] > RECOUNT_AFTER:  # the template imports meanwhile
+            copies: dict[str, int] = {}
+            for engine in self._engines.values():
+                copies |= engine.files.sizes()[1]
+            pids = filter(None, (os.getppid(), os.getpid(), context.template))
+            self._others = sum(map(usage.share_of, pids)) + sum(copies.values()), now
+        results = context.memory.reserved + sum(each.kept for each in self._clients)
+        return self._others[0] + results + sum(each.pages().share for each in self.samples.values())
+
+
+def replace(process: Process, reason: str) -> None:
+    """Have its engines finish their requests, and go on in a new process."""
+    for worker in process.workers:
+        if worker.state == "ready":
+            worker.engine.on_leaving(Leaving(f"it {reason}", idle=False))
+    process.drain(f"it {reason}")
+
+
+def _engine_of(worker: WorkerRecord) -> Engine:
+    return cast(Engine, worker.engine)
+
+
+def _left(room: Room) -> str:
+    return f"with {_mb(room.free)} left of the {_mb(room.total)} of {room.name}"
+
+
+def _mb(size: int) -> str:
+    return f"{max(size, 0) / 1e6:.0f} MB"
