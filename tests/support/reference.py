@@ -17,8 +17,9 @@ def table(settings):
     rows = ["| Setting | Default | Meaning |", "|---|---|---|"]
     for field in msgspec.structs.fields(settings):
         if field.name == "declared":
-            declared = installed().declared.settings
-            rows += [f"| `{name}` |  | {each.doc} |" for name, each in declared.items()]
+            # Installers differ in the order in which they list entry points.
+            declared = sorted(installed().declared.settings.items())
+            rows += [f"| `{name}` |  | {each.doc} |" for name, each in declared]
             continue
         default = "" if field.default in (None, (), msgspec.NODEFAULT) else field.default
         shown = "" if default == "" else f"`{json.dumps(default)}`"
