@@ -32,6 +32,7 @@ from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
 
 KEEP_ALIVE = 120  # seconds; a load balancer must be the one that closes an idle connection
 
+_BULK = 2**18  # bytes that take a few milliseconds, and so are worth the way to a thread
 _USABLE = ("ready", "idle")  # an idle engine starts on its next request
 _PLATFORMS = {".onnx": "onnx_onnxv1", ".ort": "onnx_onnxv1", ".tflite": "tensorflow_lite"}
 _CODES: dict[type[Exception], int] = {
@@ -148,7 +149,7 @@ class Gateway:
         async def here(work: Callable[[], Any]) -> Any:
             return work()
 
-        if size <= PIECE:
+        if size <= _BULK:
             yield here
         else:
             async with self._bulk_turn:

@@ -14,7 +14,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from inferd.runtime.config.declarations import installed
-from inferd.sdk import Client, EngineNotFound, InferdError, InvalidInput, QueueFull, Session
+from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
+from inferd.tools.commands.common.channels import on_best_channel
 from inferd.tools.commands.common.target import CONNECT_TIME
 from inferd.tools.gateway.abandoning import to_its_end
 from inferd.tools.gateway.connections import most_connections
@@ -134,14 +135,8 @@ class Engines:
     async def _prepare(self, name: str, deadline: float) -> Session:
         timeout = max(deadline - monotonic(), 0)
         # Polling would take the core that the gateway needs to pass the answer on.
-        prepare = partial(self._client.prepare, priority=self._priority, poll=False)
-
-        def on_either_channel() -> Session:
-            with suppress(InvalidInput):  # the lane is faster, but the engine may not allow it
-                return prepare(name, timeout=timeout, channel="lane")
-            return prepare(name, timeout=timeout)
-
-        preparing = self._blocking(on_either_channel)
+        prepare = partial(self._client.prepare, name, priority=self._priority, poll=False)
+        preparing = self._blocking(lambda: on_best_channel(partial(prepare, timeout=timeout)))
         try:
             return await to_its_end(preparing)
         except asyncio.CancelledError:

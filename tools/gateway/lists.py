@@ -49,7 +49,7 @@ def read(text: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDAr
 
     `text` is known to be a list in valid JSON.
     """
-    count = sum(piece.count(b",") + 1 for piece in _pieces(text)) if _VALUE.search(text) else 0
+    count = occurrences(text, b",") + 1 if _VALUE.search(text) else 0
     if count != math.prod(shape):
         raise InvalidInput(f"shape {list(shape)} takes {math.prod(shape)} values, not {count}")
     if count > MAX_VALUES:
@@ -71,8 +71,9 @@ def read(text: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDAr
 
 def write(array: NDArray[Any]) -> Iterator[bytes | memoryview]:
     """Give the flat list of an array in pieces, without its brackets."""
+    flat = array.ravel()
     for start in range(0, array.size, PIECE):
-        piece = array.flat[start : start + PIECE]
+        piece = flat[start : start + PIECE]
         if piece.dtype.kind == "f" and not np.isfinite(piece).all():  # msgspec would write null
             text = json.dumps(piece.tolist(), separators=(",", ":")).encode()
         else:
@@ -80,6 +81,13 @@ def write(array: NDArray[Any]) -> Iterator[bytes | memoryview]:
         if start:
             yield b","
         yield memoryview(text)[1:-1]
+
+
+def occurrences(text: memoryview, character: bytes) -> int:
+    """Count a character, several times as fast as `bytes.count` does."""
+    codes = np.frombuffer(text, np.uint8)
+    starts = range(0, len(codes), PIECE)
+    return sum(int(np.count_nonzero(codes[at : at + PIECE] == character[0])) for at in starts)
 
 
 def _pieces(text: memoryview) -> Iterator[bytes]:

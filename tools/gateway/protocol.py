@@ -144,10 +144,11 @@ def _split(body: bytearray, json_length: str | None) -> tuple[Header, memoryview
         end = len(body) if json_length is None else int(json_length)
         if not 0 <= end <= len(body):
             raise InvalidInput(f"{end} is outside the body of {len(body)} bytes")
-    if body.count(b"{", 0, end) + body.count(b'"', 0, end) // 4 > tensors.MAX_OBJECTS:
-        raise InvalidInput("the JSON has too many objects and strings; send binary data")
     start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
     text, binary = memoryview(body)[start:end], memoryview(body)[end:]
+    most = tensors.MAX_OBJECTS
+    if end > most and lists.occurrences(text, b"{") + lists.occurrences(text, b'"') // 4 > most:
+        raise InvalidInput("the JSON has too many objects and strings; send binary data")
     with _about("the body is not an inference request"):
         try:
             return _header(text), binary

@@ -8,15 +8,13 @@ import io
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 
 from inferd.runtime.shared.log import log
-from inferd.sdk import InferdError, InvalidInput
+from inferd.sdk import InferdError
 from inferd.tools.bridge.wyoming import events
-
-T = TypeVar("T")
 
 _BUFFER = 2**16  # bytes that are read at a time
 
@@ -45,13 +43,6 @@ class Service(Protocol):
 
     def connect(self, send: Send) -> Handler:
         """Its part in a new connection."""
-
-
-def on_best_channel(prepare: Callable[..., T]) -> T:
-    """Prepare on the lane, which takes less CPU time, unless the engine's `channels` forbid it."""
-    with suppress(InvalidInput):
-        return prepare(channel="lane")
-    return prepare(channel="zmq")
 
 
 def converse(peer: socket.socket, services: Sequence[Service]) -> None:
