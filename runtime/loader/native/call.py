@@ -4,6 +4,7 @@ C holds bare addresses, so a `Call` keeps everything behind them alive until the
 go of the GIL while a hook runs and takes it for a callback, which may come from any thread.
 """
 
+import sys
 from ctypes import addressof, c_char
 from typing import Any
 
@@ -74,6 +75,8 @@ class Call:
         return addressof(request)
 
     def alloc(self, length: int) -> None:
+        if length > sys.maxsize:  # a valid size_t, which the allocator would call a wrong argument
+            raise MemoryError
         buffer = self._allocator.alloc(length)
         self._buffers.append(buffer)
         self.response.data, self.response.length = address_of(buffer.spans()[0]), length
