@@ -382,11 +382,19 @@ def _check_nesting(level: list[Any]) -> None:
             raise InvalidInput("encoded values cannot hold a datetime")
         if list not in kinds and dict not in kinds:
             return
-        lists = [each for each in level if type(each) is list] if list in kinds else []
-        dicts = [each for each in level if type(each) is dict] if dict in kinds else []
-        _check_keys(chain.from_iterable(dicts))
-        level = [*chain(*lists, *map(dict.values, dicts))]
+        lists, dicts = _only(list, level, kinds), _only(dict, level, kinds)
+        _check_keys(set().union(*dicts))
+        if len(lists) == 1 and not dicts:
+            level = lists[0]
+        else:
+            level = list(chain.from_iterable(chain(lists, map(dict.values, dicts))))
     raise _too_deep()
+
+
+def _only(kind: type, level: list[Any], kinds: set[type]) -> list[Any]:
+    if kind not in kinds:
+        return []
+    return level if len(kinds) == 1 else [each for each in level if type(each) is kind]
 
 
 def _check_keys(keys: Iterable[object]) -> None:
