@@ -69,7 +69,7 @@ def test_results_are_right_if_the_kernel_hides_what_was_written(session, monkeyp
 
     monkeypatch.setattr(overlay, "open", refuse, raising=False)
     for number in range(4):
-        result = session.infer(np.full(5000, number))
+        result = session.infer(np.full(100_000, number))
         result += 1
         assert (session.infer("echo", result) == number + 1).all()
         del result
