@@ -228,7 +228,6 @@ class Hooks:
     def _on_failure(self, job: Job, error: InferdError) -> InferdError:
         """Gives what the caller is told. An error of a plugin that is unfit is not its fault."""
         self.undo(job.session, job.call.id)
-        log.warning("a request of process %d failed: %s", job.session.order.pid, error)
         delay = self._checks.on_failure(monotonic())
         if delay == 0:
             self._check()
@@ -281,6 +280,7 @@ def _failure(error: BaseException) -> InferdError:
         # Any other kind is about something that the plugin called, and not about this session.
         kind = next((k for k in (InvalidInput, LimitExceeded) if isinstance(error, k)), PluginError)
         failure: InferdError = kind(sendable(error), error.code)
+        log.warning("a call failed: %s", failure)
     else:
         log.error("the plugin raised", exc_info=error)
         failure = PluginError(f"{name}: {sendable(error)}")

@@ -4,10 +4,10 @@ import sys
 from tests.support import ROOT
 
 
-def run(script, folder):
+def run(script, folder, log=""):
     command = [sys.executable, "-W", "error::ResourceWarning", ROOT / "examples" / script]
     ended = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (ended.returncode, ended.stderr.partition("): ")[2] or ended.stderr) == (0, log)
     return ended.stdout.splitlines()
 
 
@@ -17,7 +17,8 @@ def test_the_synchronous_example_measures_loudness(tmp_path):
 
 
 def test_the_asynchronous_example_answers_every_request(tmp_path):
-    assert run("async_plugin/spectrum_sdk.py", tmp_path) == [
+    log = "a call failed: the input must be an array of at least two samples\n"
+    assert run("async_plugin/spectrum_sdk.py", tmp_path, log) == [
         "clip 0: 220 Hz",
         "clip 1: 440 Hz",
         "clip 2: 880 Hz",

@@ -64,7 +64,7 @@ def serving(tmp_path, text, error=None, **settings):
 
 
 def ask(plugin, *values, session=None):
-    message = Request(1, 0, None, None, None).encode(*values)
+    message = Request(1, 0, None, PluginSession(1, 0, 0), None).encode(*values)
     request = Request(1, 0, message, session or PluginSession(1, 0, 0), None)
     return decode(plugin.sync_process(request).result)
 
