@@ -8,6 +8,7 @@ first one that it answers is remembered, be it made up or a caller's.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,9 @@ def _made_up(specs: Sequence[TensorSpec], size: int, fill: float | None) -> list
     for spec in specs:
         shape, value = _shape(spec, size), fill if _is_real(spec) else 1
         if value is None:
-            noise = np.random.default_rng(0).random(shape, np.float32)
+            # numpy.random would stay in the worker for good, and bring OpenSSL with it.
+            bits = np.frombuffer(Random(0).randbytes(math.prod(shape)), np.uint8)
+            noise = bits.reshape(shape) / np.float32(256)
             arrays.append(np.asarray(noise * 100 if spec.scale else noise, spec.dtype))
         else:
             arrays.append(np.full(shape, value, spec.dtype))

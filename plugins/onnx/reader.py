@@ -36,6 +36,11 @@ def scalars(model: memoryview) -> set[str]:
     return {texts(each, [_VALUE_NAME])[0] for each in ends if shape(each) == ()}
 
 
+def has_fixed_inputs(model: memoryview) -> bool:
+    shapes = map(shape, values(model, GRAPH, _GRAPH_INPUT))
+    return all(each is not None and None not in each for each in shapes)
+
+
 def shape(end: memoryview) -> tuple[int | None, ...] | None:
     """That of an input or output. A free dimension has a name, nothing, or a size below 1."""
     inside = values(end, _VALUE_TYPE, _OPTIONAL_TYPE, _ELEMENT) or values(end, _VALUE_TYPE)

@@ -1,9 +1,13 @@
 """Opening a session of ONNX Runtime, with the engine's providers and options."""
 
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from inferd.plugins.formats.files import contents
+from inferd.plugins.onnx import reader
 from inferd.plugins.runtimes import one_line, spelled
 from inferd.sdk.extras import require
 from inferd.sdk.kinds import LoadFailed, Target
@@ -24,6 +28,8 @@ def options_for(target: Target, model: Path) -> Any:
         "log_severity_level": 4,  # errors reach the caller instead
         "session.intra_op.allow_spinning": False,
         "session.model_external_initializers_file_folder_path": str(model.parent),
+        "enable_mem_pattern": False,  # a second run would ask for all the memory again, in a block
+        "session.use_env_allocators": _fits_exact_arena(target, model) and _make_exact_arena(),
         # Weights in the arena would keep it from shrinking.
         "session.use_device_allocator_for_initializers": True,
         **target.session_options,
@@ -55,6 +61,25 @@ def open_session(model: bytes | Path, options: Any, target: Target) -> Any:
     if missing := [name for name in providers if name not in session.get_providers()]:
         raise LoadFailed(f"the provider {missing[0]!r} did not start; the service's log says why")
     return session
+
+
+def _fits_exact_arena(target: Target, model: Path) -> bool:
+    """With inputs of changing size, that arena would fill with pieces too small for the next."""
+    if model.suffix.lower() == ".ort" or "enable_cpu_mem_arena" in target.session_options:
+        return False
+    with suppress(LoadFailed), reader.reading():
+        return set(target.providers) <= {CPU} and reader.has_fixed_inputs(contents(model))
+    return False
+
+
+@cache
+def _make_exact_arena() -> bool:
+    """Make the process one arena that grows by what is asked, where a session's own doubles."""
+    ort = library()
+    kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+    return True
 
 
 def _set(options: Any, name: str, value: object) -> None:

@@ -1,12 +1,14 @@
 """From a TFLite file to a `Graph`, with no library. The slot numbers are those of schema.fbs."""
 
 import struct
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.flat import Table
@@ -194,12 +196,12 @@ def _tensor(index: int, table: Table, buffers: Sequence[memoryview]) -> Tensor:
     sizes = table.integers(SHAPE_SIGNATURE) or table.integers(SHAPE)
     shape = tuple(None if size < 0 else size for size in sizes)
     kind, buffer = table.number(TYPE, "b"), table.number(BUFFER, "I")
-    scales: list[float] = []
-    zero_points: list[int] = []
+    scales: Sequence[float] = ()
+    zero_points: Sequence[int] = ()
     axis = 0
     if quantisation := table.table(QUANTISATION):
-        scales = quantisation.array(2, "<f4").tolist()
-        zero_points = quantisation.array(3, "<i8").tolist()
+        scales = _numbers(quantisation.array(2, "<f4"), "f")
+        zero_points = _numbers(quantisation.array(3, "<i8"), "q")
         axis = quantisation.number(6, "i")
     scale, zero_point = None, 0
     if len(scales) == 1 and scales[0]:
@@ -208,6 +210,12 @@ def _tensor(index: int, table: Table, buffers: Sequence[memoryview]) -> Tensor:
     data = (_item(buffers, buffer, "buffer") or None) if buffer else None
     variable = bool(table.number(IS_VARIABLE, "B"))
     return Tensor(index, spec, data, None, variable, scales, zero_points, axis)
+
+
+def _numbers(stored: NDArray[Any], kind: str) -> Sequence[Any]:
+    """With an object for each channel's scale, a model's lists would add up to megabytes."""
+    numbers: list[Any] = stored.tolist()
+    return numbers if len(numbers) < 8 else array(kind, numbers)
 
 
 def _place(tensors: Sequence[Tensor], metadata: Mapping[str, memoryview]) -> None:

@@ -15,6 +15,7 @@ from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.model.choice import LAYERS, Assignment, BackendChoice
 from inferd.runtime.model.feedback import FedBack
+from inferd.runtime.model.mapped import release_pages
 from inferd.runtime.model.pipeline import Pipeline
 from inferd.runtime.model.runs import Audience, Part
 from inferd.runtime.model.surplus import trim_heap
@@ -43,6 +44,7 @@ def open_model(
         with ExitStack() as files:
             model = _open(target, accepted, registry, order.engine, prefix, audience, files)
             weakref.finalize(model, files.pop_all().close)
+            release_pages(accepted)
             trim_heap()  # of what loading has needed
             return FedBack(model, order.engine) if order.engine.feedback else model
     except LoadFailed as error:

@@ -5,6 +5,7 @@ filling memory takes time, so it counts as in use while requests take about as l
 asked for it. A short request cannot have filled much, and never gets here.
 """
 
+import ctypes
 import os
 import threading
 import weakref
@@ -19,6 +20,8 @@ HOLD_TIME = 3.0
 SLACK = 16 * 2**20  # growth that is not worth the price of getting it again
 
 Action = Callable[[], None]
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Demand:
@@ -83,7 +86,5 @@ class Surplus:
 
 def trim_heap() -> None:
     """glibc keeps freed memory that lies below any in use. musl returns it by itself."""
-    import ctypes
-
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
+    if _malloc_trim:
+        _malloc_trim(ctypes.c_size_t(0))

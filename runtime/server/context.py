@@ -58,11 +58,17 @@ class Context:
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     def spawn(
-        self, child: Child, module: str, label: str, fd: int, preload: tuple[str, ...] = ()
+        self,
+        child: Child,
+        module: str,
+        label: str,
+        fd: int,
+        preload: tuple[str, ...] = (),
+        is_shared: bool = False,
     ) -> int:
         number = next(self.ids)
         self.children[number] = child
-        self.supervisor.send(c.Spawn(number, module, label, preload), fd)
+        self.supervisor.send(c.Spawn(number, module, label, preload, is_shared), fd)
         return number
 
     def signal(self, child: int, number: int) -> None:

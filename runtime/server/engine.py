@@ -21,6 +21,8 @@ from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Tally
 from inferd.runtime.store.snapshot import Snapshot
 
+UNCACHE_AFTER = 1.0  # by when a service that is stopping has gone, and need not wait for the disk
+
 
 class Engine:
     def __init__(self, context: Context, name: str, service: Config) -> None:
@@ -184,8 +186,14 @@ class Engine:
             self.tally.retire(worker.page)
         if not worker.life.asked_to_leave:
             self._after_death(worker, cause, in_request)
+        elif self.life.state is State.IDLE:
+            self._context.loop.call_later(UNCACHE_AFTER, self._uncache)
         self._reconcile()
         self._context.on_engine_changed()
+
+    def _uncache(self) -> None:
+        if self.life.state is State.IDLE and not self.workers:
+            self.files.uncache()
 
     def _drain(self, reason: str) -> None:
         for worker in tuple(self.workers):

@@ -108,6 +108,12 @@ class EngineFiles:
         if old and (old.setup, old.snapshot.digests) == (self.setup, snapshot.digests):
             self.holding.apart = self.replaces.apart
 
+    def uncache(self) -> None:
+        """Give the pages of its stored files back to the kernel."""
+        if snapshot := self.snapshot:
+            uncache = partial(self._keeper.store_of(snapshot).uncache, snapshot)
+            self._keeper.in_background(uncache, lambda _: None)
+
     def on_unchanged(self) -> None:
         """A reload has found that its version is what is configured."""
         self.holding.in_use, self.holding.outdated = self.version is not None, None

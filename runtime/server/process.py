@@ -76,8 +76,8 @@ class Process:
         return f"{self._killed_for} and {cause}" if self._killed_for else cause
 
     def _spawn(self, label: str, line: socket.socket, modules: tuple[str, ...]) -> None:
-        module = "inferd.runtime.worker"
-        self._child = self._context.spawn(self, module, label, line.detach(), modules)
+        module, is_shared = "inferd.runtime.worker", self.name is not None
+        self._child = self._context.spawn(self, module, label, line.detach(), modules, is_shared)
 
 
 def processes(context: Context) -> list[Process]:

@@ -93,6 +93,7 @@ class Spawn(Message, tag=True):
     module: str
     label: str
     preload: tuple[str, ...] = ()  # modules to share through the template; none means exec
+    is_shared: bool = False  # whether it hosts several engines
 
 
 class Spawned(Message, tag=True):

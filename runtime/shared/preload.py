@@ -17,7 +17,7 @@ from inferd.runtime.shared.memory import private_memory
 _WORKER = ("inferd.runtime.worker.__main__", "inferd.runtime.worker.loading")
 _HOST = ("inferd.runtime.worker.host",)
 _ZEROMQ = ("inferd.runtime.worker.routing",)
-_MODEL = ("hashlib", "inferd.runtime.model.opening")
+_MODEL = ("inferd.runtime.model.opening",)
 
 _costs: dict[str, int] = {}  # the private memory that each module has added to the template
 

@@ -1,14 +1,21 @@
 """Reading and comparing what files and folders hold."""
 
 import errno
+import math
+import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
 
 CHUNK = 2**18  # small enough to stay in the CPU's cache between reading and hashing
 LARGE = 2**22  # a larger file that has no copy is known by its size and times
 _BY_TIMES = "size and times: "
+
+# The module that hashlib falls back on. Python 3.12 has renamed it, and a build may leave it out.
+_own = import_module(next(filter(find_spec, ("_sha2", "_sha256", "hashlib"))))
 
 
 def open_file(path: str | Path) -> BinaryIO:
@@ -22,19 +29,22 @@ def chunks(file: BinaryIO) -> Iterator[bytes]:
     return iter(lambda: file.read(CHUNK), b"")
 
 
-def digest(pieces: Iterable[bytes | memoryview]) -> str:
-    import hashlib  # it loads OpenSSL, which a worker that starts from a snapshot does without
+def digest(pieces: Iterable[bytes | memoryview], size: float = math.inf) -> str:
+    """Give the SHA-256. `size` is that of all the pieces, if it is known.
 
-    total = hashlib.sha256()
+    OpenSSL is several times as fast as Python's own code, but keeps 3 MB for as long as the process
+    lives. So only a large file loads it.
+    """
+    total = (_own if size <= LARGE else import_module("hashlib")).sha256()
     for piece in pieces:
         total.update(piece)
-    return total.hexdigest()
+    return str(total.hexdigest())
 
 
 def digest_if_any(path: str | Path) -> str | None:
     try:
         with open_file(path) as file:
-            return digest(chunks(file))
+            return digest(chunks(file), os.fstat(file.fileno()).st_size)
     except OSError:
         return None
 
@@ -85,4 +95,5 @@ def listing(folder: str, but: Iterable[Path] = ()) -> list[str]:
 
 def digest_of_folder(files: Mapping[str, str | None]) -> str:
     """Hash the lines that `sha256sum` would print for these files."""
-    return digest(f"{sha256}  ./{name}\n".encode() for name, sha256 in files.items())
+    lines = "".join(f"{sha256}  ./{name}\n" for name, sha256 in files.items()).encode()
+    return digest([lines], len(lines))

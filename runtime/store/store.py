@@ -8,6 +8,7 @@ leave nothing worse than a version that nobody uses. An object is compared befor
 """
 
 import errno
+import math
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
@@ -44,14 +45,20 @@ class Store(Struct, frozen=True):
             return twin
         if size > shutil.disk_usage(self.root).free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return self.write(version, original, content.chunks(source))
+        return self.write(version, original, content.chunks(source), size)
 
-    def write(self, version: str, original: str, pieces: Iterable[bytes | memoryview]) -> str:
+    def write(
+        self,
+        version: str,
+        original: str,
+        pieces: Iterable[bytes | memoryview],
+        size: float = math.inf,
+    ) -> str:
         """Make these bytes the copy of a file, and return their digest."""
         draft = self._draft(version, original)
         with draft.open("xb") as file:
             os.fchmod(file.fileno(), 0o500)
-            sha256 = content.digest(_written(pieces, file))
+            sha256 = content.digest(_written(pieces, file), size)
             if self.lasting and file.tell() > content.LARGE:
                 # This has Linux start writing, so that the disk works while the model loads.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -104,6 +111,13 @@ class Store(Struct, frozen=True):
             with suppress(OSError):
                 sizes[sha256] = self.place(snapshot.version, original).stat().st_size
         return sizes
+
+    def uncache(self, snapshot: Snapshot) -> None:
+        """Have the kernel drop the pages of these copies, but for those that a process maps."""
+        for original in snapshot.copies:
+            with suppress(OSError), self.place(snapshot.version, original).open("rb") as file:
+                os.fdatasync(file.fileno())  # it would keep the pages that are yet to be written
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def remove_all_but(self, versions: Collection[str]) -> None:
         stale = [each for each in Path(self.root).glob("versions/*") if each.name not in versions]

@@ -24,6 +24,7 @@ from inferd.runtime.supervisor import forking, template
 ATTEMPTS = 3  # with a template, before a child starts by exec
 FORK_TIME = 30.0  # which includes importing a runtime from slow storage
 UNUSED_AFTER = 5.0
+UNUSED_BESIDE_SHARED = 0.5  # since engines share a worker where memory is what matters most
 
 _decoder = c.decoder(template.Born | template.Threaded)
 
@@ -38,7 +39,7 @@ class Template:
         self._loop, self.output = loop, output
         self._peer: packets.Peer | None = None
         self._unreaped: set[Tethered] = set()
-        self._users = 0
+        self._users = self._shared_users = 0
         self._unused: Timer | None = None
         forking.adopt_orphans()
         self._start(by_fork=True)
@@ -63,13 +64,21 @@ class Template:
         for process in tuple(self._unreaped):
             process.await_exit(1.0)
 
-    def count_users(self, change: int) -> None:
-        """With no worker left, the runtimes' memory goes back too."""
-        self._users += change
+    def count_users(self, change: int, is_shared: bool = False) -> None:
+        """With no worker left, the runtimes' memory goes back too.
+
+        A shared worker is no reason to stay, once it has started. It is alone with the template,
+        which would only keep the older copy of each page that the worker has changed.
+        """
+        if is_shared:
+            self._shared_users += change
+        else:
+            self._users += change
         if self._unused is not None:
             self._unused.cancel()
         if not self._users:
-            self._unused = self._loop.call_later(UNUSED_AFTER, lambda: self.discard(self.process))
+            delay = UNUSED_BESIDE_SHARED if self._shared_users else UNUSED_AFTER
+            self._unused = self._loop.call_later(delay, lambda: self.discard(self.process))
 
     def _start(self, by_fork: bool) -> None:
         def on_exit(code: int) -> None:
@@ -204,6 +213,9 @@ class Launch:
     def _started(self, process: Tethered) -> None:
         os.close(self._control_fd)
         self._process, self.pid = process, process.pid
+        if self._request.preload and self._request.is_shared:
+            self._template.count_users(+1, is_shared=True)
+            self._template.count_users(-1)
         self._on_started(process.pid)
 
     def _fail(self, cause: str) -> None:
@@ -216,5 +228,5 @@ class Launch:
     def _ended(self, cause: str) -> None:
         self._process = None
         if self._request.preload:
-            self._template.count_users(-1)
+            self._template.count_users(-1, self._request.is_shared and self.pid is not None)
         self._on_exit(cause)

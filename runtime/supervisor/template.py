@@ -11,6 +11,7 @@ Until `Become`, nothing is lost with a process. End-of-file makes the supervisor
 template and ask again.
 """
 
+import ctypes
 import gc
 import io
 import os
@@ -46,6 +47,8 @@ class Become(Message, tag=True):
 
 _decoder = c.decoder(Fork | Become)
 
+_FRESH, _MOST_FILLED = 2**10, 2**15  # in malloc's smallest pieces, of up to 32 bytes
+
 
 class _Installation:
     """This tells when a package has been installed, removed or upgraded under this process.
@@ -78,6 +81,21 @@ class _Installation:
         for folder in sys.path:
             with suppress(OSError), os.scandir(folder) as entries:
                 yield from (each.path for each in entries if each.name.endswith(("-info", ".pth")))
+
+
+def _fill_holes() -> None:
+    """Use up the gaps that imports have left in the C heap, until malloc hands out fresh memory.
+
+    A worker's small allocations would go there, and each would make it copy a whole page.
+    """
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype, malloc.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+    last = in_a_row = 0
+    for _ in range(_MOST_FILLED):
+        address = malloc(1)
+        last, in_a_row = address, in_a_row + 1 if 0 < address - last <= 32 else 0
+        if in_a_row == _FRESH:
+            return
 
 
 def _fork_twice(birth: socket.socket) -> None:
@@ -123,6 +141,7 @@ def main() -> None:
                 preload.load(missing)
                 loaded.update(missing)
                 installation.note_imports()
+                _fill_holes()
             if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
                 birth.send(pack(Threaded()))
                 return

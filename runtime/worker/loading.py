@@ -16,6 +16,7 @@ from inferd.runtime.config.sharing import USERS_CODE
 from inferd.runtime.config.tables import check_table, suggest
 from inferd.runtime.loader.accepted import AcceptedRegistry
 from inferd.runtime.loader.registry import Registry
+from inferd.runtime.model.surplus import trim_heap
 from inferd.runtime.shared.control import Load, Loaded
 from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
@@ -47,6 +48,7 @@ def load_worker(control: socket.socket, order: Load) -> Worker:
     files.snapshot.algorithm = declared.algorithm_type, declared.version
     snapshot = files.finish()
     worker = Worker(control, order, loaded)
+    trim_heap()  # of what loading and the first runs have needed
     worker.announce(Loaded(loaded.info, snapshot))
     return worker
 

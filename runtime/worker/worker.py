@@ -39,6 +39,8 @@ RELAY_TIME = 0.02  # for libzmq's threads to deliver a goodbye
 MAX_MESSAGES = 1024  # to read between two calls, so that a flood cannot stop the work
 MAX_CLIENT_SEGMENTS = 4 * MAX_SEGMENTS  # that one client may have mapped in one worker
 
+_decoder = c.decoder(c.ToWorker)  # made in the template, since that touches many pages
+
 
 class Worker:
     def __init__(self, control: socket.socket, order: c.Load, loaded: LoadedPlugin) -> None:
@@ -69,8 +71,7 @@ class Worker:
         self._not_ours = inherited_for_others(order.engine) if self._statm else 0
         if self._statm and self._life.on_memory(self._private_memory()):
             raise LoadFailed(f"right after loading, {self._life.reason}")
-        decoder = c.decoder(c.ToWorker)
-        self._control = Peer(self._loop, control, decoder, self._on_control, lambda _: sys.exit())
+        self._control = Peer(self._loop, control, _decoder, self._on_control, lambda _: sys.exit())
 
     def announce(self, loaded: c.Loaded) -> None:
         """Tell the server that sessions may come."""
@@ -92,6 +93,7 @@ class Worker:
 
     def close(self) -> None:
         """Give back what is left after `run`, in a process that goes on."""
+        self._hooks.trim()  # a runtime may keep its memory for the whole process
         if self._routing is not None:
             self._routing.close()
         self._control.close()

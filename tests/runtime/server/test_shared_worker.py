@@ -1,6 +1,7 @@
 """Engines that share a worker."""
 
 import ctypes
+import operator
 import os
 import platform
 import signal
@@ -90,7 +91,7 @@ def test_engines_run_at_once_in_one_process_and_updates_harm_no_other(client, fi
             tflite.add_constant(files / "adds.tflite", constant)
             assert client.reload()["replaced"] == ["adds"]
             assert adds.infer(X).tolist() == [[constant] * 4]
-        wait_until(lambda: held() == at_first)
+        wait_until(lambda: all(map(operator.le, held(), at_first)))
         assert sum("adds.tflite" in each.path for each in worker.memory_maps()) == 1
 
         (files / "adds.tflite").write_bytes(b"torn")
