@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from inferd.ipc.arguments import expect, seconds
 from inferd.ipc.codec import decode
-from inferd.ipc.datainfo import Data
 from inferd.ipc.errors import InvalidInput
 from inferd.sdk.client import Client
 from inferd.sdk.npu._models import Compilation, VelaSettings, check_accelerator
@@ -57,14 +56,15 @@ class Codegen:
         settings: Mapping[str, Any] | VelaSettings | None = None,
     ) -> Compilation:
         """Compile the bytes of a TFLite model. Raises `InvalidInput` with what is wrong."""
-        expect("model", model, Data, "the bytes of a file")
+        expect("model", model, bytes | bytearray | memoryview, "the bytes of a file")
         deadline = time.monotonic() + self.timeout  # or Vela would keep others waiting after it
-        arguments = (check_accelerator(accelerator), VelaSettings.of(settings or {}), deadline)
-        return Compilation(*self._call(Call.COMPILE, arguments, model))
+        name, checked = check_accelerator(accelerator), VelaSettings.of(settings or {})
+        given = {"accelerator": name, "settings": checked, "timeout": deadline}
+        return Compilation(*self._call(Call.COMPILE, model, **given))
 
     def npu_get_api_version(self) -> int:
         """Return the major version in the upper 16 bits, and the minor one in the lower."""
-        return int(self._call(Call.GET_API_VERSION, ()))
+        return int(self._call(Call.GET_API_VERSION))
 
     def npu_encode_weights(
         self,
@@ -80,21 +80,31 @@ class Codegen:
 
         With two cores, each takes every other output channel and half of the block's depth.
         """
-        arguments = (dilation_xy, ifm_bitdepth, ofm_block_depth, is_depthwise, block_traversal)
         weights = np.asarray(weights_volume)
-        encoded = bytes(self._call(Call.ENCODE_WEIGHTS, (accelerator, *arguments), weights))
+        if weights.dtype.hasobject:
+            raise InvalidInput("weights_volume must be an array of integers")
+        encoded: bytes = self._call(
+            Call.ENCODE_WEIGHTS,
+            weights,
+            accelerator=accelerator,
+            dilation_xy=dilation_xy,
+            ifm_bitdepth=ifm_bitdepth,
+            ofm_block_depth=ofm_block_depth,
+            is_depthwise=is_depthwise,
+            block_traversal=block_traversal,
+        )
         self._encoded.add((accelerator, len(encoded), ofm_block_depth))
         return encoded
 
     def npu_encode_bias(self, bias: int | np.integer[Any], scale: int, shift: int) -> bytes:
         """Return the 10 bytes that hold one output channel's bias, multiplier and shift."""
-        return bytes(self._call(Call.ENCODE_BIAS, (bias, scale, shift)))
+        return bytes(self._call(Call.ENCODE_BIAS, bias=bias, scale=scale, shift=shift))
 
     def npu_find_block_configs(
         self, npu_op: NpuBlockOperation, accelerator: NpuAccelerator | str
     ) -> list[NpuShape3D]:
         """List every `block_config` that fits. The operation needs no addresses or weights yet."""
-        found = self._call(Call.FIND_BLOCK_CONFIGS, (accelerator, npu_op))
+        found = self._call(Call.FIND_BLOCK_CONFIGS, accelerator=accelerator, npu_op=npu_op)
         return [NpuShape3D(*each) for each in found]
 
     def npu_generate_register_command_stream(
@@ -106,14 +116,15 @@ class Codegen:
         depth is the one that this object encoded the weights for.
         """
         encoded = [each[1:] for each in self._encoded.copy() if each[0] == accelerator]
-        return list(self._call(Call.GENERATE_COMMAND_STREAM, (accelerator, npu_op_list, encoded)))
+        given = {"accelerator": accelerator, "npu_op_list": npu_op_list, "encoded": encoded}
+        return list(self._call(Call.GENERATE_COMMAND_STREAM, **given))
 
     def npu_create_driver_payload(
         self, register_command_stream: Sequence[int], accelerator: NpuAccelerator | str
     ) -> bytes:
         """Put the driver's header before the words. Place the result on a multiple of 16."""
-        arguments = (accelerator, register_command_stream)
-        return bytes(self._call(Call.CREATE_DRIVER_PAYLOAD, arguments))
+        given = {"accelerator": accelerator, "register_command_stream": register_command_stream}
+        return bytes(self._call(Call.CREATE_DRIVER_PAYLOAD, **given))
 
     def close(self) -> None:
         self.session.close()
@@ -124,12 +135,9 @@ class Codegen:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, call: Call, arguments: tuple[object, ...], bulk: object = None) -> Any:
+    def _call(self, call: Call, bulk: object = None, /, **arguments: object) -> Any:
         """A request holds the arguments as MessagePack, and beside them a model or an array."""
-        try:
-            packed = msgspec.msgpack.encode(arguments, enc_hook=_plain)
-        except OverflowError:
-            raise InvalidInput("an integer among the arguments needs more than 64 bits") from None
+        packed = msgspec.msgpack.encode([_packed(*each) for each in arguments.items()])
         try:
             with (
                 self.session.client.encode(packed, bulk) as data,
@@ -140,6 +148,15 @@ class Codegen:
             if error.origin in _ERRORS:
                 raise _ERRORS[error.origin](str(error)) from None
             raise
+
+
+def _packed(name: str, value: object) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(msgspec.msgpack.encode(value, enc_hook=_plain))
+    except OverflowError:
+        raise InvalidInput(f"{name}: an integer needs more than 64 bits") from None
+    except InvalidInput as error:
+        raise InvalidInput(f"{name}: {error}") from None
 
 
 def _plain(value: object) -> object:

@@ -99,6 +99,14 @@ def test_what_would_start_a_process(call, name, value):
         call(**{name: value})
 
 
+def test_the_compiler(client):
+    with npu.Codegen(client) as codegen:
+        found = [*faults(codegen.npu_encode_bias, bias=1, scale=1, shift=1)]
+        with pytest.raises(TypeError, match="model must be"):
+            codegen.compile("model.tflite", "ethos-u55-128")
+    assert not found, "\n".join(found)
+
+
 def test_the_basic_tier(service):
     info, output = aie.ClientInfo(), aie.DataInfo()
     good = {"config_info": aie.ConfigInfo(dir=service.dir), "client_info": info, "callback": None}
