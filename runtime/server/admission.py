@@ -16,7 +16,6 @@ class Admission:
 
     def __init__(self, context: Context, name: str, on_answer: Callable[[], None]) -> None:
         self.expected = 0  # the size of a worker that has just loaded
-        self.measured: object = None  # the worker that showed it
         self.insists = False
         self.refusal: str | None = None  # for as long as there is no room
         self._context, self._name, self._on_answer = context, name, on_answer
@@ -33,15 +32,15 @@ class Admission:
         self._is_waiting = not self._context.ask_for_room(*asking)
         return not self._is_waiting
 
-    def on_measured(self, worker: object, size: int) -> None:
-        self.measured, self.expected = worker, size
-
     def on_outgrown(self, size: int) -> None:
-        """Each load that is stopped raises the estimate, so that it is refused in the end."""
-        self.expected = max(size, self.expected, BARE_WORKER) * 5 // 4
+        """Each load that is stopped raises the estimate, so that it is refused in the end.
 
-    def on_room(self, spare: int) -> None:
-        if spare >= self.expected:
+        Only a load can lower it again, so it must not rise beyond what is known to be needed.
+        """
+        self.expected = max(size, self.expected) + BARE_WORKER
+
+    def on_room(self, within_reach: int) -> None:
+        if within_reach >= self.expected:
             self.refusal = None
 
     def _on_room(self, refusal: str | None) -> None:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from time import monotonic
 from typing import Any, cast
+from weakref import WeakSet
 
 from inferd.runtime.config.room import Room, hard_rooms
 from inferd.runtime.config.settings import IMPORTANCE, EngineConfig
@@ -42,6 +43,7 @@ class MemoryOwner:
         self._actions: deque[tuple[float, list[str], str]] = deque(maxlen=REMEMBERED)
         self._others = 0, -math.inf  # the memory of all but workers and results, and when it was
         self._asked_clients = -math.inf
+        self._measured: WeakSet[WorkerRecord] = WeakSet()
 
     def room(self) -> Room:
         """Give what is left under the limit that the service would meet first."""
@@ -87,7 +89,8 @@ class MemoryOwner:
                 self._note(sample.process.workers, f"gave back {_mb(freed)}, {_left(room)}")
         self._follow_clients(now)
         for engine in self._engines.values():
-            engine.admission.on_room(room.spare)
+            if engine.admission.refusal:
+                engine.admission.on_room(rules.within_reach(now, room, self._loaded()))
         return self._decide(now, room)
 
     def beside(self, worker: WorkerRecord) -> int:
@@ -122,6 +125,7 @@ class MemoryOwner:
                 self._demands.remove(asked)
                 refusal = f"it needs about {_mb(demand.size)}, {_left(room)} and no more to free"
                 asked[1](None if found.granted else refusal)
+                self._follow_processes()  # the next demand must count the load that has started
                 room = self.room()
         return acted or bool(self._demands)
 
@@ -174,7 +178,8 @@ class MemoryOwner:
                 idle_since = max(active_at.get(each, math.inf) for each in engine.workers)
                 facts = self._size_of(worker), state if state != "killed" else "leaving", has_state
                 more = idle_since, engine.admission.expected, engine.admission.insists
-                found.append(Loaded(worker, engine.name, rank, *facts, *more))
+                since = worker.life.ready_since or -math.inf
+                found.append(Loaded(worker, engine.name, rank, *facts, *more, since))
         return found
 
     def _growers(self) -> list[Grower]:
@@ -190,10 +195,10 @@ class MemoryOwner:
 
     def _learn_sizes(self, sample: Sample) -> None:
         for worker in sample.process.workers:
-            admission = _engine_of(worker).admission
-            if worker.state == "ready" and admission.measured is not worker:
+            if worker.state == "ready" and worker not in self._measured:
+                self._measured.add(worker)
                 sample.recount()
-                admission.on_measured(worker, self._size_of(worker))
+                _engine_of(worker).admission.expected = self._size_of(worker)
 
     def _follow_processes(self) -> None:
         present = [each for each in processes(self._context) if each.workers]

@@ -21,7 +21,8 @@ CRITICAL = IMPORTANCE["critical"]
 
 IDLE_AFTER = 0.25  # seconds; the calls of a stream come more often
 RECENT = 1.0  # seconds for which a process that has grown counts as growing
-LONGEST_WAIT = 10.0  # of a demand, for remedies that are under way
+LONGEST_WAIT = 10.0  # of a load, for remedies and other loads that are under way
+RESULT_WAIT = 1.0  # of a result, whose own worker can be neither trimmed nor replaced meanwhile
 GRACE = 0.25  # of a load that cannot fit, in which a dead worker's memory may yet come back
 NOTABLE = 0.02  # of the budget: less growth than this is not worth a new worker
 
@@ -39,6 +40,7 @@ class Loaded:
     idle_since: float = math.inf
     expected: int = 0  # the size of one that is loading, when it has loaded
     insists: bool = False  # it loads whatever room there is
+    ready_since: float = -math.inf
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,10 @@ class Grower:
 
 @dataclass(frozen=True)
 class Demand:
-    """A load or a result needs room. It may wait `patience` seconds for engines to fall idle."""
+    """A load needs room, and may wait `patience` seconds for engines to fall idle.
+
+    One with no patience is a result, for which a running request waits.
+    """
 
     engine: str
     importance: int
@@ -95,11 +100,14 @@ def plan(
     staying = [each for each in growers if not each.leaving]
     trimmable = [each for each in staying if each.growth.surplus >= NOTICED]
     movable = _movable(loaded, demand, loading)
-    culprits = _culprits(now, room, staying, demand)
+    culprits = [] if _is_extra(loaded, demand, loading) else _culprits(now, room, staying, demand)
     if demand and not demand.insists:
         regained = {each.key: each.growth.surplus for each in trimmable}
         regained |= {each.key: each.growth.grown for each in culprits}
         most = coming + sum(regained.values()) + sum(each.size for each in movable)
+        if demand.patience:  # those that are loading can give way once they have had their turn
+            others = (each for each in loading if _may_give_way(each, demand))
+            most += sum(max(each.size, each.expected) for each in others)
         if lack > most:  # so nobody gives way in vain
             if lack <= room.usable - room.spare:
                 return Plan(granted=True)
@@ -125,24 +133,48 @@ def plan(
     if lack > 0 and culprits and not (demand and now < demand.since + demand.patience / 2):
         found.remedies.append((Do.REPLACE, culprits[0].key))
     found.remedies += _last_resorts(now, room, loading, growers, coming + unloaded, lack)
-    if demand:
-        under_way = LONGEST_WAIT if coming or found.remedies or loading else 0.0
-        if now >= demand.since + max(demand.patience, under_way):
-            found.granted = demand.insists or promised + demand.size <= room.usable
+    if demand and now >= _end_of_wait(demand, loaded, bool(coming or found.remedies or loading)):
+        found.granted = demand.insists or promised + demand.size <= room.usable
     return found
+
+
+def within_reach(now: float, room: Room, loaded: Sequence[Loaded]) -> int:
+    """Give the room that a load would get if it asked now."""
+    idle = (each for each in _movable(loaded, None, ()) if now - each.idle_since >= IDLE_AFTER)
+    return room.spare + sum(each.size for each in idle)
+
+
+def _end_of_wait(demand: Demand, loaded: Sequence[Loaded], under_way: bool) -> float:
+    """An engine that has loaded meanwhile gets its own time to fall idle."""
+    longest = demand.since + (LONGEST_WAIT if demand.patience else RESULT_WAIT)
+    if under_way:
+        return longest
+    if demand.insists:  # it displaces busy engines too, so it gains nothing by waiting
+        return demand.since
+    latest = max([demand.since, *(each.ready_since for each in loaded)])
+    return min(latest + demand.patience, longest)
+
+
+def _is_extra(loaded: Sequence[Loaded], demand: Demand | None, loading: Sequence[Loaded]) -> bool:
+    """Say whether a load is for an engine that serves already. That is worth no session's state."""
+    askers = _askers(loading, demand if demand and demand.patience else None)
+    serving = {each.engine for each in loaded if each.state == "ready"}
+    return any(each.engine in serving for each in askers)
+
+
+def _may_give_way(worker: Loaded, *askers: Loaded | Demand) -> bool:
+    """No engine gives way to itself, or a check of its next version would stop this one."""
+    is_asking = any(each.engine == worker.engine for each in askers)
+    return worker.importance < CRITICAL and not worker.has_state and not is_asking
 
 
 def _movable(
     loaded: Sequence[Loaded], demand: Demand | None, loading: Sequence[Loaded]
 ) -> list[Loaded]:
-    """List those that can be unloaded at no loss: the least important and longest idle first.
-
-    No engine gives way to itself, or checking its next version would stop the one that serves.
-    """
-    askers = {each.engine for each in _askers(loading, demand)}
-    able = (each for each in loaded if each.state == "ready" and not each.has_state)
-    others = (each for each in able if each.importance < CRITICAL and each.engine not in askers)
-    return sorted(others, key=lambda each: (each.importance, each.idle_since))
+    """List those that can be unloaded at no loss: the least important and longest idle first."""
+    askers = _askers(loading, demand)
+    able = (each for each in loaded if each.state == "ready" and _may_give_way(each, *askers))
+    return sorted(able, key=lambda each: (each.importance, each.idle_since))
 
 
 def _askers(loading: Sequence[Loaded], demand: Demand | None) -> list[Loaded | Demand]:
@@ -184,7 +216,7 @@ def _last_resorts(
     lack: int,
 ) -> list[tuple[Do, Hashable]]:
     """These do not wait for anything to finish. `lack` is what the milder remedies leave."""
-    stoppable = [each for each in loading if not each.insists]
+    stoppable = [each for each in reversed(loading) if not each.insists]  # the latest first
     if stoppable and min(lack, -room.usable - coming) > 0:
         return [(Do.STOP_LOADING, min(stoppable, key=lambda each: each.importance).key)]
     latest = _latest(now, growers)

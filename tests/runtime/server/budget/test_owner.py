@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -79,6 +80,14 @@ def test_more_engines_than_fit_take_turns_around_a_critical_one(serve):
         scores = (Path(f"/proc/{pid}/oom_score_adj") for pid in (critical, sessions[0].infer(0)))
         assert [round(int(each.read_text()), -2) for each in scores] == [200, 600]
         assert client.no_more_events()
+
+
+def test_engines_that_are_called_at_once_all_get_their_turn(serve):
+    with serve(**{name: engine(140) for name in "abc"}) as client, ThreadPoolExecutor() as pool:
+        sessions = [client.prepare(name) for name in "abc"]
+        stopped = actions(client).count("stopped loading")
+        assert all(pool.map(lambda session: session.infer(0), sessions))
+        assert actions(client).count("stopped loading") == stopped
 
 
 def test_a_client_that_keeps_its_results_is_refused_and_harms_nobody(serve):

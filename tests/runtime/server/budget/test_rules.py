@@ -11,11 +11,13 @@ from inferd.runtime.server.budget.growth import Growth
 from inferd.runtime.server.budget.rules import (
     CRITICAL,
     LONGEST_WAIT,
+    RESULT_WAIT,
     Demand,
     Do,
     Grower,
     Loaded,
     plan,
+    within_reach,
 )
 
 MB, NOW = 10**6, 1000.0
@@ -99,6 +101,36 @@ def test_a_load_waits_for_an_engine_to_fall_idle_and_no_longer():
     assert plan(NOW, room(100), busy, [], demand(200, waited=2)).granted is False
     assert remedies(100, busy, asked=demand(200, CRITICAL)) == [(Do.UNLOAD, "busy")]
     assert plan(NOW, room(100), [], [], demand(200, waited=2, insists=True)).granted
+
+
+def test_a_load_waits_for_one_that_came_first_to_have_its_turn():
+    first = loaded("first", 50, state="loading", expected=200 * MB)
+    assert plan(NOW, room(200), [first], [], demand(200, waited=5)).granted is None
+    first = loaded("first", 200, idle=None, ready_since=NOW - 0.1)
+    assert plan(NOW, room(50), [first], [], demand(200, waited=5)).granted is None
+
+
+def test_a_critical_load_does_not_wait_for_nothing():
+    assert plan(NOW, room(100), [], [], demand(200, CRITICAL, insists=True)).granted
+
+
+def test_a_result_does_not_wait_for_its_own_worker_until_that_hangs():
+    own = grower("a", [120], trimmed=False, busy=True)
+    result = Demand("a", NORMAL, 50 * MB, NOW - RESULT_WAIT)
+    assert plan(NOW, room(40), [loaded("a", 120, idle=None)], [own], result).granted is False
+
+
+def test_nobody_is_replaced_for_the_next_version_of_an_engine_that_serves():
+    warm, serving = grower("new", [*range(21, 200)], ago=9), loaded("new", 200, has_state=True)
+    assert remedies(100, [], [warm], demand(200, waited=1)) == [(Do.REPLACE, "new")]
+    assert remedies(100, [serving], [warm], demand(200, waited=1)) == []
+    candidate = Loaded("next", "new", NORMAL, 100 * MB, "loading")
+    assert remedies(5, [serving, candidate], [warm]) == [(Do.STOP_LOADING, "next")]
+
+
+def test_the_room_of_idle_engines_is_within_reach():
+    engines = [loaded("idle", 50), loaded("busy", 70, idle=None), loaded("wake", 9, CRITICAL)]
+    assert within_reach(NOW, room(100), engines) == room(150).spare
 
 
 def test_nobody_gives_way_to_a_load_that_cannot_fit():
