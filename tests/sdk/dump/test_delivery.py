@@ -135,7 +135,8 @@ from inferd.sdk import Client
 time.time = lambda: 1e9
 time.strftime = lambda form, when=time.localtime(1e9), real=time.strftime: real(form, when)
 with Client(sys.argv[1], dump={"dump": {"dump_path": sys.argv[2]}}) as client:
-    client.prepare("one", channel="lane").infer("double", numpy.ones(2))
+    session = client.prepare("one", channel="lane")
+    session.infer("double", numpy.ones(2))
 """
     for _ in range(2):
         subprocess.run([sys.executable, "-P", "-c", code, service.dir, tmp_path], check=True)
