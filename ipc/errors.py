@@ -106,7 +106,7 @@ class DeadlineExceeded(InferdError, TimeoutError):
 
 
 class Cancelled(InferdError):
-    """The request was withdrawn before it started."""
+    """The request was withdrawn. It may have run, in part or whole."""
 
     code = RetCode.CANCELLED
 

@@ -95,6 +95,7 @@ class Op(IntEnum):
     RELEASE = 4
     RESET = 5
     PROFILE = 6
+    STREAM = 7
 
 
 class Ref(Message):
@@ -113,9 +114,10 @@ class Call(Message, tag=1):
     id: Count
     op: Op
     deadline: float  # on CLOCK_MONOTONIC
-    option: int | Name  # for PROCESS, the operation
+    option: int | Name  # for PROCESS and STREAM, the operation
     payload: Payload
     free: list[int]
+    superseded: Count = 0  # requests that a latest-only client has dropped since its last call
 
 
 class Reply(Message, tag=2):
@@ -126,6 +128,7 @@ class Reply(Message, tag=2):
 
 class Cancel(Message, tag=3):
     id: Count
+    abandoned: bool = False  # a latest-only client also cancels only to make way
 
 
 class Tidy(Message, tag=4):
@@ -175,8 +178,22 @@ class FreeNoReuse(Message, tag=9):
     free: list[int]
 
 
-ToWorker = Call | Cancel | Tidy | Dump | Recall | FreeNoReuse
-FromWorker = Reply | Tidy | Bye
+class Chunk(Message, tag=10):
+    """The next part of a stream's answer. The call's `Reply` follows the last."""
+
+    id: Count
+    payload: Payload
+
+
+class Credit(Message, tag=11):
+    """Says how many of a stream's chunks its reader has taken, in all."""
+
+    id: Count
+    taken: Count
+
+
+ToWorker = Call | Cancel | Tidy | Dump | Recall | FreeNoReuse | Credit
+FromWorker = Reply | Tidy | Bye | Chunk
 
 
 # Between client and server.

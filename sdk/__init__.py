@@ -29,9 +29,11 @@ from inferd.sdk._client.memory import BufferInfo
 from inferd.sdk.client import Client
 from inferd.sdk.service import Service
 from inferd.sdk.session import Session
+from inferd.sdk.stream import AsyncStream, Stream
 
 __all__ = [
     "AccessDenied",
+    "AsyncStream",
     "BufferInfo",
     "Cancelled",
     "Client",
@@ -54,6 +56,7 @@ __all__ = [
     "ServiceDeadEvent",
     "Session",
     "StateLost",
+    "Stream",
     "Superseded",
     "TensorSpec",
     "WorkerDied",

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -20,8 +21,9 @@ from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InvalidInput, PluginError
 from inferd.ipc.folder import candidates
 from inferd.ipc.interrupts import interrupted
-from inferd.ipc.messages import Algorithm, GetStatus, Open, Reload, Unload, pack
+from inferd.ipc.messages import Algorithm, ChannelName, GetStatus, Open, Reload, Unload, pack
 from inferd.ipc.segment import physical_memory
+from inferd.sdk._client import awaiting
 from inferd.sdk._client.callbacks import OnServiceDead
 from inferd.sdk._client.connection import Connection
 from inferd.sdk._client.driver import Driver
@@ -111,26 +113,42 @@ class Client(Allocator):
                 to back. False is slower and saves a little power.
             on_service_dead: A callback for this session alone.
         """
-        self._connection.check_open()
         timeout = self.timeout if timeout is None else seconds(timeout)
-        expect("on_service_dead", on_service_dead, Callable | None, "callable")
-        if not (isinstance(engine, str) or (isinstance(engine, tuple | list) and len(engine) == 2)):
-            raise InvalidInput(f"bad engine for prepare: {engine!r} is no name, and no two numbers")
-        wanted = engine if isinstance(engine, str) else Algorithm(*engine)
-        request = _checked(Open(0, wanted, channel, priority, latest_only, poll), "prepare")
-        kept = tuple(map(private_copy, spans_of(data)))  # for each new worker
-        driver = Driver(self._connection, request, kept, on_service_dead)
+        driver = self._driver(engine, data, (channel, priority, latest_only, poll), on_service_dead)
         try:
             self._connection.add(driver)
             driver.call(None, 0, (), (), timeout)
-            routes.add(driver, self._dump)
-            session = Session(self, driver)
+            session = self._session(driver)
         except BaseException:
             driver.abort()
             raise
-        self._sessions.add(weakref.ref(session, self._sessions.discard))
-        if self._dump is not None:
-            self._dump.warn_of_unknown(session.engine, lambda: self.status()["engines"])
+        self._check_dump(session)
+        return session
+
+    async def prepare_async(
+        self,
+        engine: str | tuple[int, int],
+        data: Data = b"",
+        *,
+        channel: Literal["zmq", "lane"] = "zmq",
+        timeout: float | None = None,
+        priority: int = 0,
+        latest_only: bool = False,
+        poll: bool = True,
+        on_service_dead: OnServiceDead | None = None,
+    ) -> Session:
+        """This is `prepare` for asyncio. Cancelling the task leaves no session behind."""
+        timeout = self.timeout if timeout is None else seconds(timeout)
+        driver = self._driver(engine, data, (channel, priority, latest_only, poll), on_service_dead)
+        try:
+            self._connection.add(driver)
+            await awaiting.call(driver, None, 0, (), (), timeout)
+            session = self._session(driver)
+            if self._dump is not None:
+                await awaiting.in_thread(partial(self._check_dump, session))
+        except BaseException:
+            driver.abort()
+            raise
         return session
 
     def alloc(self, length: int, *, name: str | None = None, mode: int = 0o600) -> DataInfo:
@@ -207,6 +225,16 @@ class Client(Allocator):
         finally:
             self._connection.close(wait=not interrupted())
 
+    async def close_async(self) -> None:
+        """This is `close` for asyncio. It goes on to its end if the task is cancelled."""
+        await awaiting.in_thread(self.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close_async()
+
     def __enter__(self) -> Self:
         return self
 
@@ -217,6 +245,33 @@ class Client(Allocator):
         """Disconnect without waiting or warning, as a finalizer may."""
         if self._finalizer.detach() is not None and not self._connection.forked:
             self._connection.close(wait=False)
+
+    def _driver(
+        self,
+        engine: str | tuple[int, int],
+        data: Data,
+        how: tuple[ChannelName, int, bool, bool],
+        on_service_dead: OnServiceDead | None,
+    ) -> Driver:
+        """Check the arguments of `prepare`, and make the driver of its session."""
+        self._connection.check_open()
+        expect("on_service_dead", on_service_dead, Callable | None, "callable")
+        if not (isinstance(engine, str) or (isinstance(engine, tuple | list) and len(engine) == 2)):
+            raise InvalidInput(f"bad engine for prepare: {engine!r} is no name, and no two numbers")
+        wanted = engine if isinstance(engine, str) else Algorithm(*engine)
+        request = _checked(Open(0, wanted, *how), "prepare")
+        kept = tuple(map(private_copy, spans_of(data)))  # for each new worker
+        return Driver(self._connection, request, kept, on_service_dead)
+
+    def _session(self, driver: Driver) -> Session:
+        routes.add(driver, self._dump)
+        session = Session(self, driver)
+        self._sessions.add(weakref.ref(session, self._sessions.discard))
+        return session
+
+    def _check_dump(self, session: Session) -> None:
+        if self._dump is not None:
+            self._dump.warn_of_unknown(session.engine, lambda: self.status()["engines"])
 
     def _block(self, length: int) -> Block:
         self._connection.check_open()

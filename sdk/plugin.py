@@ -234,6 +234,16 @@ class Request(Struct, Allocator, eq=False):
     session: PluginSession
     _pool: Pool
     dumping: bool = False
+    _job: Any = None
+
+    @property
+    def cancelled(self) -> bool:
+        """True once nobody waits for the answer. Any thread may read it, and as often as it likes.
+
+        That is after a cancel, the deadline, or the end of the session or its client. The plugin
+        may then answer with anything, or raise: the caller gets neither.
+        """
+        return self._job is not None and self._job.ask_if_cancelled()
 
     def encode(self, *values: object) -> DataInfo:
         """A buffer with these values, for a `Response`. An array from `empty` is not copied."""
@@ -259,7 +269,9 @@ Callback = Callable[[Response | BaseException], None]
 
 
 class Plugin(Component):
-    """An algorithm. Define `sync_process` or `async_process`. Every other hook is optional.
+    """An algorithm. Define `sync_process` or `async_process`, `stream_process`, or both kinds.
+
+    Every other hook is optional.
 
     No hook is an `async def`. An exception in a hook fails that one call: `InvalidInput` and
     `LimitExceeded` reach the client as they are, and any other as `PluginError`.
@@ -275,6 +287,9 @@ class Plugin(Component):
 
     #: The most requests that `async_process` holds at once. Others wait their turn in the queue.
     concurrency: int = 1024
+
+    #: The most streams that run at once, a chunk of each in turn. Others wait in the queue.
+    max_streams: int = 1
 
     #: The tensors that clients see as `session.inputs` and `session.outputs`.
     inputs: Sequence[TensorSpec] = ()
@@ -310,6 +325,14 @@ class Plugin(Component):
 
     def sync_process(self, request: Request) -> Response:
         """Answer a request."""
+        raise InvalidInput(f"plugin {self.declaration.name!r} only streams, so call `stream`")
+
+    def stream_process(self, request: Request) -> Iterable[Response]:
+        """Answer a `stream` as a generator, in which each `yield Response(...)` is one chunk.
+
+        Other hooks may run between two chunks. A cancel closes the generator, so free what it holds
+        in a `finally`. The request's input stays readable until the generator has ended.
+        """
         raise NotImplementedError
 
     def batch_process(self, requests: Sequence[Request]) -> Sequence[Response | Exception]:

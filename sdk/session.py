@@ -4,7 +4,6 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
@@ -18,11 +17,13 @@ from inferd.ipc.datainfo import Data, DataInfo, spans_of
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, StateLost
 from inferd.ipc.interrupts import interrupted
 from inferd.ipc.messages import EngineInfo, Op, TensorSpec
+from inferd.sdk._client import awaiting
 from inferd.sdk._client.call import PROCESS, Outcome, Result
 from inferd.sdk._client.driver import Driver
 from inferd.sdk._client.future import ResultFuture
 from inferd.sdk._client.memory import Slot, private_copy
 from inferd.sdk.metadata import Metadata
+from inferd.sdk.stream import AsyncStream, Stream
 
 _MAX_OPTIONS = 1024
 
@@ -32,7 +33,7 @@ class Session:
 
     It is safe across threads, and works again after any death. Every `timeout` is in seconds: None
     takes the client's, and `math.inf` waits for good. A request that is cancelled or past its
-    deadline never starts. One that has started runs to its end, and its result is freed for you.
+    deadline never starts. If it has started, its plugin is told, and any result is freed for you.
     """
 
     def __init__(self, client: Any, driver: Driver) -> None:
@@ -81,7 +82,7 @@ class Session:
         `operation` is a number that the plugin interprets.
         """
         result = self._call(PROCESS, _operation(operation), spans_of(data), timeout)
-        return self._memory.result(result, self._memory.origin())
+        return self._buffer(result)
 
     def submit(
         self, data: Data, timeout: float | None = None, *, operation: int = 0
@@ -97,7 +98,7 @@ class Session:
                 future.settle(self._memory.result(outcome, origin))
 
         staged, timeout = self._stage(spans), self._seconds(timeout)
-        ticket = driver.submit(_operation(operation), staged, spans, timeout, on_end)
+        ticket = driver.submit(PROCESS, _operation(operation), staged, spans, timeout, on_end)
         future.withdraw = partial(driver.withdraw, ticket)
         if future.done():
             future.withdraw = None
@@ -111,7 +112,8 @@ class Session:
         timeout = self.client.timeout if timeout is None else seconds(timeout)
         slot, data, lent = self._encode(inputs, named)
         result = self._driver.call(PROCESS, 0, data, lent, timeout)
-        return self._decode(result, slot)
+        self._memory.slots[self._key] = slot  # which the worker has finished with
+        return self._values(result)
 
     def infer_named(
         self, /, *inputs: Any, timeout: float | None = None, **named: Any
@@ -131,12 +133,37 @@ class Session:
         """This is `process` for asyncio. Cancelling the task withdraws the request."""
         spans = spans_of(data)
         result = await self._call_async(_operation(operation), self._stage(spans), spans, timeout)
-        return self._memory.result(result, self._memory.origin())
+        return self._buffer(result)
 
     async def infer_async(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Any:
         """This is `infer` for asyncio."""
         slot, data, lent = self._encode(inputs, named)
-        return self._decode(await self._call_async(0, data, lent, timeout), slot)
+        result = await self._call_async(0, data, lent, timeout)
+        self._memory.slots[self._key] = slot
+        return self._values(result)
+
+    def stream(self, /, *inputs: Any, timeout: float | None = None, **named: Any) -> Stream[Any]:
+        """Send values as `infer` does, and iterate over the chunks of the answer as they come.
+
+        `timeout` is for each chunk. A plugin that does not stream gives its answer as one chunk.
+        """
+        timeout, (_, data, lent) = self._seconds(timeout), self._encode(inputs, named)
+        return Stream(self._driver, self._values, 0, data, lent, timeout)
+
+    def stream_async(
+        self, /, *inputs: Any, timeout: float | None = None, **named: Any
+    ) -> AsyncStream[Any]:
+        """This is `stream` for asyncio. Do not await it: use `async with` and `async for`."""
+        timeout, (_, data, lent) = self._seconds(timeout), self._encode(inputs, named)
+        return AsyncStream(self._driver, self._values, 0, data, lent, timeout)
+
+    def process_stream(
+        self, data: Data, timeout: float | None = None, *, operation: int = 0
+    ) -> Stream[DataInfo]:
+        """This is `stream` for a `DataInfo` or bytes. The caller must free each chunk."""
+        spans = spans_of(data)
+        request = _operation(operation), self._stage(spans), spans, self._seconds(timeout)
+        return Stream(self._driver, self._buffer, *request)
 
     def reset(self, timeout: float | None = None) -> None:
         """Start this session's state afresh, after the calls in flight. Its options stay."""
@@ -159,7 +186,7 @@ class Session:
     ) -> DataInfo:
         """Ask the plugin for an option, by number or name. The caller must free the result."""
         result = self._call(Op.GET_OPTION, _option(option), spans_of(data), timeout)
-        return self._memory.result(result, self._memory.origin())
+        return self._buffer(result)
 
     def metadata(self, timeout: float | None = None) -> Metadata:
         """Ask a plain model's engine what its file says of itself, such as `labels` and `notes`."""
@@ -167,7 +194,7 @@ class Session:
             return msgspec.json.decode(bytes(reply), type=Metadata)
 
     def close(self, data: Data = b"", timeout: float | None = None) -> None:
-        """Let the calls in flight finish, and give `data` to the plugin's `release` hook."""
+        """Cancel its streams, let other calls finish, and give `data` to the plugin's `release`."""
         spans, timeout = tuple(map(private_copy, spans_of(data))), self._seconds(timeout)
         driver, ending = self._driver, SimpleQueue[Outcome]()
         if self._finalizer.detach() is None or driver.connection.forked:
@@ -186,6 +213,16 @@ class Session:
         if isinstance(outcome := ending.get(), PluginError):
             raise outcome
         self._await_dumps()
+
+    async def close_async(self, data: Data = b"", timeout: float | None = None) -> None:
+        """This is `close` for asyncio. It goes on to its end if the task is cancelled."""
+        await awaiting.in_thread(partial(self.close, data, timeout))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close_async()
 
     def __enter__(self) -> Self:
         return self
@@ -212,26 +249,9 @@ class Session:
     async def _call_async(
         self, operation: int, data: Spans, lent: Spans, timeout: float | None
     ) -> Result:
-        import asyncio  # loaded already by any caller, and a cost to everyone else
-
-        loop = asyncio.get_running_loop()
-        ending: asyncio.Future[Outcome] = loop.create_future()
-
-        def on_end(outcome: Outcome) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(
-                    lambda: None if ending.done() else ending.set_result(outcome)
-                )
-
-        ticket = self._driver.submit(operation, data, lent, self._seconds(timeout), on_end)
-        try:
-            outcome = await ending
-        except BaseException:
-            self._driver.withdraw(ticket)
-            raise
-        if isinstance(outcome, InferdError):
-            raise outcome.copy()
-        return outcome
+        return await awaiting.call(
+            self._driver, PROCESS, operation, data, lent, self._seconds(timeout)
+        )
 
     def _encode(
         self, inputs: Sequence[Any], named: Mapping[str, Any]
@@ -259,10 +279,11 @@ class Session:
         spans = encode_spans(inputs, self.client._block, self.client._shareable)
         return None, self._stage(spans), spans
 
-    def _decode(self, result: Result, slot: Slot | None) -> Any:
-        """Return an answer's values, and put back the slot that the worker has finished with."""
+    def _buffer(self, result: Result) -> DataInfo:
+        return self._memory.result(result, self._memory.origin())
+
+    def _values(self, result: Result) -> Any:
         memory = self._memory
-        memory.slots[self._key] = slot
         if isinstance(result, bytes):
             values = self._inline.decode(result)
         else:

@@ -73,7 +73,10 @@ class EngineConfig(Struct, kw_only=True):
         bool, _doc("The device has one owner: a reload stops the old worker first.")
     ] = False
     hang_timeout: Annotated[
-        Seconds, _doc("Kill a worker that spends this many seconds on one call.")
+        Seconds, _doc("Kill a worker that spends this many seconds on one call or chunk.")
+    ] = 10.0
+    reader_timeout: Annotated[
+        Seconds, _doc("End a stream that has waited this many seconds for its reader.")
     ] = 10.0
     load_timeout: Annotated[
         Seconds, _doc("Kill a worker that takes this many seconds to load.")
@@ -134,6 +137,6 @@ class Config(Struct, kw_only=True):
         _doc("The same for one client. The default is half of `shared_memory`, at most 1 GiB."),
     ] = None
     drain_timeout: Annotated[
-        Seconds, _doc("Seconds that accepted requests get to finish when the service stops.")
+        Seconds, _doc("Seconds to finish: for requests at a stop, and for streams at a reload.")
     ] = 10.0
     engines: Annotated[dict[str, EngineConfig], _doc("One table for each engine.")] = {}

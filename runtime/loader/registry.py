@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec, spec_from_file_location
-from inspect import iscoroutinefunction
+from inspect import isasyncgenfunction, iscoroutinefunction
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -196,15 +196,18 @@ def objection(cls: type[Component]) -> str | None:
         return "must have a string for its name and an integer for its version"
     if issubclass(cls, Plugin):
         synchronous = cls.sync_process is not Plugin.sync_process
-        if synchronous == (cls.async_process is not Plugin.async_process):
-            return "must define one of sync_process and async_process"
+        asynchronous = cls.async_process is not Plugin.async_process
+        streams = cls.stream_process is not Plugin.stream_process
+        if synchronous == asynchronous and (synchronous or not streams):
+            return "must define one of sync_process and async_process, or only stream_process"
         if not isinstance(declaration.algorithm_type, int | None):
             return "must have an integer for its algorithm_type"
         options = cls.Options
         if options and not is_dataclass(options) and Struct not in getattr(options, "__mro__", ()):
             return "must have a dataclass or a msgspec Struct for its Options"
         for hook in vars(Plugin):
-            if iscoroutinefunction(getattr(cls, hook, None)):
+            method = getattr(cls, hook, None)
+            if iscoroutinefunction(method) or isasyncgenfunction(method):
                 return f"must define {hook} with a plain `def`, since nothing awaits a hook"
     method = _REQUIRED.get(cls.kind)
     if method and sum(method in vars(each) for each in cls.__mro__) < 2:  # the kind has it once

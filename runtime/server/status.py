@@ -1,7 +1,7 @@
 """The server's status report."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from inferd.ipc.loop import Timer
@@ -114,7 +114,6 @@ class Reporter:
 def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
     pages = [worker.page for worker in engine.workers if worker.page is not None]
     totals = engine.tally.totals()
-    buckets = page.buckets(totals.histogram)
     workers = [_worker(worker, worker.pid) for worker in engine.workers if worker.pid is not None]
     for worker, shown in zip((w for w in engine.workers if w.pid), workers, strict=True):
         shown["memory"] += watch.memory.beside(worker)
@@ -153,13 +152,18 @@ def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
         "errors": totals.errors,
         "request_error": next(filter(None, map(page.Page.last_error, pages)), None),
         "queued": sum(each.queued() for each in pages),
-        "latency": {
-            "p50": page.percentile(buckets, 0.5),
-            "p99": page.percentile(buckets, 0.99),
-            "buckets": buckets,
-        },
+        "superseded": totals.superseded,
+        "streams": sum(each.streams() for each in pages),
+        "latency": _times(totals.histogram),
+        "first_chunk": _times(totals.first_chunk),
         "workers": workers,
     }
+
+
+def _times(histogram: Sequence[int]) -> dict[str, Any]:
+    buckets = page.buckets(histogram)
+    p50, p99 = (page.percentile(buckets, share) for share in (0.5, 0.99))
+    return {"p50": p50, "p99": p99, "buckets": buckets}
 
 
 def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
@@ -172,7 +176,7 @@ def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
         "state": str(worker.state),
         "sessions": len(worker.sessions),
         "requests": worker.page.counts().requests if worker.page else 0,
-        "busy": bool(worker.page and worker.page.running().session),
+        "busy": bool(worker.page and (worker.page.running().session or worker.page.streams())),
         "buffers": {"live": live, "bytes": size},
     }
 

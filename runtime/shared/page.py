@@ -13,14 +13,16 @@ _PROGRESS = 0  # changes whenever the worker shows that it is not hung
 _CALL, _SERVED, _SESSION = 1, 2, 3  # of the call that is running: see `Running`
 _OLDEST_SESSION, _OLDEST_CALL = 4, 5  # of the oldest call that an asynchronous plugin holds
 _ERRORS, _QUEUED, _RESULTS, _RESULT_BYTES = 6, 7, 8, 9
+_STREAMS, _SUPERSEDED = 10, 11
 _LATENCY = 16  # a histogram, from a request's arrival to its answer
 
 _NOBODY = 2**63  # the session of a batch, whose size takes the place of the call
 
 _BUCKETS = 240
 _LIMITS = [(2 ** ((bucket + 1) / 8) - 1) / 1e6 for bucket in range(_BUCKETS)]  # in seconds
-_SIZE = 4096
-_LAST_ERROR = slice((_LATENCY + _BUCKETS) * 8, _SIZE)
+_FIRST_CHUNK = _LATENCY + _BUCKETS  # another, from a stream's arrival to its first chunk
+_SIZE = 8192
+_LAST_ERROR = slice(_SIZE - 2048, _SIZE)
 
 
 class Running(NamedTuple):
@@ -32,6 +34,8 @@ class Running(NamedTuple):
 class Counts(NamedTuple):
     errors: int = 0
     histogram: Sequence[int] = (0,) * _BUCKETS
+    superseded: int = 0
+    first_chunk: Sequence[int] = (0,) * _BUCKETS
 
     @property
     def requests(self) -> int:
@@ -39,8 +43,12 @@ class Counts(NamedTuple):
 
     @classmethod
     def sum(cls, parts: Iterable["Counts"]) -> "Counts":
-        errors, histograms = zip(cls(), *parts, strict=True)
-        return cls(sum(errors), list(map(sum, zip(*histograms, strict=True))))
+        errors, latencies, superseded, firsts = zip(cls(), *parts, strict=True)
+        return cls(sum(errors), _added(latencies), sum(superseded), _added(firsts))
+
+
+def _added(histograms: Iterable[Sequence[int]]) -> list[int]:
+    return list(map(sum, zip(*histograms, strict=True)))
 
 
 class Page:
@@ -88,6 +96,15 @@ class Page:
         self._words[_SESSION] = 0
         self._words[_LATENCY + bisect(_LIMITS, seconds, hi=_BUCKETS - 1)] += 1
 
+    def count_first_chunk(self, seconds: float) -> None:
+        self._words[_FIRST_CHUNK + bisect(_LIMITS, seconds, hi=_BUCKETS - 1)] += 1
+
+    def count_superseded(self, requests: int) -> None:
+        self._words[_SUPERSEDED] += min(requests, 2**32)  # a client's word must not overflow this
+
+    def add_streams(self, streams: int) -> None:
+        self._words[_STREAMS] += streams
+
     def count_error(self, message: str) -> None:
         self._words[_ERRORS] += 1
         room = _LAST_ERROR.stop - _LAST_ERROR.start
@@ -120,7 +137,13 @@ class Page:
         return Running(words[_SESSION], words[_CALL], words[_SERVED])
 
     def counts(self) -> Counts:
-        return Counts(self._words[_ERRORS], self._words[_LATENCY : _LATENCY + _BUCKETS].tolist())
+        words = self._words
+        latency, first = (words[at : at + _BUCKETS].tolist() for at in (_LATENCY, _FIRST_CHUNK))
+        return Counts(words[_ERRORS], latency, words[_SUPERSEDED], first)
+
+    def streams(self) -> int:
+        """How many have started and not ended."""
+        return self._words[_STREAMS]
 
     def errors(self) -> int:
         return self._words[_ERRORS]

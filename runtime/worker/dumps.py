@@ -1,10 +1,10 @@
 """Dumping a session's requests, in its worker. `sdk/dump/_records.py` has what is sent.
 
-Nothing here waits for the client. Half of the engine's `dump_memory` is a window of shared memory,
-which is refilled as the client frees pieces. While a dump does not fit, that one session's queue
-stands still. The other half is for copies of the tensors of the session's requests, which the
-plugin may go on to change. A tensor past that is held as it is, with a checksum that shows the
-client any change.
+Nothing here waits for the client. Half of the engine's `dump_memory` is the window of an
+`Outflow`, whose chunks are pieces of shared memory, and whose credit is their freeing. While a dump
+does not fit, that one session's queue stands still. The other half is for copies of the tensors of
+the session's requests, which the plugin may go on to change. A tensor past that is held as it is,
+with a checksum that shows the client any change.
 """
 
 import threading
@@ -27,13 +27,13 @@ from inferd.ipc.messages import Dump, TensorSpec, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.model.runs import PartRun
 from inferd.runtime.shared.log import log
+from inferd.runtime.worker.outflow import Outflow
 from inferd.runtime.worker.session import Job, Session
 from inferd.runtime.worker.watching import Watcher
 from inferd.sdk.dump._records import LayerRecord, Notice, TensorRecord, slices, statistics
 from inferd.sdk.plugin import Layer, Request
 
 MAX_PIECE = 2**20
-MAX_PIECES = 64  # that the client has not freed
 MIN_WINDOW = 2**16
 MAX_PROBLEM = 800  # characters, so that a notice fits inside its message
 
@@ -169,10 +169,10 @@ class Dumper(Watcher):
         self._on_caught_up = on_caught_up
         self._order = Dump(0)
         self._step = 0
-        self._window = max(config.dump_memory // 2, MIN_WINDOW)
-        self._room = Room(self._window)
+        window = max(config.dump_memory // 2, MIN_WINDOW)
+        self._room, self._piece = Room(window), min(MAX_PIECE, window // 4)
         self._backlog: deque[_Body] = deque()
-        self._lent: list[int] = []  # the sizes of the pieces that the client holds
+        self._outflow = Outflow(partial(session.reply, 0), self._send, window - self._piece + 1)
 
     @property
     def behind(self) -> bool:
@@ -193,6 +193,7 @@ class Dumper(Watcher):
             return request
         return DumpedRequest(
             *(request.id, request.operation, request.msg, request.session, request._pool, True),
+            _job=job,
             order=order,
             step=step,
             _room=self._room,
@@ -217,31 +218,28 @@ class Dumper(Watcher):
         self._loop.post(self._send)  # later, so that the result gets its memory first
 
     def _send(self) -> None:
-        session, backlog, lent = self.session, self._backlog, self._lent
+        session, backlog, outflow = self.session, self._backlog, self._outflow
         while backlog and not session.ended:
-            size = min(backlog[0].left, MAX_PIECE, self._window // 4)
-            if len(lent) >= MAX_PIECES or sum(lent) + size > self._window:
+            if outflow.full:
                 return
             try:
-                self._lend(session.pool.block(size), size)
+                self._lend(session.pool.block(min(backlog[0].left, self._piece)))
             except LimitExceeded as error:
-                if lent:
+                if outflow.sent > outflow.taken:
                     return
                 session.reply(0, error)  # which tells the client that no announced body will come
                 self._room.give_back(sum(body.copied for body in backlog))
                 backlog.clear()
-        self._on_caught_up()
+        if not session.ended:
+            self._on_caught_up()
 
-    def _lend(self, block: Block, size: int) -> None:
+    def _lend(self, block: Block) -> None:
         body = self._backlog[0]
         body.fill(block.memory)
-        self.session.reply(0, ((block, 0, size),))
-        self._lent.append(size)
-        weakref.finalize(block, self._loop.post, partial(self._on_freed, size))
+        self._outflow.send(((block, 0, len(block.memory)),))
+        weakref.finalize(block, self._loop.post, self._on_freed)
         if not body.left:
             self._room.give_back(self._backlog.popleft().copied)
 
-    def _on_freed(self, size: int) -> None:
-        self._lent.remove(size)
-        if self._backlog:
-            self._send()
+    def _on_freed(self) -> None:
+        self._outflow.credit(self._outflow.taken + 1)

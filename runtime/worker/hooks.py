@@ -3,21 +3,29 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from inferd.ipc.block import Spans
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
-from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, StateLost
+from inferd.ipc.errors import Cancelled, InferdError, InvalidInput, PluginError, StateLost
 from inferd.ipc.loop import Loop
-from inferd.ipc.messages import MAX_TEXT, EngineInfo, Op, sendable
+from inferd.ipc.messages import EngineInfo, Op
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.model.surplus import LONG_CALL, Surplus
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Page
 from inferd.runtime.worker.checks import Checks
+from inferd.runtime.worker.failures import check, failure_of
+from inferd.runtime.worker.lookout import Lookout
 from inferd.runtime.worker.session import Answer, Job, Session
+from inferd.runtime.worker.streams import Stream
 from inferd.runtime.worker.watching import Watchers
 from inferd.sdk.plugin import Model, Plugin, Request, Response
 
+A = TypeVar("A")
+R = TypeVar("R")
+
+_END = Response()  # of a stream
 _BUILT_ON = (
     "a request that was cancelled or timed out had already changed this session's state, so that "
     "state is gone; the next call starts afresh"
@@ -30,9 +38,16 @@ class LoadedPlugin(NamedTuple):
     models: Sequence[Model]  # it grows whenever the plugin opens one
     watchers: Watchers  # to whom those report
 
+    @property
+    def streams(self) -> bool:
+        return type(self.plugin).stream_process is not Plugin.stream_process
+
 
 class Hooks:
-    """`on_answered` hears of each late answer, and `on_unfit` why the plugin cannot go on."""
+    """`on_answered` hears of each late answer, and `on_unfit` why the plugin cannot go on.
+
+    `on_stream` hears of each stream that may have a `step` to take.
+    """
 
     def __init__(
         self,
@@ -40,14 +55,19 @@ class Hooks:
         config: EngineConfig,
         page: Page,
         loop: Loop,
+        lookout: Lookout[Session],
         on_answered: Callable[[Session], None],
         on_unfit: Callable[[str], None],
+        on_stream: Callable[[Stream], None],
     ) -> None:
         self._plugin, info, self._models, self._watchers = loaded
         self.held: dict[Job, None] = {}  # by an asynchronous plugin, oldest first
         self.concurrency = max(self._plugin.concurrency, 1)
-        self._config, self._page, self._loop = config, page, loop
-        self._on_answered, self._on_unfit = on_answered, on_unfit
+        self.streams: dict[Job, Stream] = {}
+        self.max_streams = max(self._plugin.max_streams, 1) if loaded.streams else 0
+        self.calling: Sequence[Job] = ()  # those for which a hook runs with the lookout open
+        self._config, self._page, self._loop, self._lookout = config, page, loop, lookout
+        self._on_answered, self._on_unfit, self._on_stream = on_answered, on_unfit, on_stream
         self._asynchronous = info.asynchronous
         self._prepared: set[Session] = set()
         self._surplus = Surplus(self._trim_models, loop.call_later)
@@ -56,7 +76,7 @@ class Hooks:
     def run(self, job: Job) -> None:
         session, call, start = job.session, job.call, monotonic()
         self._page.begin(call.id, session.served, session.id)
-        if call.op or not session.prepared:
+        if (call.op and call.op is not Op.STREAM) or not session.prepared:
             self._answer_other(job)
         else:
             self._process(job)
@@ -70,7 +90,7 @@ class Hooks:
         start = monotonic()
         self._page.begin_batch(len(jobs))
         try:
-            responses = list(self._plugin.batch_process(requests))
+            responses = self._call(jobs, lambda each: [*self._plugin.batch_process(each)], requests)
         except Exception as error:
             log.debug("a batch of %d failed, so each runs alone: %s", len(jobs), error)
         self._tell_watchers(jobs, start)
@@ -81,13 +101,45 @@ class Hooks:
         for job, request, response in zip(jobs, requests, responses, strict=True):
             self._finish(job, request, _answer_of(job, response))
 
+    def step(self, stream: Stream) -> None:
+        """Send a stream's next chunk, or else end it."""
+        job, session, start = stream.job, stream.job.session, monotonic()
+        self._page.begin(job.call.id, session.served, session.id)
+        ending: Answer | None = None
+        try:
+            if job.objection() is not None:
+                job.gave_up, ending = True, b""
+            elif (response := self._call((job,), self._next_response, stream)) is _END:
+                ending = b""
+            else:
+                self._send_chunk(stream, session.stage(response))
+        except Exception as error:
+            ending = failure_of(error)
+        if ending is None:
+            self._on_stream(stream)
+        else:
+            self._end_stream(stream, ending)
+        self._show_held()
+        self._tell_watchers([job], start)
+
+    def cancel(self, session: Session, request_id: int) -> None:
+        """Nobody waits any more for a request that has started, or has been answered."""
+        for job in (*self.calling, *self.held, *self.streams):
+            if job.session is session and job.call.id == request_id:
+                job.cancelled = job.cancelled or Cancelled("the call was cancelled")
+                if job in self.streams:
+                    self._on_stream(self.streams[job])
+                if job not in self.held:  # it will be undone as it ends, before another starts
+                    return
+        self._undo(session, request_id)
+
     def release(self, session: Session) -> None:
         """For a session that ended without saying so."""
         self._page.begin(0, session.served, session.id)
         try:
             self._release(session, Borrowed(spans_of(b"")))
         except Exception as error:
-            _failure(error)
+            failure_of(error)
         self._show_held()
 
     def trim(self) -> None:
@@ -96,7 +148,7 @@ class Hooks:
     def unload(self) -> None:
         self._plugin.unload()
 
-    def undo(self, session: Session, request_id: int) -> None:
+    def _undo(self, session: Session, request_id: int) -> None:
         """Keep a request that has failed for its caller out of the state that the service carries.
 
         A plugin with a state of its own would fall out of step with its models, so it is left.
@@ -112,14 +164,61 @@ class Hooks:
         if session.lost_state:
             self._forget(session)
             self._finish(job, request, StateLost(_BUILT_ON))
+        elif job.call.op and self.max_streams:
+            self._begin_stream(job, request)
         elif self._asynchronous:
             self._begin(job, request)
         else:
+            answer: Answer
             try:
-                answer = session.stage(self._plugin.sync_process(request))
+                answer = session.stage(self._call((job,), self._plugin.sync_process, request))
             except Exception as error:
-                answer = _failure(error)
+                answer = failure_of(error)
             self._finish(job, request, answer)
+
+    def _call(self, jobs: Sequence[Job], hook: Callable[[A], R], argument: A) -> R:
+        """Run the plugin's code, which meanwhile may ask whether its requests are cancelled."""
+        self.calling = jobs
+        self._lookout.open()
+        try:
+            return hook(argument)
+        finally:
+            self._lookout.close()
+            self.calling = ()
+
+    def _begin_stream(self, job: Job, request: Request) -> None:
+        timeout = self._config.reader_timeout
+        self.streams[job] = stream = Stream(job, request, self._loop, timeout, self._on_stream)
+        job.session.running += 1
+        self._page.add_streams(1)
+        self._show_held()
+        self._on_stream(stream)
+
+    def _next_response(self, stream: Stream) -> Response:
+        if stream.responses is None:
+            stream.responses = iter(self._plugin.stream_process(stream.request))
+        return next(stream.responses, _END)
+
+    def _send_chunk(self, stream: Stream, chunk: Spans | bytes) -> None:
+        if stream.job.gave_up:  # so it may be cut short
+            return
+        if not stream.sent:
+            self._page.count_first_chunk(monotonic() - stream.job.arrived)
+        stream.send(chunk)
+
+    def _end_stream(self, stream: Stream, ending: Answer) -> None:
+        job = stream.job
+        try:
+            if close := getattr(stream.responses, "close", None):
+                close()
+        except Exception as error:
+            failure_of(error)  # which logs it: the stream has its ending already
+        stream.close()
+        del self.streams[job]
+        job.session.running -= 1
+        self._page.add_streams(-1)
+        self._finish(job, stream.request, ending)
+        self._on_answered(job.session)
 
     def _tell_watchers(self, jobs: Sequence[Job], start: float) -> None:
         for watcher in self._watchers:
@@ -142,10 +241,11 @@ class Hooks:
             self._page.rest()
 
     def _answer_other(self, job: Job) -> None:
+        answer: Answer
         try:
             answer = job.session.stage(self._run_other(job))
         except Exception as error:
-            answer = _failure(error)
+            answer = failure_of(error)
         job.input.revoke()
         job.session.reply(job.call.id, answer)
         self._show_held()
@@ -216,8 +316,15 @@ class Hooks:
         session = job.session
         if watcher := self._watchers.of(session):
             watcher.end(request)
+        if job.cancelled is not None:
+            self._undo(session, request.id)
+            answer = job.cancelled if job.gave_up else answer
         if isinstance(answer, InferdError):
-            answer = self._on_failure(job, answer)
+            answer = answer if job.gave_up else self._on_failure(job, answer)
+        elif job.call.op and not self.max_streams:  # a stream of one chunk
+            self._page.count_first_chunk(monotonic() - job.arrived)
+            session.send_chunk(request.id, answer)
+            answer = b""
         job.input.revoke()  # first, since the reply lets a device write to a DMA-BUF again
         session.reply(request.id, answer)
         session.served += 1
@@ -227,7 +334,7 @@ class Hooks:
 
     def _on_failure(self, job: Job, error: InferdError) -> InferdError:
         """Gives what the caller is told. An error of a plugin that is unfit is not its fault."""
-        self.undo(job.session, job.call.id)
+        self._undo(job.session, job.call.id)
         delay = self._checks.on_failure(monotonic())
         if delay == 0:
             self._check()
@@ -250,39 +357,16 @@ class Hooks:
             self._on_unfit(problem)
 
 
-def check(plugin: Plugin) -> str | None:
-    """Why the plugin cannot answer, if it cannot."""
-    try:
-        plugin.check()
-    except Exception as error:
-        return f"the plugin's check failed: {_failure(error)}"[:MAX_TEXT]
-    return None
-
-
 def _request_of(job: Job) -> Request:
     operation = job.call.option if type(job.call.option) is int else 0
-    return Request(job.call.id, operation, job.input, job.session.public, job.session.pool)
+    session = job.session
+    return Request(job.call.id, operation, job.input, session.public, session.pool, False, job)
 
 
 def _answer_of(job: Job, response: Response | BaseException) -> Answer:
     try:
         if isinstance(response, BaseException):
-            return _failure(response)
+            return failure_of(response)
         return job.session.stage(response)
     except Exception as error:
-        return _failure(error)
-
-
-def _failure(error: BaseException) -> InferdError:
-    """What the caller is told. It holds no traceback, and so none of the plugin's arrays."""
-    name = type(error).__name__
-    if isinstance(error, InferdError):
-        # Any other kind is about something that the plugin called, and not about this session.
-        kind = next((k for k in (InvalidInput, LimitExceeded) if isinstance(error, k)), PluginError)
-        failure: InferdError = kind(sendable(error), error.code)
-        log.warning("a call failed: %s", failure)
-    else:
-        log.error("the plugin raised", exc_info=error)
-        failure = PluginError(f"{name}: {sendable(error)}")
-    failure.origin = name
-    return failure
+        return failure_of(error)

@@ -20,7 +20,8 @@ from inferd.runtime.model.surplus import trim_heap
 from inferd.runtime.shared.control import Load, Loaded
 from inferd.runtime.store import content
 from inferd.runtime.store.files import Files
-from inferd.runtime.worker.hooks import LoadedPlugin, check
+from inferd.runtime.worker.failures import check
+from inferd.runtime.worker.hooks import LoadedPlugin
 from inferd.runtime.worker.watching import Watchers
 from inferd.runtime.worker.worker import Worker
 from inferd.sdk.plugin import Context, Model, Plugin
@@ -163,8 +164,9 @@ def load_plugin(order: Load, files: Files, registry: Registry) -> LoadedPlugin:
     )
     if problem := check(plugin):
         raise LoadFailed(problem)
-    if not isinstance(plugin.concurrency, int):
-        raise LoadFailed(f"the plugin's concurrency must be an integer, not {plugin.concurrency!r}")
+    for name in ("concurrency", "max_streams"):
+        if not isinstance(value := getattr(plugin, name), int):
+            raise LoadFailed(f"the plugin's {name} must be an integer, not {value!r}")
     info = EngineInfo(
         plugin=cls.declaration.name,
         version=cls.declaration.version,

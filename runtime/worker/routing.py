@@ -31,6 +31,11 @@ class Routing:
             self._paths[guest] = self._bind(router, guest)
         return str(self._paths[guest]), partial(router.send, token)
 
+    def check(self) -> None:
+        """Have the sockets read, whether or not their descriptors have been seen to signal."""
+        for router in tuple(self._routers.values()):
+            router.on_signal()
+
     def close(self) -> None:
         for router in self._routers.values():
             router.close()

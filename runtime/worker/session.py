@@ -27,6 +27,7 @@ from inferd.ipc.wire import MAX_SEGMENTS, Wire
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.shared.control import Attach
 from inferd.runtime.shared.page import Page
+from inferd.runtime.worker.outflow import Outflow
 from inferd.sdk.plugin import PluginSession, Response
 
 _decode = Decoder(m.ToWorker).decode
@@ -61,6 +62,24 @@ class Job(Struct, eq=False):
     call: Call
     input: Borrowed
     arrived: float
+    cancelled: InferdError | None = None  # why, if that came after its start
+    gave_up: bool = False  # its plugin knows that nobody waits, so its answer may be anything
+
+    def objection(self) -> InferdError | None:
+        """Why nobody waits for its answer, as far as the worker has read."""
+        if self.cancelled is None and self.session.ended:
+            self.cancelled = errors.Closed("the session has ended")
+        elif self.cancelled is None and self.call.deadline <= monotonic():
+            self.cancelled = errors.DeadlineExceeded("the deadline passed while the call ran")
+        return self.cancelled
+
+    def ask_if_cancelled(self) -> bool:
+        """This is `request.cancelled`, for any thread."""
+        if self.cancelled is None:
+            self.session.events.look(self.session)
+        if self.objection() is not None:
+            self.gave_up = True
+        return self.gave_up
 
 
 class Events(Struct):
@@ -69,9 +88,11 @@ class Events(Struct):
     on_job: Callable[[Job], None]
     on_dump: Callable[["Session", m.Dump], None]
     on_late_cancel: Callable[["Session", int], None]  # of a call that has started
+    on_dropped: Callable[["Session"], None]  # a call has left its queue
     on_ended: Callable[["Session"], None]
     on_segment: Callable[[Attach, int, int], Segment]  # maps a descriptor of a size, or raises
     poke: Callable[[], None]  # asks for a call of `tidy` soon
+    look: Callable[["Session"], None]  # reads what has arrived while a hook runs
 
 
 class Session:
@@ -93,9 +114,11 @@ class Session:
         self.public._unpadded_strings = order.request.unpadded_strings
         self.queue: deque[Job] = deque()
         self.running = 0
+        self.streams: dict[int, Outflow] = {}  # of its running calls, by their ids
         self.served = 0
         self.prepared = False
         self.ended = False  # no call is taken any more; the plugin may still hold some
+        self.dismissed = False  # it has had the worker's goodbye
         self.newer_due = 0.0  # when a request that is to replace a cancelled one must have come
         self.fault: str | None = None
         self.lost_state = False  # until a request has failed to say so
@@ -103,7 +126,7 @@ class Session:
         self.pool = pool
         self.link = Link(link_fd, lambda fd, size: events.on_segment(order, fd, size))
         self.wire = Wire(self.link, transmit or self.link.send, events.poke)
-        self._page, self._limit, self._events = page, max_in_flight, events
+        self._page, self._limit, self.events = page, max_in_flight, events
         self._results: dict[int, Span] = {}
         self._handles = itertools.count(1)
         self._latest_id, self._latest_deadline = 0, 0.0
@@ -117,7 +140,7 @@ class Session:
             return None
         return f"user {self.order.uid} may {act} only if the engine sets `allow_dumps`"
 
-    def stage(self, response: Response) -> Answer:
+    def stage(self, response: Response) -> Spans | bytes:
         """Take a plugin's result over, copying what is not in the pool. Safe in any thread."""
         if not isinstance(response, Response):
             kind = type(response).__name__
@@ -138,27 +161,31 @@ class Session:
             result.free()
         return staged
 
-    def reply(self, call_id: int, answer: Answer) -> None:
+    def reply(self, call_id: int, answer: Answer, kind: type[Reply | m.Chunk] = Reply) -> None:
         if self.ended:
             return
         wire = self.wire
         if type(answer) is bytes:
-            wire.send(Reply(call_id, [answer]))
+            wire.send(kind(call_id, [answer]))
         elif isinstance(answer, InferdError):
             wire.send(Reply(call_id, [], m.Failure.of(answer)))
         elif isinstance(answer, tuple):
             try:
-                wire.send(Reply(call_id, [self._hand_out(span) for span in answer]))
+                wire.send(kind(call_id, [self._hand_out(span) for span in answer]))
             except errors.LimitExceeded as error:
                 self.end(str(error))
         if wire.outbox and len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
             self.end("its client does not read its replies")
+
+    def send_chunk(self, call_id: int, chunk: Spans | bytes) -> None:
+        self.reply(call_id, chunk, m.Chunk)
 
     def enqueue(self, job: Job) -> None:
         queue, call = self.queue, job.call
         if self.order.request.latest_only and call.op is Op.PROCESS:
             for older in [each for each in queue if each.call.op is Op.PROCESS]:
                 self.drop(older, errors.Superseded("a newer request took this one's place"))
+                self._page.count_superseded(1)
         room = self._limit - len(queue) - self.running
         if room <= 0 and (room < 0 or call.op is not Op.RELEASE):
             job.input.revoke()
@@ -190,7 +217,7 @@ class Session:
             self.drop(self.queue[0], errors.Closed("the session has ended"))
         # The client may go on reading its results, and a plugin that holds a request may allocate.
         self._free(list(self._results), reusable=False)
-        self._events.on_ended(self)
+        self.events.on_ended(self)
 
     def close(self) -> None:
         """Closing the link tells the client that none of its buffers is being read."""
@@ -199,12 +226,13 @@ class Session:
         self.link.close()
         self.pool.close()
 
-    def on_link(self) -> None:
+    def on_link(self) -> bool:
+        """Serve one message, and say whether there was one."""
         try:
             packet = self.link.receive()
         except InferdError as error:
             self.end(str(error))
-            return
+            return False
         if not packet:
             if self.link.hung_up:
                 self.end()
@@ -212,6 +240,7 @@ class Session:
             self.on_packet(packet)
         else:
             self.end("a ZeroMQ session sent a message on its link")
+        return bool(packet)
 
     def on_packet(self, packet: bytes) -> None:
         try:
@@ -223,10 +252,12 @@ class Session:
             self._latest_id, self._latest_deadline = message.id, message.deadline
             if message.free:
                 self._free(message.free)
+            if message.superseded:
+                self._page.count_superseded(message.superseded)
             if message.payload == self._latest_payload:
-                self._events.on_job(Job(self, message, Borrowed(self._latest_spans), monotonic()))
+                self.events.on_job(Job(self, message, Borrowed(self._latest_spans), monotonic()))
             elif given := self._resolve(message):
-                self._events.on_job(Job(self, message, given, monotonic()))
+                self.events.on_job(Job(self, message, given, monotonic()))
         except m.MALFORMED as error:
             self.end(f"malformed message: {error}")
         except InferdError as error:
@@ -245,19 +276,22 @@ class Session:
                 self._free(message.free)
                 self.reply(message.id, errors.Cancelled("the call was cancelled"))
             case m.Cancel() | m.Recall():
-                self._cancel(message.id)
+                self._cancel(message.id, isinstance(message, m.Recall) or message.abandoned)
+            case m.Credit() if message.id in self.streams:
+                self.streams[message.id].credit(message.taken)
             case m.Dump():
-                self._events.on_dump(self, message)
+                self.events.on_dump(self, message)
 
-    def _cancel(self, call_id: int) -> None:
+    def _cancel(self, call_id: int, abandoned: bool) -> None:
         latest_only = self.order.request.latest_only
         if job := next((job for job in self.queue if job.call.id == call_id), None):
             if latest_only:
                 self.newer_due = monotonic() + REPLACING_TIME
             self.drop(job, errors.Cancelled("the call was cancelled"))
+            self.events.on_dropped(self)
         # A latest-only client also cancels to make way, and then takes an answer if one comes.
-        elif not latest_only or self._latest_deadline <= monotonic():
-            self._events.on_late_cancel(self, call_id)
+        elif abandoned or not latest_only or self._latest_deadline <= monotonic():
+            self.events.on_late_cancel(self, call_id)
 
     def _resolve(self, call: Call) -> Borrowed | None:
         """The blocks have no segment, so a plugin that sends them on copies them."""

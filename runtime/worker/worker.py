@@ -3,15 +3,15 @@
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from inferd.ipc import descriptors
-from inferd.ipc.errors import DeadlineExceeded, LimitExceeded, LoadFailed
+from inferd.ipc.errors import LimitExceeded, LoadFailed, WorkerDied
 from inferd.ipc.loop import Loop, Ticker, time_left
-from inferd.ipc.messages import Bye, Dump, Op
+from inferd.ipc.messages import Bye, Dump
 from inferd.ipc.packets import Peer
 from inferd.ipc.pool import Pool
 from inferd.ipc.segment import Segment
@@ -22,11 +22,13 @@ from inferd.runtime.shared.log import log
 from inferd.runtime.shared.memory import STATM, private_memory
 from inferd.runtime.shared.page import Page
 from inferd.runtime.shared.preload import inherited_for_others
+from inferd.runtime.worker.agenda import Agenda
 from inferd.runtime.worker.budget import Account, SessionBudget
 from inferd.runtime.worker.hooks import Hooks, LoadedPlugin
 from inferd.runtime.worker.life import State, WorkerLife
-from inferd.runtime.worker.scheduler import URGENT, Scheduler
+from inferd.runtime.worker.lookout import Lookout
 from inferd.runtime.worker.session import Events, Job, Session
+from inferd.runtime.worker.streams import Stream
 from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
@@ -49,14 +51,16 @@ class Worker:
             _check_batching(loaded)
         self._loop, self._page, self._account = Loop(), Page.create(), Account()
         self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
-        self._watchers, told = loaded.watchers, (self._on_answered, self._on_unfit)
-        self._hooks = Hooks(loaded, order.engine, self._page, self._loop, *told)
-        self._scheduler: Scheduler[Session] = Scheduler()
+        self._watchers, lookout = loaded.watchers, Lookout(self._look)
+        self._agenda = Agenda(order.engine, self._life, loaded.watchers, loaded.streams)
+        told = self._on_answered, self._on_unfit, self._agenda.add_stream
+        self._hooks = Hooks(loaded, order.engine, self._page, self._loop, lookout, *told)
         self._sessions: dict[int, Session] = {}
         self._trim_soon = Ticker(self._loop, TRIM_TICK, self._trim).poke
         poke = Ticker(self._loop, RESEND_TICK, self._resend).poke
         self._events = Events(
-            self._on_job, self._on_dump, self._hooks.undo, self._on_ended, self._on_segment, poke
+            *(self._on_job, self._on_dump, self._hooks.cancel, self._agenda.add),
+            *(self._on_ended, self._on_segment, poke, lookout.look),
         )
         self._routing: Routing | None = None
         self._spinner = Spinner()
@@ -81,9 +85,11 @@ class Worker:
     def run(self) -> None:
         if self._config.idle_unload:
             self._check_idle()
-        hooks, loop = self._hooks, self._loop
+        hooks, loop, agenda = self._hooks, self._loop, self._agenda
         while self._life.state is State.SERVING or not self._has_left():
-            if self._scheduler.waiting and len(hooks.held) < hooks.concurrency:
+            if agenda.for_a_stream.waiting:
+                self._start_streams()
+            if agenda.ready.waiting and len(hooks.held) < hooks.concurrency:
                 self._run_next()
                 loop.run_timers()
             elif not self._unread:
@@ -102,7 +108,7 @@ class Worker:
 
     def _wait(self) -> None:
         """A call that comes meanwhile has no rival, so it runs at once and skips the scheduler."""
-        self._idle = not self._hooks.held and self._config.max_batch == 1
+        self._idle = not (self._hooks.held or self._hooks.streams) and self._config.max_batch == 1
         if self._polling:
             self._polling = False
             self._spinner.wait(self._loop.poll, self._loop.turn)
@@ -119,16 +125,29 @@ class Worker:
             elif not self._loop.poll():
                 return
 
+    def _look(self, session: Session) -> None:
+        """Read whatever could cancel a request of the session, while its hook runs.
+
+        Unlike `_take_in`, this leaves what was posted to the loop, which may call the plugin.
+        """
+        if self._routing is not None:
+            self._routing.check()
+        for _ in range(MAX_MESSAGES):
+            if self._unread:
+                self._unread.pop()()
+            elif session.ended or not (session.on_link() or self._control.read()):
+                return
+
     def _on_job(self, job: Job) -> None:
         idle, self._idle = self._idle, False
         session = job.session
         if idle and self._accepting and not self._watchers and job.arrived < job.call.deadline:
             self._run(job)
-        elif self._accepting:
+        elif self._accepting or session.streams:  # whose reader may wait for this call
             self._awaited = None if session is self._awaited else self._awaited
             session.enqueue(job)
-            self._schedule(session)
-        elif self._life.state is State.SAID_GOODBYE and not (session.lane or session.prepared):
+            self._agenda.add(session)
+        elif session.dismissed and not (session.lane or session.prepared):
             # The goodbye is this call's answer, and ZeroMQ drops one to a client that has yet to
             # connect.
             session.wire.send(Bye(self._life.reason))
@@ -141,36 +160,35 @@ class Worker:
         self._after_work(job.session)
 
     def _run_next(self) -> None:
-        session = self._scheduler.pop(monotonic())
+        agenda = self._agenda
+        session = agenda.ready.pop(monotonic())
+        if isinstance(session, Stream):
+            self._hooks.step(session)
+            return
         if session.ended:
             self._close(session)
             return
         if not session.queue:
             self._await_newer(session)
-        if job := self._take(session):
-            if self._config.max_batch > 1 and self._can_batch(job):
-                self._run_batch(job)
-            else:
-                self._run(job)
-                self._schedule(session)
+        if session in agenda.for_a_stream.waiting or not (job := agenda.take(session)):
+            return
+        batching = self._config.max_batch > 1 and agenda.can_batch(job)
+        if batching and len(jobs := agenda.take_batch(job)) > 1:
+            self._hooks.run_batch(jobs)
+            self._after_work(session)
+        else:
+            self._run(job)
+            agenda.add(session)
 
-    def _take(self, session: Session) -> Job | None:
-        """Its next job, if that can start. If not, what it waits for will schedule it again."""
-        if not session.queue or self._waits(session) or not self._life.starts_calls:
-            return None
-        job = session.queue[0]
-        if session.running and job.call.op in (Op.RELEASE, Op.RESET):
-            return None
-        if job.call.deadline < monotonic():
-            session.drop(job, DeadlineExceeded("the deadline passed while the call was queued"))
-            self._schedule(session)
-            return None
-        session.dequeue(job)
-        return job
-
-    def _waits(self, session: Session) -> bool:
-        watcher = self._watchers.of(session)
-        return watcher is not None and watcher.behind
+    def _start_streams(self) -> None:
+        """A worker that is leaving starts none, since its successor has no limit to their time."""
+        agenda, hooks = self._agenda, self._hooks
+        while agenda.for_a_stream.waiting and len(hooks.streams) < hooks.max_streams:
+            if self._life.state is not State.SERVING:
+                return
+            if job := agenda.take(agenda.for_a_stream.pop(monotonic())):
+                hooks.run(job)
+                agenda.add(job.session)
 
     def _await_newer(self, session: Session) -> None:
         """Keep the turn of a latest-only session, or a busy worker would never run its frames."""
@@ -182,39 +200,10 @@ class Worker:
                 self._loop.poll(left)
         self._awaited, session.newer_due = None, 0.0
         if not session.ended:
-            self._scheduler.discard(session)
-
-    def _can_batch(self, job: Job) -> bool:
-        """What a client sends again after a death runs alone, so that the guilty one is found."""
-        session = job.session
-        suspect = session.order.after_death and session.served < self._config.max_in_flight
-        return not (job.call.op or suspect or self._watchers.of(session)) and session.prepared
-
-    def _run_batch(self, first: Job) -> None:
-        """With the jobs that would be next, up to one that must run alone."""
-        jobs, scheduler = [first], self._scheduler
-        self._schedule(first.session)
-        while scheduler.waiting and len(jobs) < self._config.max_batch:
-            session = scheduler.peek(now := monotonic())
-            if not session.queue or not self._can_batch(session.queue[0]):
-                break
-            if job := self._take(scheduler.pop(now)):
-                jobs.append(job)
-                self._schedule(session)
-        if len(jobs) == 1:
-            self._run(first)
-            return
-        self._hooks.run_batch(jobs)
-        self._after_work(first.session)
-
-    def _schedule(self, session: Session) -> None:
-        if session.ended or session.queue:
-            urgent = session.ended or session.queue[0].call.op in (Op.PREPARE, Op.RELEASE)
-            priority = URGENT if urgent else session.order.request.priority
-            self._scheduler.add(session, priority, session.order.client)
+            self._agenda.ready.discard(session)
 
     def _on_answered(self, session: Session) -> None:
-        self._schedule(session)
+        self._agenda.add(session)
         self._after_work(session)
 
     def _on_unfit(self, problem: str) -> None:
@@ -233,21 +222,40 @@ class Worker:
     def _check_idle(self) -> None:
         sessions, now = self._sessions.values(), monotonic()
         has_state = bool(sessions) and not self._info.stateless
-        under_way = any(self._waits(each) or not each.prepared for each in sessions)
-        in_use = has_state or under_way or bool(self._hooks.held or self._scheduler.waiting)
+        under_way = any(self._agenda.waits(each) or not each.prepared for each in sessions)
+        has_work = self._hooks.held or self._hooks.streams or self._agenda.ready.waiting
+        in_use = has_state or under_way or bool(has_work)
         if self._life.on_idle_check(now, in_use):
             self._control.send(c.Leaving(self._life.reason, idle=True))
         elif self._life.state is State.SERVING:
             self._loop.call_later(self._life.idle_at - now, self._check_idle)
 
     def _has_left(self) -> bool:
-        self._accepting = False  # only now, so that calls sent before the order to drain got in
-        if not (self._hooks.held or self._scheduler.waiting) and self._life.on_no_work():
-            for session in self._sessions.values():
-                session.wire.send(Bye(self._life.reason))
-                self._loop.call_later(0 if session.lane else RELAY_TIME, session.stop_writing)
+        hooks, ready = self._hooks, self._agenda.ready.waiting
+        if self._accepting:
+            self._accepting = False  # only now, so that calls sent before the order to drain got in
+            self._loop.call_later(self._order.service.drain_timeout, self._cut_streams)
+        if hooks.streams:  # which may take long, so other sessions move to the successor meanwhile
+            self._dismiss(s for s in self._sessions.values() if not (s.running or s in ready))
+        elif not (hooks.held or ready) and self._life.on_no_work():
+            self._dismiss(self._sessions.values())
             self._loop.call_later(GOODBYE_TIME, self._end_all)
         return self._life.state is State.SAID_GOODBYE and not self._sessions
+
+    def _dismiss(self, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            if not session.dismissed:
+                session.dismissed = True
+                session.wire.send(Bye(self._life.reason))
+                self._loop.call_later(0 if session.lane else RELAY_TIME, session.stop_writing)
+
+    def _cut_streams(self) -> None:
+        text = (
+            f"the worker of engine {self._order.name!r} was replaced ({self._life.reason}), and "
+            f"this stream did not end in {self._order.service.drain_timeout:g} s (drain_timeout)"
+        )
+        for stream in self._hooks.streams.values():
+            stream.cut(WorkerDied(text))
 
     def _end_all(self) -> None:
         """These may have missed the goodbye, so the server tells them of the exit as of a death."""
@@ -270,13 +278,16 @@ class Worker:
                 os.close(fds[0])
             case c.Detach() if message.session in self._sessions:
                 self._sessions[message.session].end()
-            case c.Ping() if not self._hooks.held:
+            case c.Ping() if not (self._hooks.held or self._hooks.calling):
                 self._page.show_progress()
             case c.Trim():
-                self._hooks.trim()
-                self._control.send(c.Trimmed(private_memory()))
+                self._loop.post(self._trim_heap)  # this may have been read in the midst of a hook
             case c.Drain():
                 self._life.on_drain(message.reason)
+
+    def _trim_heap(self) -> None:
+        self._hooks.trim()
+        self._control.send(c.Trimmed(private_memory()))
 
     def _attach(self, order: c.Attach, link_fd: int) -> None:
         address, transmit = "", None
@@ -323,7 +334,7 @@ class Worker:
     def _on_dump(self, session: Session, order: Dump) -> None:
         from inferd.runtime.worker.dumps import Dumper  # few workers ever need it
 
-        resume = partial(self._schedule, session)
+        resume = partial(self._agenda.add, session)
         watcher = self._watchers.of(session)
         watcher = watcher or self._watchers.add(Dumper(session, self._config, self._loop, resume))
         if isinstance(watcher, Dumper):
@@ -337,7 +348,9 @@ class Worker:
         self._loop.unwatch(session.link.fd)
         if self._routing is not None:
             self._routing.receivers.pop(session.order.token, None)
-        self._schedule(session)
+        for stream in self._hooks.streams.values():
+            self._agenda.add_stream(stream)
+        self._agenda.add(session)
 
     def _close(self, session: Session) -> None:
         if session.running or session.id not in self._sessions:

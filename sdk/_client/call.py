@@ -7,6 +7,7 @@ from msgspec import Struct
 from inferd.ipc.block import Spans
 from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import Op
+from inferd.ipc.window import Window
 
 #: A worker's answer is the bytes of its message, or where they are in its segments.
 Result = bytes | Spans
@@ -37,6 +38,7 @@ class Call(Struct, eq=False):
     stage: Stage = Stage.NEW
     deaths: int = 0  # workers that died under it
     loss: InferdError | None = None  # the loss of state that its ending reports
+    window: Window | None = None  # of a stream, from its first chunk on
 
     @property
     def sent(self) -> bool:
@@ -53,10 +55,26 @@ class Open(Struct):
 
 class Send(Struct):
     call: Call
+    superseded: int = 0  # requests that were dropped since the last one
 
 
 class Cancel(Struct):
     call: Call
+
+
+class Deliver(Struct):
+    """Give a stream's reader its next chunk. They are numbered from 1."""
+
+    call: Call
+    number: int
+    chunk: Result
+
+
+class Credit(Struct):
+    """Tell the worker how many chunks the reader has taken."""
+
+    call: Call
+    taken: int
 
 
 class End(Struct):
@@ -78,4 +96,4 @@ class HangUp(Struct):
     calls: list[Call]
 
 
-Action = Open | Send | Cancel | End | Return | HangUp
+Action = Open | Send | Cancel | Deliver | Credit | End | Return | HangUp

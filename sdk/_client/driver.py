@@ -61,6 +61,7 @@ class Driver:
         self._inbox: deque[Callable[[], object]] = deque()
         self._sent: deque[Ticket] = deque()  # by their callers, before all that is in the inbox
         self._listeners: dict[Call, Callable[[Outcome], object] | None] = {}  # until it ends
+        self._readers: dict[Call, Callable[[int, Result], object]] = {}  # of streams, likewise
         self._endings: deque[Callable[[], object]] = deque()
         self._link: WorkerLink | None = None
         self._waker: Waker | None = None
@@ -113,12 +114,19 @@ class Driver:
 
     @interruptible
     def submit(
-        self, option: int, data: Spans, lent: Spans, timeout: float, on_end: Callable[..., object]
+        self,
+        op: m.Op | None,
+        option: int,
+        data: Spans,
+        lent: Spans,
+        timeout: float,
+        on_end: Callable[[Outcome], object],
+        on_chunk: Callable[[int, Result], object] | None = None,
     ) -> Ticket:
-        """Start a request. If the rules refuse it, this raises their error."""
+        """Start a call. If the rules refuse it, this raises their error."""
         deadline = monotonic() + timeout
-        call = Call(next(self.rules.ids), PROCESS, option, data, lent, timeout, deadline)
-        ticket = Ticket(call, on_end)
+        call = Call(next(self.rules.ids), op, option, data, lent, timeout, deadline)
+        ticket = Ticket(call, on_end, on_chunk)
         try:
             lend(call, lent)
             if self._send_from_here(ticket):
@@ -139,6 +147,11 @@ class Driver:
     def withdraw(self, ticket: Ticket) -> None:
         ticket.withdrawn = True
         self._leave(ticket)
+
+    def credit(self, id: int, taken: int) -> None:
+        """Say how many chunks of a stream its reader has taken, in all."""
+        if self.rules.state is not State.CLOSED:
+            self._post(lambda: self.rules.on_taken(id, taken, monotonic()))
 
     def close(self, data: Spans, timeout: float, on_end: Callable[[Outcome], object]) -> None:
         deadline = monotonic() + timeout
@@ -302,6 +315,8 @@ class Driver:
             return
         if call.stage is Stage.NEW:
             self._listeners[call], refusal = ticket.on_end, None
+            if ticket.on_chunk is not None:
+                self._readers[call] = ticket.on_chunk
             if ticket.step == "sent":
                 self.rules.on_sent(call)
             elif not ticket.withdrawn:
@@ -321,6 +336,8 @@ class Driver:
                     return
                 if isinstance(message, m.Bye):
                     self.rules.on_bye(message.reason)
+                elif isinstance(message, m.Chunk):
+                    self.rules.on_chunk(message.id, link.result(message), monotonic())
                 elif message.id == 0 and self.tap is not None:
                     self.tap.on_reply(link.outcome(message))
                 else:
@@ -339,12 +356,17 @@ class Driver:
                 case do.End(call, outcome):
                     if isinstance(outcome, DeadlineExceeded):
                         outcome = connection.absence(call.timeout) or outcome
+                    self._readers.pop(call, None)
                     if on_end := self._listeners.pop(call, None):
                         self._endings.append(partial(on_end, outcome))
-                case do.Send(call):
-                    self._send(call)
+                case do.Deliver(call, number, chunk):
+                    self._endings.append(partial(self._readers[call], number, chunk))
+                case do.Credit(call, taken):
+                    self._tell(m.Credit(call.id, taken))
+                case do.Send(call, superseded):
+                    self._send(call, superseded)
                 case do.Cancel(call) if self._link is not None:
-                    self._link.wire.send(m.Cancel(call.id))
+                    self._link.wire.send(m.Cancel(call.id, abandoned=call.ended))
                 case do.HangUp(calls) if self._link is not None:
                     link, self._link = self._link, None
                     connection.hang_up(link.close(), calls)
@@ -366,20 +388,20 @@ class Driver:
             self._opening = next(self.connection.ids)
             self.connection.ask(replace(self._request, id=self._opening), self)
 
-    def _send(self, call: Call) -> None:
+    def _send(self, call: Call, superseded: int) -> None:
         try:
             if self._link is not None:
                 data = self.connection.memory.stage(call.data, trust_named=True)
                 lend(call, call.lent + data)  # which keeps a copy alive
-                self._link.send(call, data)
+                self._link.send(call, data, superseded)
         except InferdError as error:
             self.rules.on_reply(call.id, error)
 
     def _tell(self, message: m.Message | None) -> None:
         if self._link is not None:
+            self._link.tidy()  # first, so that a worker which gets credit finds its memory free
             if message is not None:
                 self._link.wire.send(message)
-            self._link.tidy()
 
     def _attach(self, opened: m.Opened, link_fd: int) -> None:
         if self.rules.state is not State.OPENING or opened.id != self._opening:
@@ -418,6 +440,7 @@ class Driver:
 
     def _on_alarm(self) -> None:
         self._alarm = math.inf
+        self._now(self._read)  # an answer that has come counts, however late it is read
         self._now(lambda: self.rules.on_time(monotonic()))
 
     def _on_closed(self) -> None:

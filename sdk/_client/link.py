@@ -19,7 +19,7 @@ from inferd.ipc.messages import MAX_TIDY, Ref
 from inferd.ipc.segment import Segment
 from inferd.ipc.spin import Spinner
 from inferd.ipc.wire import Wire
-from inferd.sdk._client.call import PROCESS, Call, Outcome
+from inferd.sdk._client.call import Call, Outcome, Result
 from inferd.sdk._client.connection import Connection
 
 _decoder = Decoder(m.FromWorker)
@@ -38,6 +38,7 @@ class Ticket(Struct, eq=False):
 
     call: Call
     on_end: Callable[[Outcome], object] | None = None  # runs on the I/O thread
+    on_chunk: Callable[[int, Result], object] | None = None  # as does this
     step: Step = "unsent"
     frees: Sequence[Lease] = ()  # of results, which ride on the call
     handed_over: bool = False  # to the I/O thread
@@ -81,6 +82,8 @@ class WorkerLink:
     def send_now(self, ticket: Ticket) -> bool:
         """Send a request, unless that takes more than one message."""
         call, payload, handles = ticket.call, [], []
+        if call.op is None:
+            return False
         for block, start, length in call.data:
             if (segment := block.segment) is None:
                 payload.append(self.wire.refer((block, start, length)))
@@ -91,7 +94,7 @@ class WorkerLink:
         if self._freed:
             ticket.frees = self._riding_frees()
             handles = [lease.place for lease in ticket.frees]
-        packet = m.pack(m.Call(call.id, PROCESS, call.deadline, call.option, payload, handles))
+        packet = m.pack(m.Call(call.id, call.op, call.deadline, call.option, payload, handles))
         try:
             ticket.step = "sending"
             self._channel.send(packet)
@@ -164,15 +167,16 @@ class WorkerLink:
             ticket.step = "sent"
             self.wire.send(m.Recall(ticket.call.id, [lease.place for lease in ticket.frees]))
 
-    def send(self, call: Call, data: Spans) -> None:
+    def send(self, call: Call, data: Spans, superseded: int) -> None:
         assert call.op is not None
         payload, frees = list(map(self.wire.refer, data)), self._riding_frees()
         handles = [lease.place for lease in frees]
-        self.wire.send(m.Call(call.id, call.op, call.deadline, call.option, payload, handles))
+        head = call.id, call.op, call.deadline, call.option
+        self.wire.send(m.Call(*head, payload, handles, superseded))
         self._forget(frees)
         self.wire.tidy()  # a stream with a new segment in each call retires them as fast
 
-    def receive(self) -> m.Reply | m.Bye | None:
+    def receive(self) -> m.Reply | m.Chunk | m.Bye | None:
         while packet := self._channel.receive():
             message: m.FromWorker = m.unpack(_decoder, packet)
             if not isinstance(message, m.Tidy):
@@ -183,9 +187,10 @@ class WorkerLink:
         return None
 
     def outcome(self, reply: m.Reply) -> Outcome:
-        if reply.failure is not None:
-            return reply.failure.exception()
-        parts = reply.payload or [b""]
+        return self.result(reply) if reply.failure is None else reply.failure.exception()
+
+    def result(self, message: m.Reply | m.Chunk) -> Result:
+        parts = message.payload or [b""]
         if len(parts) == 1 and isinstance(parts[0], bytes):
             return parts[0]
         return tuple([(block, 0, len(block.memory)) for block in map(self._block, parts)])

@@ -5,6 +5,9 @@
 
 Preparing sends `prepare` and then the options, one at a time, while calls wait. A session that
 loses a ready worker to a death opens again at once; otherwise it does so when a call needs it.
+
+A stream is a call whose deadline starts anew with each chunk, and stands still while its reader
+holds the worker back. Once it has had a chunk, it is never sent again.
 """
 
 import itertools
@@ -16,8 +19,9 @@ from inferd.ipc import errors
 from inferd.ipc.block import Spans, bytes_of
 from inferd.ipc.errors import InferdError, StateLost, WorkerDied
 from inferd.ipc.messages import Op, Opened
+from inferd.ipc.window import Window
 from inferd.sdk._client import call as do
-from inferd.sdk._client.call import Call, Outcome, Stage
+from inferd.sdk._client.call import Call, Outcome, Result, Stage
 
 MAX_RESENDS = 5
 
@@ -46,6 +50,7 @@ class SessionRules:
         self._unreported_loss: InferdError | None = None  # of state; the next call reports it
         self._data = data
         self._latest_only = latest_only
+        self._superseded = 0  # requests that no worker has been told of
         self._steps: deque[Call] = deque()  # of preparing. The first has been sent.
 
     @property
@@ -90,10 +95,13 @@ class SessionRules:
         self.calls[call.id], call.stage = call, Stage.SENT
 
     def close(self, release: Call) -> None:
-        """Let the calls in flight finish, and end `release` once the session is closed."""
+        """Cancel the streams, let other calls finish, and end `release` once all is closed."""
         if self.state is State.CLOSED or self.release:
             self._finish(release, b"")
             return
+        for call in tuple(self.calls.values()):
+            if call.op is Op.STREAM and not call.ended:
+                self._give_up(call, self._closed())
         self.release, self._unreported_loss = release, None
         waiting = any(call.op is not None and not call.ended for call in self.calls.values())
         # Waiting behind a call that the caller gave up on would undo its timeout.
@@ -104,8 +112,7 @@ class SessionRules:
 
     def abort(self) -> None:
         if self.state is not State.CLOSED:
-            error = errors.Closed(f"this session of engine {self.engine!r} was closed")
-            self._fail_all(error, State.CLOSED)
+            self._fail_all(self._closed(), State.CLOSED)
 
     def withdraw(self, call: Call) -> None:
         """The call's caller no longer listens, and may have missed its ending."""
@@ -117,7 +124,8 @@ class SessionRules:
     def on_time(self, now: float) -> None:
         for call in tuple(self.calls.values()):
             if call.deadline <= now and not call.ended:
-                late = f"engine {self.engine!r} did not answer in {call.timeout:g} s"
+                missed = "sent no further chunk" if call.window else "did not answer"
+                late = f"engine {self.engine!r} {missed} in {call.timeout:g} s"
                 self._give_up(call, errors.DeadlineExceeded(late))
 
     def on_opened(self, opened: Opened) -> None:
@@ -145,8 +153,29 @@ class SessionRules:
                 self.options.pop(call.option, None)
                 self.options[call.option] = call.lent
             dropped = call.stage is Stage.OVERTAKEN and isinstance(outcome, errors.Cancelled)
-            self._finish(call, _superseded() if dropped else outcome)
+            self._finish(call, self._supersede() if dropped else outcome)
             self._advance()
+
+    def on_chunk(self, id: int, chunk: Result, now: float) -> None:
+        call = self.calls.get(id)
+        if call is None or not call.sent or call.op is not Op.STREAM:
+            text = f"the worker sent a chunk for call {id}, which is no open stream"
+            self.on_failure(errors.ProtocolError(text))
+        elif not call.ended:
+            window = call.window = call.window or Window()
+            window.on_sent(chunk)
+            call.deadline = math.inf if window.full else now + call.timeout
+            self.actions.append(do.Deliver(call, window.sent, chunk))
+
+    def on_taken(self, id: int, taken: int, now: float) -> None:
+        """A stream's reader has taken this many chunks, in all."""
+        call = self.calls.get(id)
+        if call and not call.ended and (window := call.window) and taken > window.taken:
+            was_full = window.full
+            window.on_taken(taken)
+            if was_full and not window.full:
+                call.deadline = now + call.timeout
+            self.actions.append(do.Credit(call, taken))
 
     def on_bye(self, reason: str) -> None:
         """The worker leaves in good order, and has started no call that is unanswered."""
@@ -155,6 +184,8 @@ class SessionRules:
         for call in self._detach():
             if stateful or self._is_lone_release(call):
                 self._finish(call, _state_lost(text))
+            elif call.window:
+                self._finish(call, WorkerDied(f"{text} in the middle of this stream"))
         self._open_if(bool(self.calls))
 
     def on_worker_dead(self, cause: str, running: int) -> None:
@@ -165,7 +196,9 @@ class SessionRules:
         in_use, stateful = self.state is State.READY, self._lose_state(text)
         for call in self._detach():
             call.deaths += 1
-            if call.id == running:
+            if call.window:
+                self._finish(call, WorkerDied(f"{text} in the middle of this stream"))
+            elif call.id == running:
                 self._finish(call, WorkerDied(f"{text} while it ran this request"))
             elif stateful or self._is_lone_release(call):
                 self._finish(call, WorkerDied(f"{text}; this request may have run"))
@@ -201,7 +234,7 @@ class SessionRules:
         if self._holds_back:
             for older in requests[:-1]:
                 if not older.sent:
-                    self._finish(older, _superseded())
+                    self._finish(older, self._supersede())
                 elif older.stage is Stage.SENT:
                     older.stage = Stage.OVERTAKEN
                     self.actions.append(do.Cancel(older))
@@ -213,7 +246,15 @@ class SessionRules:
 
     def _send(self, call: Call) -> None:
         call.stage = Stage.SENT
-        self.actions.append(do.Send(call))
+        self.actions.append(do.Send(call, self._superseded))
+        self._superseded = 0
+
+    def _supersede(self) -> InferdError:
+        self._superseded += 1
+        return errors.Superseded("a newer request took this one's place")
+
+    def _closed(self) -> InferdError:
+        return errors.Closed(f"this session of engine {self.engine!r} was closed")
 
     def _open_if(self, needed: bool) -> None:
         if needed and self.state is State.DETACHED:
@@ -304,10 +345,6 @@ class SessionRules:
             self.actions.append(do.HangUp(lent))
         self.state = then
         self._steps.clear()
-
-
-def _superseded() -> InferdError:
-    return errors.Superseded("a newer request took this one's place")
 
 
 def _state_lost(text: str) -> StateLost:

@@ -131,7 +131,7 @@ class Sample:
             if page := worker.page:
                 requests, busy = (
                     page.counts().requests,
-                    bool(page.running().session or page.queued()),
+                    bool(page.running().session or page.queued() or page.streams()),
                 )
                 self._activity[worker] = requests, len(worker.sessions)
                 joining = not all(each.introduced for each in worker.sessions.values())
