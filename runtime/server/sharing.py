@@ -4,6 +4,7 @@ They load one at a time. One that leaves ends its thread, and the last one ends 
 thread cannot be killed, so a crash or a hang ends them all, and `blame` says whose fault it was.
 """
 
+import logging
 import os
 import signal
 import socket
@@ -22,6 +23,7 @@ from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared import preload
 from inferd.runtime.shared.children import describe_exit
+from inferd.runtime.shared.log import log
 
 _decoder = c.decoder(c.Ended | c.Ping)
 _FROM_OUTSIDE = {describe_exit(-number) for number in (signal.SIGKILL, signal.SIGTERM)}
@@ -165,7 +167,8 @@ class SharedProcess(Process):
         with self._crash as file:
             file.seek(0)
             stack = file.read(2**16).decode(errors="replace")
-        sys.stderr.write(stack)
+        if log.isEnabledFor(logging.ERROR):
+            sys.stderr.write(stack)
         work, suspects = self._work(), self._suspects
         if crashed := {each for each in self.workers if each.number in c.workers_in(stack)}:
             suspects = crashed

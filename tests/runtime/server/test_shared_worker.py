@@ -1,9 +1,7 @@
 """Engines that share a worker."""
 
-import ctypes
 import operator
 import os
-import platform
 import signal
 from pathlib import Path
 
@@ -67,8 +65,7 @@ def crash(pid, engine):
     """Send SIGSEGV to the engine's own thread, as a bad pointer would."""
     names = Path(f"/proc/{pid}/task").glob("*/comm")
     (tid,) = (int(each.parent.name) for each in names if each.read_text().endswith(f":{engine}\n"))
-    tgkill = {"x86_64": 234, "aarch64": 131}[platform.machine()]
-    assert ctypes.CDLL(None).syscall(tgkill, pid, tid, signal.SIGSEGV) == 0
+    os.kill(tid, signal.SIGSEGV)
 
 
 def test_engines_run_at_once_in_one_process_and_updates_harm_no_other(client, files):

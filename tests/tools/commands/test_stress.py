@@ -78,6 +78,7 @@ def test_chaos_does_not_excuse_a_crash(tmp_path, fault, lines):
     [
         ("was killed by SIGKILL", True),
         ("was killed by SIGSEGV", False),
+        ("was killed by SIGSEGV because of engine 'b'", False),
         ("hung for 2 s (hang_timeout) and was killed by SIGKILL", True),
         ("hung for 10 s (hang_timeout) and was killed by SIGKILL", False),
     ],
@@ -131,6 +132,7 @@ def test_chaos_is_never_aimed_at_a_running_service():
 def test_several_engines_that_batch_get_made_up_requests_under_chaos(tmp_path):
     models = {name: add_constant(tmp_path / f"{name}.tflite", len(name)) for name in ("a", "bb")}
     engines = {name: {"model": model, "max_batch": 4} for name, model in models.items()}
+    engines |= {f"{name}2": {**table, "process": "both"} for name, table in engines.items()}
     path = write_config(tmp_path / "inferd.toml", {"engines": engines, "state_dir": "state"})
     before = {each: each.read_bytes() for each in tmp_path.iterdir()}
     report = stress(*engines, "--config", path, "--chaos", "--duration", 4, "--interval", 0.05)

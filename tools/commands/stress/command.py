@@ -13,7 +13,7 @@ from inferd.tools.commands.common.target import connect, is_model
 from inferd.tools.commands.stress import report
 from inferd.tools.commands.stress.damage import Damage
 from inferd.tools.commands.stress.run import Run
-from inferd.tools.commands.stress.workload import Plan
+from inferd.tools.commands.stress.workload import SHARING, Plan
 
 _file = click.Path(exists=True, dir_okay=False)
 _seconds = options.Number(0, 10**7, min_open=True)
@@ -25,7 +25,7 @@ _seconds = options.Number(0, 10**7, min_open=True)
 @click.option("--expect", multiple=True, type=_file, help="Each output, as .npy or raw bytes.")
 @click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
 @click.option("--duration", default=30.0, type=_seconds, show_default=True, help="Seconds.")
-@click.option("--chaos", is_flag=True, help="Kill and stop processes, reload, damage files.")
+@click.option("--chaos", is_flag=True, help="Kill, stop, reload, unload, damage files.")
 @click.option("--interval", default=0.5, type=_seconds, show_default=True, help="Between blows.")
 @click.option("--seed", default=0, show_default=True, help="Of the calls and the chaos.")
 @click.option("--timeout", default=30.0, type=_seconds, show_default=True, help="Of one request.")
@@ -76,7 +76,7 @@ def command(
         private = connect(target or "probe", config, folder, state_dir=str(damage.state_dir))
         client, engine = stack.enter_context(private)
         run = Run(client, Plan(str(client.dir), target is None, seed, timeout, chaos), clients)
-        for each in (engine, *targets[1:]):
+        for each in (engine, *(SHARING if chaos and not targets else targets[1:])):
             run.add(each, inputs, expect)
         result = run.execute(duration, interval, damage)
     if as_json:

@@ -9,14 +9,18 @@ from pathlib import Path
 from inferd.runtime.store import record
 from inferd.runtime.store.store import Store
 from inferd.runtime.supervisor import storage
+from inferd.tools.commands.stress.workload import SHARING
 
 _WEIGHTS = bytes(range(1, 256)) * 64
-_PROBE = f"""[engines.probe]
-plugin = "probe"
-hang_timeout = 2.0
-model = "weights.bin"
-sha256 = "{hashlib.sha256(_WEIGHTS).hexdigest()}"
-"""
+_ENGINES = {
+    "probe": f'model = "weights.bin", sha256 = "{hashlib.sha256(_WEIGHTS).hexdigest()}"',
+    **{name: f'model = "{name}.bin", process = "shared"' for name in SHARING},
+}
+# As one line, so that no part of it is a valid file.
+_TABLES = (
+    f'{n} = {{plugin = "probe", hang_timeout = 2.0, {more}}}' for n, more in _ENGINES.items()
+)
+_PROBE = f"engines = {{{', '.join(_TABLES)}}}\n"
 
 
 class Damage:
@@ -26,16 +30,27 @@ class Damage:
         self.state_dir = folder / "state"
         self._folder, self._random = folder, random.Random(seed)
         self._store = Store(str(self.state_dir / storage.NAME))
+        self._config = folder / "inferd.toml"
         self._originals: dict[Path, bytes] = {}
         self._damaged: set[Path] = set()
 
     def make_probe(self) -> str:
-        """Write the built-in engine's files, and return the path of its configuration."""
-        config = self._folder / "inferd.toml"
+        """Write the built-in engines' files, and return the path of their configuration."""
+        config = self._config
         self._originals = {config: _PROBE.encode(), self._folder / "weights.bin": _WEIGHTS}
         for path, data in self._originals.items():
             self._replace(path, data)
+        for engine in SHARING:
+            self.update(engine)
         return str(config)
+
+    def update(self, engine: str) -> None:
+        """Give one of `SHARING` other files, with which it may share its worker again."""
+        self._replace(self._folder / f"{engine}.bin", self._random.randbytes(64))
+
+    def set_budget(self, memory: int | None) -> None:
+        """Set `memory` in the built-in configuration."""
+        self._replace(self._config, f"{_PROBE}{f'memory = {memory}' if memory else ''}".encode())
 
     def in_store(self) -> bool:
         """Damage the record or an accepted copy. Say whether there was one."""

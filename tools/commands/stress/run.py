@@ -94,8 +94,10 @@ class Run:
             problems.append(f"an engine does not answer after the run: {error}")
         if (crashes := self._server_restarts() - restarts - chaos.dealt["kill server"]) > 0:
             problems.append(f"deaths of the server that no blow explains: {crashes}")
+        engines = self._client.status()["engines"].values()
+        moved = any(each["apart"] for each in engines)  # so that there is rightly one more process
         give_up = time.monotonic() + SETTLE_TIME
-        while left := list(usage.residue(before, after := self._idle_usage())):
+        while left := list(usage.residue(before, after := self._idle_usage(), moved)):
             if time.monotonic() > give_up:
                 break
             time.sleep(0.1)

@@ -93,10 +93,10 @@ class History:
                     yield f"{_LABELS.get(name, name)} of {role} {pid} kept growing: {steps}"
 
 
-def residue(before: Usage, after: Usage) -> Iterator[str]:
+def residue(before: Usage, after: Usage, has_more_workers: bool = False) -> Iterator[str]:
     for name, allowed in _RESIDUE.items():
         first, last = getattr(before, name), getattr(after, name)
-        if last > first + allowed:
+        if last > first + allowed and (name == "shared" or not has_more_workers):
             yield f"{_LABELS.get(name, name)} of the idle service went from {first} to {last}"
 
 

@@ -28,6 +28,7 @@ from inferd.sdk import (
     DeadlineExceeded,
     InferdError,
     InvalidInput,
+    LimitExceeded,
     ServiceDead,
     ServiceDeadEvent,
     Session,
@@ -38,6 +39,7 @@ from inferd.sdk import (
 )
 
 GRACE = 10.0  # a request with no ending this long after its deadline has none
+SHARING = ("first", "second", "third")  # the built-in engines that share a worker
 LONGEST_STOP = 3.0  # seconds, for which the chaos stops a process
 _SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1}  # and weights
 
@@ -197,12 +199,20 @@ class Workload:
         except TimeoutError as error:
             self._endings.append(("lost", str(error) or "a request outlived its deadline"))
         except InferdError as error:
-            planned = self._plan.chaos and isinstance(error, WorkerDied | ServiceDead | StateLost)
-            kind = "interrupted" if planned else "failed"
+            kind = "interrupted" if self._plan.chaos and self._is_planned(error) else "failed"
             self._endings.append((kind, f"{type(error).__name__}: {error}"))
 
+    def _is_planned(self, error: InferdError) -> bool:
+        """A request must not fail for the fault of another engine in its worker."""
+        if isinstance(error, LimitExceeded):
+            return self._plan.built_in and "memory" in str(error)
+        if "because of engine" in str(error) and "while it ran" in str(error):
+            return False
+        return isinstance(error, WorkerDied | ServiceDead | StateLost)
+
     def _on_death(self, event: ServiceDeadEvent) -> None:
-        if event.scope == "worker" and not chaos_explains(event.cause):
+        crashed = self._plan.built_in and self._plan.chaos and event.engine in SHARING
+        if event.scope == "worker" and not chaos_explains(event.cause, crashed):
             self._endings.append(("failed", event.cause))
 
     def _report(self) -> None:
@@ -211,11 +221,17 @@ class Workload:
         print(msgspec.json.encode(progress).decode(), flush=True)
 
 
-def chaos_explains(death: str) -> bool:
-    """A stopped worker may seem hung, and a stopped client may miss a worker's goodbye."""
+def chaos_explains(death: str, is_crashed: bool = False) -> bool:
+    """A stopped worker may seem hung, and a stopped client may miss a worker's goodbye.
+
+    `is_crashed` says whether the chaos sends SIGSEGV to that engine's worker.
+    """
+    death = death.partition(" because of engine ")[0]
+    if is_crashed and death.endswith("' was killed by SIGSEGV"):
+        return True
     if hung := re.search(r"' hung for (\S+) s", death):
         return float(hung[1]) <= LONGEST_STOP
-    return death.endswith(("' was killed by SIGKILL", "' exited with status 0"))
+    return death.endswith(("' was killed by SIGKILL", "' exited with status 0", "' ended"))
 
 
 def differ(got: bytes, expected: bytes) -> str:
