@@ -25,6 +25,7 @@ SERVERS = ("inferd zmq", "inferd lane", "triton http", "mosec http")
 SMALL_INPUTS = (*SERVERS, "triton grpc")
 EVERY_WAY = (*SMALL_INPUTS, "triton http shm", "triton grpc shm")
 CLIENTS = 8
+CALLS = 3  # more of each model before its memory counts, since the second may take more
 GIVE_UP = 5  # seconds after a kill
 
 # ONNX Runtime must not report home, and numpy's idle threads must not spin.
@@ -58,8 +59,10 @@ class Cases:
 
     def memory(self) -> Samples:
         files = [each for each in sorted(self._models.glob("ten*")) if each.suffix != ".npz"]
-        for name in ("process", *SERVERS, "mosec fork"):
+        for name in ("process", *SERVERS, "inferd shared", "mosec fork"):
             with self._running([name], files) as (contender,):
+                for _ in range(CALLS):
+                    contender.tell("reach", GIVE_UP)
                 time.sleep(1)
                 yield "memory", name, contender.memory() / 1e6
 

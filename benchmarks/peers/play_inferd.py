@@ -1,4 +1,4 @@
-"""inferd through `infer`, on the channel that the variant names."""
+"""inferd through `infer`, on the channel that the variant names, or with one "shared" worker."""
 
 import json
 import os
@@ -30,6 +30,8 @@ def serve(place: Place) -> None:
     lines = ['plugin_path = ["plugins"]']
     for file in place.files:
         lines += [f"[engines.{file.stem}]", "preload = true"]
+        if place.variant == "shared":
+            lines += ['process = "all"']
         if file.suffix:
             lines += [f"model = {json.dumps(str(file))}", f"max_batch = {place.batch}"]
         else:
@@ -42,9 +44,10 @@ def serve(place: Place) -> None:
 
 @contextmanager
 def connect(place: Place, file: Path) -> Iterator[Run]:
+    channel = "lane" if place.variant == "lane" else "zmq"
     with (
         Client(place.folder / "run", timeout=TIMEOUT) as client,
-        client.prepare(file.stem, channel=place.variant, timeout=60) as session,
+        client.prepare(file.stem, channel=channel, timeout=60) as session,
     ):
 
         def call(inputs: Tensors) -> Tensors:

@@ -16,6 +16,7 @@ COLUMNS = {
 }
 # These are shown in their one row, and take no part in the ratios.
 ASIDES = {
+    "inferd shared": "inferd, one shared worker",
     "iceoryx2 blocking": "iceoryx2, blocking",
     "iceoryx2 polling": "iceoryx2, polling",
     "mosec fork": "mosec, forked",
@@ -124,4 +125,4 @@ def _cell(row: Row, column: str, values: dict[str, float]) -> str:
 
 
 def _colour(column: str) -> str:
-    return "#1f6fb2" if column in CHANNELS else "#444444" if column == "process" else "#aaaaaa"
+    return "#1f6fb2" if "inferd" in column else "#444444" if column == "process" else "#aaaaaa"

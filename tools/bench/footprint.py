@@ -10,9 +10,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from inferd.runtime.server.usage import cpu_seconds, share_of
+from inferd.runtime.server.usage import cpu_seconds
 from inferd.sdk import Client, Service
 from inferd.tools.bench.measure import Figure, Settings, helper, pids_of, skip
+from inferd.tools.bench.pages import Footprint, footprint
 
 TINY = "models/kws_ref_model.tflite"
 LARGE = "all-MiniLM-L6-v2/onnx/model.onnx"
@@ -37,7 +38,12 @@ SHAPES = {
     "model": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)),
 }
 
+DAEMONS = 3  # that are dealt the ten models in turn, so that each links both runtimes
+CALLS = 24  # of each model, since a runtime takes more memory at the second
+SETTLING = 1.0  # seconds, in which a template that only a shared worker has needed ends
+
 _ALONE = "one plain process"
+_WAYS = {"a process each": None, "one shared worker": "all"}  # with the engines' `process`
 _CONFIG = {"engines": {"probe": {"plugin": "probe"}}}
 
 _FIRST_ANSWER = f"""
@@ -69,11 +75,12 @@ for file in sys.argv[1:]:
         from ai_edge_litert.interpreter import Interpreter
         kept.append(model := Interpreter(file, num_threads=1))
         model.allocate_tensors()
-        for each in model.get_input_details():
-            value = made_up(file, each["name"], each["dtype"], each["shape"].tolist())
-            model.set_tensor(each["index"], value)
-        model.invoke()
-        outputs = [model.get_tensor(each["index"]) for each in model.get_output_details()]
+        for _ in range({CALLS}):
+            for each in model.get_input_details():
+                value = made_up(file, each["name"], each["dtype"], each["shape"].tolist())
+                model.set_tensor(each["index"], value)
+            model.invoke()
+            outputs = [model.get_tensor(each["index"]) for each in model.get_output_details()]
     else:
         import onnxruntime
         options = onnxruntime.SessionOptions()
@@ -82,7 +89,8 @@ for file in sys.argv[1:]:
         types = {{"tensor(float)": "float32", "tensor(int64)": "int64"}}
         specs = model.get_inputs()
         fed = {{x.name: made_up(file, x.name, types[x.type], x.shape) for x in specs}}
-        outputs = model.run(None, fed)
+        for _ in range({CALLS}):
+            outputs = model.run(None, fed)
     digests.append(digest(outputs))
 print(digests, flush=True)
 sys.stdin.read()
@@ -94,7 +102,9 @@ client, kept, digests = Client(sys.argv[1]), [], []
 for name, file in zip(sys.argv[2::2], sys.argv[3::2]):
     kept.append(session := client.prepare(name, timeout=120))
     inputs = [made_up(file, each.name, each.dtype, each.shape) for each in session.inputs]
-    digests.append(digest(session.infer_named(*inputs).values()))
+    for _ in range({CALLS}):
+        outputs = digest(session.infer_named(*inputs).values())
+    digests.append(outputs)
 print(digests, flush=True)
 sys.stdin.read()
 """
@@ -108,42 +118,73 @@ def measure(settings: Settings) -> Iterator[Figure]:
     if settings.data is None:
         skip("the figures for models", "give --model or --data")
         return
-    tiny = settings.data / TINY
-    one, many = (_served([tiny] * count)[0] for count in (1, 11))
-    yield Figure("memory with one tiny model", one, "MB")
-    yield Figure("one more engine with a tiny model", (many - one) / 10, "MB")
-    yield from _compare("ten models", [settings.data / "public" / each for each in TEN])
+    yield from _tiny(settings.data / TINY)
+    yield from _ten(settings.data / "public")
     if not (large := settings.data / LARGE).exists():
         skip("the figures for a large model", f"there is no {large}")
         return
     yield from (figures := list(_compare("MiniLM", [large])))
-    added = _served([large], workers=2)[0] - figures[0].value
+    added = _served([large], workers=2)[0].total - _served([large])[0].total
     yield Figure("a second MiniLM worker", added, "MB", None, _ALONE, figures[0].baseline)
 
 
-def _memory(client: Client) -> float:
-    """In MB, as `inferd status` counts it."""
-    return int(client.status()["memory"]) / 1e6
+def _tiny(model: Path) -> Iterator[Figure]:
+    for way, process in _WAYS.items():
+        one, many = (_served([model] * count, process=process)[0].total for count in (1, 11))
+        if process is None:
+            yield Figure("memory with one tiny model", one, "MB")
+        yield Figure(f"one more tiny engine, {way}", (many - one) / 10, "MB")
+
+
+def _ten(folder: Path) -> Iterator[Figure]:
+    files = [folder / each for each in TEN]
+    daemons = _plain(*(files[first::DAEMONS] for first in range(DAEMONS)))[0]
+    (alone, expected), against = _plain(files), ("three plain daemons", daemons.unevictable)
+    differing = 0
+    for way, process in _WAYS.items():
+        served, digests = _served(files, process=process)
+        differing += _differing(digests, expected)
+        yield Figure(f"ten models, {way}", served.beside(alone), "MB", None, _ALONE, alone.total)
+        yield Figure(f"ten models, {way}, unevictable", served.unevictable, "MB", None, *against)
+    yield Figure("outputs that differ from the plain ones, with ten models", differing, "")
 
 
 def _compare(what: str, files: Sequence[Path]) -> Iterator[Figure]:
-    with helper(_PLAIN, *files) as plain:
-        expected = _answer(plain)
-        alone = share_of(plain.pid) / 1e6
-    served, digests = _served(files)
-    yield Figure(f"memory with {what}", served, "MB", None, _ALONE, alone)
-    differing = sum(ours != theirs for ours, theirs in zip(digests, expected, strict=True))
-    yield Figure(f"outputs that differ from that process's, with {what}", differing, "")
+    (alone, expected), (served, digests) = _plain(files), _served(files)
+    yield Figure(f"memory with {what}", served.beside(alone), "MB", None, _ALONE, alone.total)
+    differing = _differing(digests, expected)
+    yield Figure(f"outputs that differ from the plain ones, with {what}", differing, "")
 
 
-def _served(files: Sequence[Path], workers: int = 1) -> tuple[float, list[Any]]:
-    """The service's memory when each worker has answered, and has a session."""
-    engines = {f"e{at}": {"model": file, "workers": workers} for at, file in enumerate(files)}
-    calls = [each for name in engines for each in (name, engines[name]["model"])] * workers
+def _differing(digests: Sequence[Any], expected: Sequence[Any]) -> int:
+    return sum(ours != theirs for ours, theirs in zip(digests, expected, strict=True))
+
+
+def _plain(*groups: Sequence[Path]) -> tuple[Footprint, list[Any]]:
+    """Run each group of models in a process that links the runtimes."""
     with ExitStack() as stack:
-        service = stack.enter_context(Service(config={"engines": engines}))
-        digests = _answer(stack.enter_context(helper(_CALLER, service.dir, *calls)))
-        return _memory(stack.enter_context(Client(service.dir))), digests
+        children = [stack.enter_context(helper(_PLAIN, *files)) for files in groups]
+        digests = [digest for child in children for digest in _answer(child)]
+        return footprint(child.pid for child in children), digests
+
+
+def _served(files: Sequence[Path], **settings: Any) -> tuple[Footprint, list[Any]]:
+    """Measure the service when each worker has answered, and has a session."""
+    engines = {f"e{at}": {"model": file, **settings} for at, file in enumerate(files)}
+    calls = [each for name in engines for each in (name, engines[name]["model"])]
+    with (
+        Service(config={"engines": engines}) as service,
+        helper(_CALLER, service.dir, *calls * settings.get("workers", 1)) as caller,
+    ):
+        digests = _answer(caller)
+        time.sleep(SETTLING)
+        return _footprint(service), digests
+
+
+def _footprint(service: Service) -> Footprint:
+    with Client(service.dir) as client:
+        sealed = sum(each["sealed"] for each in client.status()["engines"].values())
+    return footprint(pids_of(service), sealed)
 
 
 def _answer(child: "subprocess.Popen[str]") -> list[Any]:
@@ -162,7 +203,7 @@ def _idle(settings: Settings) -> Iterator[Figure]:
             before = sum(map(cpu_seconds, pids))
             time.sleep(seconds)
             busy = (sum(map(cpu_seconds, pids)) - before) / seconds
-            memory = _memory(client)
+            memory = _footprint(service).total
         yield Figure("memory with a plugin that has no model", memory, "MB")
         yield Figure("idle with a session open, CPU", busy * 100, "%")
     pairs = [
