@@ -13,7 +13,7 @@ endif()
 add_library(aie_objects OBJECT
   src/attach.c src/call.c src/client.c src/data.c src/decode.c src/encode.c src/error.c
   src/infer.c src/lifeline.c src/link.c src/loop.c src/message.c src/ops.c src/peer.c src/pool.c
-  src/recovery.c src/scan.c src/session.c src/vision.c)
+  src/recovery.c src/scan.c src/session.c src/stream.c src/vision.c)
 set_target_properties(aie_objects PROPERTIES
   C_STANDARD 11 C_EXTENSIONS OFF C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 target_compile_definitions(aie_objects PRIVATE _GNU_SOURCE _FILE_OFFSET_BITS=64)

@@ -103,10 +103,20 @@ class Response(Structure):
 Alloc = CFUNCTYPE(c_int, c_void_p, c_size_t)
 AddTensor = CFUNCTYPE(c_int, POINTER(Data), c_void_p, POINTER(Tensor))
 Send = CFUNCTYPE(None, c_void_p, c_int)
+Cancelled = CFUNCTYPE(c_bool, c_void_p)
 
 
 class Host(Structure):
-    _fields_ = (("alloc", Alloc), ("add_tensor", AddTensor), ("send", Send))
+    _fields_ = (
+        ("alloc", Alloc),
+        ("add_tensor", AddTensor),
+        ("send", Send),
+        ("cancelled", Cancelled),
+    )
+
+
+class Stream(Structure):
+    _fields_ = (("index", c_uint64), ("state", c_void_p), ("ended", c_bool))
 
 
 _Hook = CFUNCTYPE(c_int, c_void_p, c_void_p)
@@ -132,6 +142,9 @@ class Plugin(Structure):
         ("set_option", _Hook),
         ("get_option", _Hook),
         ("reset", _Hook),
+        ("stream_process", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
+        ("stream_close", CFUNCTYPE(None, c_void_p, c_void_p)),
+        ("max_streams", c_int),
     )
 
 

@@ -18,7 +18,7 @@ from inferd.ipc.datainfo import Data, DataInfo
 from inferd.ipc.errors import InferdError, InvalidInput, LimitExceeded, PluginError, RetCode
 from inferd.runtime.loader.native import abi
 from inferd.runtime.shared.log import log
-from inferd.sdk.plugin import Callback, Response
+from inferd.sdk.plugin import Callback, Request, Response
 
 _ERRORS = {int(kind.code): kind for kind in (InvalidInput, LimitExceeded)}
 
@@ -73,6 +73,10 @@ class Call:
             msg.parts, msg.part_count = addressof(parts), len(parts)
             self._kept = spans, parts
         return addressof(request)
+
+    @property
+    def cancelled(self) -> bool:
+        return isinstance(self._allocator, Request) and self._allocator.cancelled
 
     def alloc(self, length: int) -> None:
         if length > sys.maxsize:  # a valid size_t, which the allocator would call a wrong argument
@@ -165,6 +169,12 @@ def _add_tensor(dst: Any, address: int, form: Any) -> int:
     return 0
 
 
+def _cancelled(address: int) -> bool:
+    """Nobody waits for a response that has been sent."""
+    call = _open.get(address)
+    return call is None or call.cancelled
+
+
 def send(address: int, code: int) -> None:
     call = _open.get(address)
     if call is None or call.callback is None:
@@ -173,4 +183,6 @@ def send(address: int, code: int) -> None:
         call.answer(code)
 
 
-_HOST = abi.Host(abi.Alloc(_alloc), abi.AddTensor(_add_tensor), abi.Send(send))
+_HOST = abi.Host(
+    abi.Alloc(_alloc), abi.AddTensor(_add_tensor), abi.Send(send), abi.Cancelled(_cancelled)
+)

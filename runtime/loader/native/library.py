@@ -157,6 +157,7 @@ def _plugin_class(library: CDLL, module: str) -> type[Plugin]:
     methods = {
         "sync_process": NativePlugin.process_now,
         "async_process": NativePlugin.process_later,
+        "stream_process": NativePlugin.process_in_chunks,
         "reset": NativePlugin.reset_session,
     }
     for hook, method in methods.items():
@@ -197,6 +198,8 @@ class NativePlugin(Plugin):
             _drop(call.finish(hooks.load(call.address, addressof(self._context))))
         self.stateless = hooks.stateless
         self.concurrency = hooks.concurrency or Plugin.concurrency
+        if type(self).stream_process is not Plugin.stream_process:  # or its struct may end sooner
+            self.max_streams = hooks.max_streams or Plugin.max_streams
         self.inputs = [_spec(hooks.inputs[i]) for i in range(hooks.input_count)]
         self.outputs = [_spec(hooks.outputs[i]) for i in range(hooks.output_count)]
         self._process = hooks.sync_process or hooks.async_process
@@ -235,6 +238,22 @@ class NativePlugin(Plugin):
         call.callback = callback
         if code := self._process(call.address, address):
             send(call.address, code)
+
+    def process_in_chunks(self, request: Request) -> Iterator[Response]:
+        hooks, stream = self.hooks, abi.Stream()
+        lender, address = _call_for(request)  # so that every chunk has the same request
+        try:
+            while True:
+                call = Call(request)
+                chunk = call.finish(hooks.stream_process(call.address, address, addressof(stream)))
+                if stream.ended:
+                    return _drop(chunk)
+                yield Response(chunk)
+                stream.index += 1
+        finally:
+            if hooks.stream_close:
+                hooks.stream_close(address, addressof(stream))
+            lender.finish(0)
 
 
 def _call_for(request: Request) -> tuple[Call, int]:

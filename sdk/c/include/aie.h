@@ -203,7 +203,7 @@ typedef struct aie_session_config {
     int priority;     /* from -100 to 100 */
     bool latest_only; /* a new request supersedes one that has not started */
     bool no_poll;     /* both sides sleep at once when they wait */
-    void (*on_result)(aie_result *result, void *user); /* needed for aie_client_process */
+    void (*on_result)(aie_result *result, void *user); /* for requests that do not wait */
     void *user;
 } aie_session_config;
 
@@ -256,7 +256,13 @@ AIE_API int aie_client_process_sync(aie_data *dst, aie_session *session, const a
 AIE_API int aie_client_process(uint64_t *request, aie_session *session, const aie_data *src,
                                int64_t operation, double timeout, void *tag);
 
-/* Ends a request with AIE_CANCELLED, unless it has ended. */
+/* The same for an answer in chunks. `on_chunk` gets each in order, and then on_result the ending,
+ * with no bytes. `timeout` is for each chunk. The plugin runs only a little ahead of `on_chunk`. */
+AIE_API int aie_client_stream(uint64_t *request, aie_session *session, const aie_data *src,
+                              int64_t operation, double timeout,
+                              void (*on_chunk)(aie_result *chunk, void *user), void *tag);
+
+/* Ends a request with AIE_CANCELLED, unless it has ended. No chunk of it is delivered after this. */
 AIE_API int aie_client_cancel(aie_session *session, uint64_t request);
 
 /* An option's last value is set again on every new worker. */
@@ -268,8 +274,8 @@ AIE_API int aie_client_get_option_sync(aie_data *dst, aie_session *session, aie_
 /* Starts the session's state afresh, after the requests in flight. Its options stay. */
 AIE_API int aie_client_reset_sync(aie_session *session, double timeout);
 
-/* Lets the requests in flight finish and runs their callbacks. Whatever the worker answers, the
- * session is gone. Its results stay yours. */
+/* Ends streams, lets other requests finish, and runs their callbacks. Whatever the worker answers,
+ * the session is gone. Its results stay yours. */
 AIE_API int aie_client_release_sync(aie_session *session, const aie_data *src, double timeout);
 
 /* Ends open requests through their callbacks, and frees the client with all its sessions and

@@ -21,7 +21,7 @@ extern "C" {
 #define AIE_EXPORT AIE_API
 #endif
 
-/* A worker loads only its own version. Within one, only aie_plugin changes: it grows at its end. */
+/* A worker loads only its own version. Within one, aie_plugin and aie_host grow at their ends. */
 #define AIE_PLUGIN_API "1.0"
 
 /* What `load` is told. It stays valid for the worker's life. */
@@ -65,9 +65,18 @@ struct aie_host {
     int (*alloc)(aie_response *response, size_t length);
     int (*add_tensor)(aie_data *dst, aie_response *response, const aie_tensor *form);
     void (*send)(aie_response *response, int code);
+    bool (*cancelled)(const aie_response *response);
 };
 
-/* Define one of the two process hooks. Zero is the default of every other field. */
+/* One stream, from its first chunk until `stream_close`. */
+typedef struct aie_plugin_stream {
+    uint64_t index; /* of the chunk that is asked for, from 0 */
+    void *state;    /* the plugin's own; NULL at first */
+    bool ended;     /* set it instead of making a chunk */
+} aie_plugin_stream;
+
+/* Define sync_process or async_process, stream_process, or both kinds.
+ * Zero is the default of every other field. */
 typedef struct aie_plugin {
     int64_t version;
     int64_t algorithm_type;
@@ -93,6 +102,12 @@ typedef struct aie_plugin {
     int (*get_option)(aie_response *response, const aie_request *request);
     /* Starts the session's state afresh, and keeps its options. A stateless plugin needs none. */
     int (*reset)(aie_response *response, const aie_request *request);
+    /* Makes one chunk, and is called again for the next. Other hooks may run in between. */
+    int (*stream_process)(aie_response *response, const aie_request *request,
+                          aie_plugin_stream *stream);
+    /* Once for each stream that has begun, whether it has ended, failed or been cancelled. */
+    void (*stream_close)(const aie_request *request, aie_plugin_stream *stream);
+    int max_streams; /* the most that run at once; 1 by default, and `load` may change it */
 } aie_plugin;
 
 /* Exports an aie_plugin under a name, which is an ASCII literal. Workers find the label in the
@@ -155,6 +170,12 @@ static inline int aie_response_add_tensor(aie_data *dst, aie_response *response,
                                           const aie_tensor *form)
 {
     return response->host->add_tensor(dst, response, form);
+}
+
+/* True once nobody waits for this answer, which may then be anything. Any thread may ask. */
+static inline bool aie_response_cancelled(const aie_response *response)
+{
+    return response->host->cancelled(response);
 }
 
 /* Answers what `async_process` took: once, from any thread. The request and the response go. */

@@ -88,7 +88,7 @@ void aie__finish(aie_session *session, struct call *call, int code, struct block
 
 static void send_cancel(aie_session *session, const struct call *call)
 {
-    aie__pack_cancel(&session->client->loop.packet, call->id);
+    aie__pack_cancel(&session->client->loop.packet, call->id, !call->ending);
     aie__peer_send(&session->link->peer, -1);
 }
 
@@ -99,8 +99,9 @@ static bool holds_back(const aie_session *session, enum op op)
     return session->config.latest_only && op == OP_PROCESS && !(info && info->asynchronous);
 }
 
-static int superseded(void)
+static int superseded(aie_session *session)
 {
+    session->superseded++;
     return aie__fail(AIE_SUPERSEDED, "a newer request took this one's place");
 }
 
@@ -111,7 +112,7 @@ static void supersede(aie_session *session)
         if (call->op != OP_PROCESS)
             continue;
         if (older && !older->sent) {
-            aie__finish(session, older, superseded(), NULL);
+            aie__finish(session, older, superseded(session), NULL);
         } else if (older && older->ending && !older->overtaken) {
             older->overtaken = true;
             send_cancel(session, older);
@@ -141,8 +142,8 @@ void aie__advance(aie_session *session)
 
 void aie__on_answered(aie_session *session, struct call *call, int code, struct block *result)
 {
-    aie__finish(session, call, call->overtaken && code == AIE_CANCELLED ? superseded() : code,
-                result);
+    bool dropped = call->overtaken && call->ending && code == AIE_CANCELLED;
+    aie__finish(session, call, dropped ? superseded(session) : code, result);
     if (session->config.latest_only)
         aie__advance(session);
 }
@@ -158,6 +159,23 @@ static void abandon(aie_session *session, struct call *call, int code)
     send_cancel(session, call);
 }
 
+struct call *aie__find_call(const aie_session *session, uint64_t id)
+{
+    struct call *call = session->calls;
+    while (call && call->id != id)
+        call = call->next;
+    return call;
+}
+
+void aie__cancel_streams(aie_session *session, int code)
+{
+    for (struct call *call = session->calls, *next; call; call = next) {
+        next = call->next;
+        if (call->op == OP_STREAM && call->ending)
+            abandon(session, call, code);
+    }
+}
+
 void aie__expire_calls(aie_session *session, double now)
 {
     aie__read_out(session); /* an answer that has come counts, however late it is read */
@@ -171,8 +189,9 @@ void aie__expire_calls(aie_session *session, double now)
         }
         int code = aie__absence(session->client, call->timeout);
         if (!code)
-            code = aie__fail(AIE_SYNC_MSG_TIMEOUT, "engine '%s' did not answer in %g s",
-                             session->name, call->timeout);
+            code = aie__fail(AIE_SYNC_MSG_TIMEOUT, "engine '%s' %s in %g s", session->name,
+                             call->chunks ? "sent no further chunk" : "did not answer",
+                             call->timeout);
         abandon(session, call, code);
     }
     aie__advance(session);
@@ -294,18 +313,19 @@ int aie_client_get_option_sync(aie_data *dst, aie_session *session, aie_option o
     return aie__call_sync(dst, session, OP_GET_OPTION, option, src, timeout);
 }
 
-int aie_client_process(uint64_t *request, aie_session *session, const aie_data *src,
-                       int64_t operation, double timeout, void *tag)
+/* With `on_chunk` it is a stream. */
+static int submit(uint64_t *request, aie_session *session, const aie_data *src, int64_t operation,
+                  double timeout, void (*on_chunk)(aie_result *, void *), void *tag)
 {
     TRY(check_session(session));
     REQUIRE(session->config.on_result);
     struct event *ending = malloc(sizeof *ending);
     if (!ending)
         return aie__no_memory();
-    *ending = (struct event){.session = session, .queued = true, .tag = tag};
+    *ending = (struct event){.session = session, .queued = true, .tag = tag, .on_chunk = on_chunk};
     double until = 0;
-    int code =
-        start(&until, session, ending, OP_PROCESS, (aie_option){NULL, operation}, src, timeout);
+    enum op op = on_chunk ? OP_STREAM : OP_PROCESS;
+    int code = start(&until, session, ending, op, (aie_option){NULL, operation}, src, timeout);
     if (request)
         *request = ending->request;
     if (code)
@@ -316,14 +336,28 @@ int aie_client_process(uint64_t *request, aie_session *session, const aie_data *
     return code;
 }
 
+int aie_client_process(uint64_t *request, aie_session *session, const aie_data *src,
+                       int64_t operation, double timeout, void *tag)
+{
+    return submit(request, session, src, operation, timeout, NULL, tag);
+}
+
+int aie_client_stream(uint64_t *request, aie_session *session, const aie_data *src,
+                      int64_t operation, double timeout,
+                      void (*on_chunk)(aie_result *chunk, void *user), void *tag)
+{
+    REQUIRE(on_chunk);
+    return submit(request, session, src, operation, timeout, on_chunk, tag);
+}
+
 int aie_client_cancel(aie_session *session, uint64_t request)
 {
     TRY(check_session(session));
-    struct call *call = session->calls;
-    while (call && call->id != request)
-        call = call->next;
+    struct call *call = aie__find_call(session, request);
+    int code = aie__fail(AIE_CANCELLED, "the call was cancelled");
+    aie__drop_chunks(session, request);
     if (call && call->ending)
-        abandon(session, call, aie__fail(AIE_CANCELLED, "the call was cancelled"));
+        abandon(session, call, code);
     aie__advance(session);
     aie__signal_events(session->client);
     return AIE_SUCCESS;

@@ -29,7 +29,7 @@ void aie__queue_event(aie_client *client, struct event *event)
 {
     *(client->events ? &client->last_event->next : &client->events) = event;
     client->last_event = event;
-    if (event->session)
+    if (event->session && !event->is_chunk)
         event->session->undelivered++;
 }
 
@@ -55,14 +55,21 @@ void aie__signal_events(aie_client *client)
 static void deliver_result(aie_client *client, struct event *event)
 {
     aie_session *session = event->session; /* which the callback may release */
+    void (*callback)(aie_result *, void *) =
+        event->is_chunk ? event->on_chunk : session->config.on_result;
     aie_result result = {event->request, event->tag, event->code, "", {0}};
+    if (!event->is_chunk)
+        session->undelivered--;
+    else if (!client->loop.forked)
+        aie__on_taken(event);
     if (event->code)
         result.error = event->text ? event->text : "out of memory";
     else if ((result.code = aie__publish(&result.output, client, event->result)))
         result.error = "out of memory";
-    session->undelivered--;
-    if (!client->loop.forked)
-        session->config.on_result(&result, session->config.user);
+    if (result.code && event->is_chunk) /* a stream must not go on without one of its chunks */
+        aie_client_cancel(session, event->request);
+    else if (!client->loop.forked)
+        callback(&result, session->config.user);
     if (result.output.data)
         aie_free(client, &result.output);
     free(event->text);

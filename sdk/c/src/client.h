@@ -13,17 +13,18 @@
 
 enum { MAX_SEGMENTS = 512 }; /* that one side of a session may have shared at a time */
 
-/* How a call ended, or that something died. It waits on the client's queue for its callback,
- * unless a waiting caller has it on the stack. */
+/* How a call ended, a chunk, or that something died. It waits on the client's queue for its
+ * callback, unless a waiting caller has it on the stack. */
 struct event {
     struct event *next;
     aie_session *session; /* NULL for a death */
-    bool queued, ended;
+    bool queued, ended, is_chunk;
     int code;
     char *text, *engine;
     struct block *result;
     uint64_t request;
     void *tag;
+    void (*on_chunk)(aie_result *chunk, void *user);
 };
 
 /* An option's value, to be set on every new worker. */
@@ -47,6 +48,7 @@ struct call {
     bool sent;
     bool overtaken; /* it was sent, and then cancelled for a newer request's sake */
     int losses;     /* workers that died under it */
+    uint64_t chunks, taken, untaken_bytes; /* of a stream */
 };
 
 /* A session's socket pair with one worker. */
@@ -79,6 +81,7 @@ struct aie_session {
     uint64_t max_in_flight, last_call;
     struct call *calls; /* oldest first; until they are answered, even if they have ended */
     size_t undelivered; /* endings that wait for their callback */
+    uint64_t superseded; /* requests that no worker has been told of */
     struct payload prepare_input;
     struct block *prepared;
     struct setting *settings, *next_setting;
@@ -164,6 +167,8 @@ void aie__end(aie_client *client, struct call *call, int code, struct block *res
 
 /* Ends a call that no worker has any more, and frees it. */
 void aie__finish(aie_session *session, struct call *call, int code, struct block *result);
+struct call *aie__find_call(const aie_session *session, uint64_t id);
+void aie__cancel_streams(aie_session *session, int code);
 void aie__expire_calls(aie_session *session, double now);
 int aie__call_sync(aie_data *dst, aie_session *session, enum op op, aie_option option,
                    const aie_data *src, double timeout);
@@ -182,6 +187,17 @@ void aie__on_lost(aie_session *session, const struct message *lost);
 void aie__on_bye(aie_session *session, const char *reason);
 void aie__on_broken(aie_session *session, int code);
 void aie__on_server_dead(aie_session *session, const char *cause);
+
+/* stream.c */
+
+/* Takes over `chunk`, also if it fails. */
+int aie__on_chunk(aie_session *session, struct call *call, struct block *chunk);
+
+/* Gives the worker credit for a chunk whose callback is next. */
+void aie__on_taken(const struct event *chunk);
+
+/* Drops the chunks that wait for their callback. The text is that of the latest error. */
+void aie__drop_chunks(aie_session *session, uint64_t request);
 
 /* session.c */
 

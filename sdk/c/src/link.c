@@ -83,7 +83,8 @@ static int on_reply(struct link *link, const struct message *reply)
     struct call *call = session->step ? session->step : session->calls;
     while (call && call->id != reply->id)
         call = call->next;
-    if (!call || !call->sent)
+    bool is_chunk = reply->tag == TAG_CHUNK;
+    if (!call || !call->sent || (is_chunk && call->op != OP_STREAM))
         return aie__fail(AIE_PROTOCOL_ERROR,
                          "the worker answered call %" PRIu64 ", which is not open", reply->id);
     struct block *result = NULL;
@@ -92,6 +93,8 @@ static int on_reply(struct link *link, const struct message *reply)
         aie__block_drop(link->client, result);
         return code;
     }
+    if (is_chunk)
+        return aie__on_chunk(session, call, result);
     if (reply->code)
         aie__fail(reply->code, "%s", reply->text);
     if (call == session->step)
@@ -109,6 +112,7 @@ static int on_message(struct link *link, const struct message *message, int fd)
         close(fd);
     switch (message->tag) {
     case TAG_REPLY:
+    case TAG_CHUNK:
         return on_reply(link, message);
     case TAG_TIDY:
         return on_tidy(link, message);
@@ -235,7 +239,8 @@ int aie__link_send(struct link *link, const struct call *call)
         }
     }
     aie__pack_call(&link->peer.loop->packet, call->id, call->op, call->until, call->option, parts,
-                   call->input.count);
+                   call->input.count, link->session->superseded);
+    link->session->superseded = 0;
     return aie__peer_send(&link->peer, -1);
 }
 

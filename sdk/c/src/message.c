@@ -52,9 +52,17 @@ void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes)
     pack_numbers(dst, TAG_BUFFER_COUNT, (uint64_t[]){live, bytes}, 2);
 }
 
-void aie__pack_cancel(struct packet *dst, uint64_t id)
+void aie__pack_cancel(struct packet *dst, uint64_t id, bool abandoned)
 {
-    pack_numbers(dst, TAG_CANCEL, &id, 1);
+    msgpack_packer packer = begin(dst, TAG_CANCEL, 1 + (size_t)abandoned);
+    msgpack_pack_uint64(&packer, id);
+    if (abandoned)
+        msgpack_pack_true(&packer);
+}
+
+void aie__pack_credit(struct packet *dst, uint64_t id, uint64_t taken)
+{
+    pack_numbers(dst, TAG_CREDIT, (uint64_t[]){id, taken}, 2);
 }
 
 void aie__pack_free_no_reuse(struct packet *dst, uint64_t handle)
@@ -94,9 +102,9 @@ void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *c
 }
 
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,
-                    const struct part *parts, size_t count)
+                    const struct part *parts, size_t count, uint64_t superseded)
 {
-    msgpack_packer packer = begin(dst, TAG_CALL, 6);
+    msgpack_packer packer = begin(dst, TAG_CALL, superseded ? 7 : 6);
     msgpack_pack_uint64(&packer, id);
     msgpack_pack_uint64(&packer, op);
     msgpack_pack_double(&packer, deadline);
@@ -112,6 +120,8 @@ void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline
             pack_list(&packer, (uint64_t[]){part->segment, part->offset, part->length, 0}, 4);
     }
     pack_list(&packer, NULL, 0);
+    if (superseded)
+        msgpack_pack_uint64(&packer, superseded);
 }
 
 static bool parse_failure(struct message *dst, msgpack_zone *zone, msgpack_object failure)
@@ -166,6 +176,8 @@ static bool parse_fields(struct message *dst, msgpack_zone *zone, msgpack_object
         return aie__scan(zone, all, "-uao", &dst->id, &list, &failure) &&
                (failure.type == MSGPACK_OBJECT_NIL ? parse_parts(dst, zone, list)
                                                    : parse_failure(dst, zone, failure));
+    case TAG_CHUNK:
+        return aie__scan(zone, all, "-ua", &dst->id, &list) && parse_parts(dst, zone, list);
     case TAG_TIDY:
         return aie__scan(zone, all, "--a", &list) && parse_ids(dst, zone, list);
     case TAG_SHARE:

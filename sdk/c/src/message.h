@@ -14,6 +14,8 @@ enum tag {
     TAG_SHARE,
     TAG_BYE,
     TAG_FREE_NO_REUSE = 9,
+    TAG_CHUNK,
+    TAG_CREDIT,
     TAG_HELLO = 16,
     TAG_WELCOME,
     TAG_REFUSED,
@@ -25,7 +27,16 @@ enum tag {
 };
 
 /* OP_READY is never sent: such a call only waits for its session to be prepared. */
-enum op { OP_PROCESS, OP_PREPARE, OP_SET_OPTION, OP_GET_OPTION, OP_RELEASE, OP_RESET, OP_READY };
+enum op {
+    OP_PROCESS,
+    OP_PREPARE,
+    OP_SET_OPTION,
+    OP_GET_OPTION,
+    OP_RELEASE,
+    OP_RESET,
+    OP_READY,
+    OP_STREAM,
+};
 
 /* A part of a payload: bytes inside the message, or if there are none a range of a segment. */
 struct part {
@@ -44,8 +55,9 @@ void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *c
                     double clock);
 void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes);
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,
-                    const struct part *parts, size_t count);
-void aie__pack_cancel(struct packet *dst, uint64_t id);
+                    const struct part *parts, size_t count, uint64_t superseded);
+void aie__pack_cancel(struct packet *dst, uint64_t id, bool abandoned);
+void aie__pack_credit(struct packet *dst, uint64_t id, uint64_t taken);
 void aie__pack_free_no_reuse(struct packet *dst, uint64_t handle);
 void aie__pack_share(struct packet *dst, uint64_t segment, uint64_t size);
 
@@ -59,7 +71,7 @@ struct message {
     int code;           /* of a failure */
     const char *text;   /* a failure's message, the cause of Lost or the reason of Bye */
     const char *engine; /* Opened, Lost */
-    struct part *parts; /* Reply */
+    struct part *parts; /* Reply, Chunk */
     uint64_t *ids;      /* the segments that Tidy retires, or the sessions that are Lost */
     size_t count;       /* of parts or ids */
     uint64_t size;      /* Share */

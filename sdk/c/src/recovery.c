@@ -13,6 +13,7 @@
 enum { MAX_RESENDS = 5 };
 
 #define AFRESH "%s, so this session's state is gone; the next call starts afresh"
+#define MID_STREAM "%s in the middle of this stream"
 
 static bool has_state(const aie_session *session)
 {
@@ -198,7 +199,9 @@ static void on_death(aie_session *session, const char *text, uint64_t running)
     for (struct call *call = session->calls, *next; call; call = next) {
         next = call->next;
         in_use &= call->op != OP_RELEASE;
-        if (call->id == running)
+        if (call->chunks)
+            aie__fail(0, MID_STREAM, text);
+        else if (call->id == running)
             aie__fail(0, "%s while it ran this request", text);
         else if (!resend || is_lone_release(session, call))
             aie__fail(0, "%s; this request may have run", text);
@@ -242,6 +245,8 @@ void aie__on_bye(aie_session *session, const char *reason)
         next = call->next;
         if ((!resend && call->op != OP_RESET) || is_lone_release(session, call))
             aie__finish(session, call, aie__fail(AIE_STATE_LOST, AFRESH, text), NULL);
+        else if (call->chunks)
+            aie__finish(session, call, aie__fail(AIE_WORKER_DIED, MID_STREAM, text), NULL);
     }
     if (session->calls)
         aie__need_worker(session);

@@ -53,6 +53,11 @@ const aie_engine_info *aie_session_info(const aie_session *session)
     return session && session->descriptions ? &session->descriptions->info : NULL;
 }
 
+static int closed(const aie_session *session)
+{
+    return aie__fail(AIE_SERVER_NOT_INIT, "this session of engine '%s' was closed", session->name);
+}
+
 void aie__session_close(aie_session *session)
 {
     aie_client *client = session->client;
@@ -60,8 +65,7 @@ void aie__session_close(aie_session *session)
     while (*at != session)
         at = &(*at)->next;
     *at = session->next;
-    aie__fail_all(session, aie__fail(AIE_SERVER_NOT_INIT, "this session of engine '%s' was closed",
-                                     session->name));
+    aie__fail_all(session, closed(session));
     session->state = CLOSED;
     aie__deliver_all(session);
     for (struct setting *each; (each = session->settings); aie__setting_free(client, each))
@@ -146,6 +150,7 @@ int aie_client_release_sync(aie_session *session, const aie_data *src, double ti
     if (session->state == CLOSED)
         return aie__fail(AIE_SERVER_NOT_INIT, "this session is being released already");
     aie__catch_up(&client->loop);
+    aie__cancel_streams(session, closed(session));
     /* Waiting behind a call that the caller gave up on would undo its timeout. Without a call,
      * the worker releases the session when the link closes. */
     bool release = session->state == READY && ((src && src->length) || !session->calls);

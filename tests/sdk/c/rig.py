@@ -49,6 +49,11 @@ class Rig(Plugin):
     def get_option(self, session, option, data):
         return f"{option}?{bytes(data).decode()}".encode()
 
+    def stream_process(self, request):
+        """As many chunks as the operation says, or no end of them. Each has its number."""
+        for number in range(request.operation or 2**31):
+            yield Response(number.to_bytes(int(bytes(request.msg)), "little"))
+
     def sync_process(self, request):
         operation, data = request.operation, request.msg
         if operation == PID:

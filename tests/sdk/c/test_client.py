@@ -21,7 +21,7 @@ from tests.support.tflite import add_constant
 HERE = Path(__file__).parent
 CASES = [
     (file, name)
-    for file in ("calls.c", "deaths.c", "frames.c", "vision.c")
+    for file in ("calls.c", "deaths.c", "frames.c", "streams.c", "vision.c")
     for name in re.findall(r"^CASE\((\w+)\)", (HERE / file).read_text(), re.MULTILINE)
 ]
 CONFIG = """

@@ -61,14 +61,14 @@ static void check_sent(void)
     CHECK(packed("open_algorithm"));
     aie__pack_buffer_count(&packet, 2, 70000);
     CHECK(packed("buffer_count"));
-    aie__pack_call(&packet, 1, OP_PREPARE, 2.5, (aie_option){0}, &(struct part){.bytes = ""}, 1);
+    aie__pack_call(&packet, 1, OP_PREPARE, 2.5, (aie_option){0}, &(struct part){.bytes = ""}, 1, 0);
     CHECK(packed("prepare"));
     struct part parts[] = {{"hi", .length = 2}, {NULL, 4, 128, 65536, 0}, {"\1", .length = 1}};
-    aie__pack_call(&packet, 300, OP_PROCESS, 1024.125, (aie_option){NULL, -1}, parts, 2);
+    aie__pack_call(&packet, 300, OP_PROCESS, 1024.125, (aie_option){NULL, -1}, parts, 2, 0);
     CHECK(packed("process"));
-    aie__pack_call(&packet, 3, OP_SET_OPTION, 2.5, (aie_option){"größe", 0}, parts + 2, 1);
+    aie__pack_call(&packet, 3, OP_SET_OPTION, 2.5, (aie_option){"größe", 0}, parts + 2, 1, 0);
     CHECK(packed("set_option"));
-    aie__pack_cancel(&packet, 300);
+    aie__pack_cancel(&packet, 300, false);
     CHECK(packed("cancel"));
     aie__pack_share(&packet, 4, 131072);
     CHECK(packed("share"));

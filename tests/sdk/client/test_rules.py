@@ -8,7 +8,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from inferd.ipc.datainfo import spans_of
 from inferd.ipc.messages import EngineInfo, Op, Opened
-from inferd.sdk import Cancelled, InferdError, LoadFailed, PluginError, ServiceDead
+from inferd.ipc.window import MAX_BYTES, Window
+from inferd.sdk import (
+    Cancelled,
+    DeadlineExceeded,
+    InferdError,
+    LoadFailed,
+    PluginError,
+    ServiceDead,
+)
 from inferd.sdk._client import call as do
 from inferd.sdk._client.call import Call
 from inferd.sdk._client.state import SessionRules, State
@@ -21,6 +29,7 @@ class Worker:
     def __init__(self):
         self.has = []  # calls that it may read
         self.cancelled = set()
+        self.windows = {}  # of its streams
         self.options = set()
         self.prepared = False
 
@@ -34,7 +43,7 @@ class Session(RuleBasedStateMachine):
         self.now, self.asking, self.worker = 0.0, False, None
         self.calls, self.endings, self.returned, self.left_behind = [], {}, set(), set()
         self.options, self.ever_sent = set(), set()
-        self.unheard_loss = False
+        self.unheard_loss, self.delivered, self.heard_at = False, {}, {}
         self.start(Op.PROCESS, math.inf)
         self.introduce()
         self.answer(0, False)
@@ -49,7 +58,19 @@ class Session(RuleBasedStateMachine):
                     self.on_send(call)
                 case do.Cancel(call) if self.worker:
                     self.worker.cancelled.add(call)
+                case do.Deliver(call, number):
+                    assert call not in self.endings
+                    assert number == self.delivered.get(call, 0) + 1
+                    self.delivered[call] = number
+                case do.Credit(call, taken):
+                    window = self.worker.windows[call]
+                    assert window.taken < taken <= self.delivered[call]
+                    self.heard_at[call] = self.now if window.full else self.heard_at[call]
+                    window.on_taken(taken)
                 case do.End(call, outcome):
+                    if call in self.delivered and isinstance(outcome, DeadlineExceeded):
+                        assert not self.worker.windows[call].full
+                        assert self.now >= self.heard_at[call] + call.timeout
                     assert call not in self.endings
                     self.endings[call] = outcome
                     self.unheard_loss &= not (call.loss and isinstance(outcome, InferdError))
@@ -65,9 +86,11 @@ class Session(RuleBasedStateMachine):
 
     def on_send(self, call):
         assert call not in self.endings and call not in self.returned
-        if call.op is Op.PROCESS:
+        assert call not in self.delivered
+        if call.op in (Op.PROCESS, Op.STREAM):
             assert self.worker.prepared and self.worker.options >= self.options
             assert not self.unheard_loss
+        if call.op is Op.PROCESS:
             assert not (self.latest_only and any(c.op is Op.PROCESS for c in self.worker.has))
         self.worker.has.append(call)
         self.ever_sent.add(call)
@@ -78,7 +101,7 @@ class Session(RuleBasedStateMachine):
         return call
 
     @rule(
-        op=st.sampled_from([Op.PROCESS, Op.PROCESS, Op.SET_OPTION]),
+        op=st.sampled_from([Op.PROCESS, Op.PROCESS, Op.STREAM, Op.STREAM, Op.SET_OPTION]),
         timeout=st.sampled_from([1, math.inf]),
     )
     def start(self, op, timeout):
@@ -137,6 +160,25 @@ class Session(RuleBasedStateMachine):
         worker.prepared |= self.rules.state is State.READY
         self.act()
 
+    @precondition(lambda self: self.worker and any(c.op is Op.STREAM for c in self.worker.has))
+    @rule(size=st.sampled_from([0, MAX_BYTES]))
+    def send_chunk(self, size):
+        call = next(call for call in self.worker.has if call.op is Op.STREAM)
+        window, chunk = self.worker.windows.setdefault(call, Window()), ((None, 0, size),)
+        if not window.full:
+            window.on_sent(chunk)
+            self.heard_at[call] = self.now
+            self.rules.on_chunk(call.id, chunk, self.now)
+            self.act()
+            assert call in self.endings or self.delivered[call] == window.sent
+
+    @precondition(lambda self: self.delivered)
+    @rule(pick=picks)
+    def read_chunks(self, pick):
+        call = [*self.delivered][-1 - pick % len(self.delivered)]
+        self.rules.on_taken(call.id, self.delivered[call], self.now)
+        self.act()
+
     @precondition(lambda self: self.worker)
     @rule(how=st.sampled_from(["bye", "death", "death in a call", "server"]))
     def lose_worker(self, how):
@@ -174,6 +216,11 @@ class Session(RuleBasedStateMachine):
         for call in self.calls:
             assert call.ended == (call in self.endings)
             assert call.sent == bool(self.worker and call in self.worker.has)
+
+    @invariant()
+    def only_its_reader_stops_a_streams_clock(self):
+        for call in self.delivered.keys() - self.endings.keys():
+            assert self.worker.windows[call].full or call.deadline <= self.now + call.timeout
 
     def teardown(self):
         if hasattr(self, "rules"):

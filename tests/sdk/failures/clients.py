@@ -22,7 +22,7 @@ from inferd.sdk._client.state import SessionRules
 from tests.support import c
 
 HANG_UP = "hang up"
-HURRY = 1000  # seconds that a hurried call may take
+HURRY = 1000  # seconds that a hurried call may take, or a stream's chunk
 
 
 class Rules:
@@ -46,16 +46,17 @@ class Rules:
                 self._rules.withdraw(self._calls[name])
             return
         forms = {"set": (m.Op.SET_OPTION, name), "close": (m.Op.RELEASE, 0)}
+        forms["stream"] = m.Op.STREAM, ord(name[0])
         op, option = forms.get(verb, (m.Op.PROCESS, ord(name[0])))
-        timeout, data = HURRY if verb == "hurry" else math.inf, spans_of(b"")
+        timeout, data = HURRY if verb in ("hurry", "stream") else math.inf, spans_of(b"")
         call = Call(next(self._rules.ids), op, option, data, data, timeout, self._now + timeout)
         self._calls[name] = call
-        if op is m.Op.PROCESS:
+        if op in (m.Op.PROCESS, m.Op.STREAM):
             self._lent.add(call)
         (self._rules.close if verb == "close" else self._rules.start)(call)
 
-    def pass_time(self):
-        self._now += HURRY + 1
+    def pass_time(self, seconds):
+        self._now += seconds
         self._rules.on_time(self._now)
 
     def tell(self, message):
@@ -66,6 +67,8 @@ class Rules:
                 self._rules.on_failure(message.failure.exception())
             case m.Reply(id, _, failure):
                 self._rules.on_reply(id, failure.exception() if failure else b"")
+            case m.Chunk(id, [chunk]):
+                self._rules.on_chunk(id, chunk, self._now)
             case m.Bye(reason):
                 self._rules.on_bye(reason)
             case m.Lost(died=True):
@@ -86,10 +89,15 @@ class Rules:
                 case do.Open():
                     self._question += 1
                     sent.append(m.Open(self._question, "engine", "lane"))
-                case do.Send(call):
-                    sent.append(m.Call(call.id, call.op, call.deadline, call.option, [b""], []))
+                case do.Send(call, superseded):
+                    head = call.id, call.op, call.deadline, call.option
+                    sent.append(m.Call(*head, [b""], [], superseded))
+                case do.Deliver(call, number):
+                    self._rules.on_taken(call.id, number, self._now)
+                case do.Credit(call, taken):
+                    sent.append(m.Credit(call.id, taken))
                 case do.Cancel(call):
-                    sent.append(m.Cancel(call.id))
+                    sent.append(m.Cancel(call.id, call.ended))
                 case do.HangUp(calls):
                     self._left += calls
                     sent.append(HANG_UP)
@@ -128,8 +136,8 @@ class Library(ExitStack):
         self._puppet.communicate("quit - 0\n")
         assert self._puppet.returncode == 0
 
-    def pass_time(self):
-        self.obey("serve", seconds=HURRY + 1)
+    def pass_time(self, seconds):
+        self.obey("serve", seconds=seconds)
 
     def tell(self, message):
         if isinstance(message, m.Opened):

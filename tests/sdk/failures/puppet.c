@@ -84,6 +84,12 @@ static void on_result(aie_result *result, void *user)
     record->code = result->code;
 }
 
+static void on_chunk(aie_result *chunk, void *user)
+{
+    struct record *record = chunk->tag;
+    CHECK(!user && record->code == UNENDED && chunk->output.length == 1);
+}
+
 static void start(const char *verb, const char *name)
 {
     CHECK(record_count < COUNT(records));
@@ -95,10 +101,13 @@ static void start(const char *verb, const char *name)
     } else if (!strcmp(verb, "close")) {
         record->code = aie_client_release_sync(session, NULL, 0);
     } else {
-        double timeout = strcmp(verb, "hurry") ? 0 : 1000;
+        double timeout = strcmp(verb, "call") ? 1000 : 0;
         OK(aie_alloc(&record->input, client, 1));
-        int code =
-            aie_client_process(&record->request, session, &record->input, *name, timeout, record);
+        uint64_t *id = &record->request;
+        aie_data *input = &record->input;
+        int code = strcmp(verb, "stream")
+                       ? aie_client_process(id, session, input, *name, timeout, record)
+                       : aie_client_stream(id, session, input, *name, timeout, on_chunk, record);
         record->code = code ? code : record->code;
     }
 }

@@ -1,9 +1,11 @@
 """A server and a worker that do what a step says. They refuse what the real ones refuse, and
 steps that the real ones could not take."""
 
+from collections import Counter
+
 from inferd.ipc import errors
 from inferd.ipc import messages as m
-from tests.sdk.failures.clients import HANG_UP
+from tests.sdk.failures.clients import HANG_UP, HURRY
 
 MAX_IN_FLIGHT = 3
 
@@ -13,17 +15,23 @@ class Script:
         self._client, self._traits = client, traits
         self._question = self._latest_question = self._session = None
         self._unanswered, self._cancelled, self._prepared = {}, set(), False
-        self._scale = 1.0
+        self._in_full = "in full" in traits
+        self._scale, self._chunks = 1.0, Counter()
 
     def do(self, event):
         client = self._client
         match event.split():
-            case ["call" | "hurry" | "cancel" | "set" as verb, name]:
+            case ["call" | "hurry" | "stream" | "cancel" | "set" as verb, name]:
                 client.obey(verb, name)
             case ["close"]:
                 client.obey("close", "release")
             case ["time", "passes"]:
-                client.pass_time()
+                client.pass_time(HURRY + 1)
+            case ["some", "time", "passes"]:
+                client.pass_time(HURRY * 2 // 3)
+            case ["chunk", name]:
+                self._chunks[name] += 1
+                client.tell(m.Chunk(self._unanswered[name], [b"x"]))
             case ["opened", *rescaled]:
                 self._scale *= 2 if rescaled else 1
                 self._open()
@@ -69,15 +77,21 @@ class Script:
                 return "open"
             case m.Call():
                 return f"send {self._accept(message)}"
-            case m.Cancel(id):
-                (name,) = (name for name, each in self._unanswered.items() if each == id)
-                self._cancelled.add(name)
-                return f"cancel {name}"
+            case m.Cancel(id, abandoned):
+                self._cancelled.add(name := self._name(id))
+                return f"abandon {name}" if abandoned and self._in_full else f"cancel {name}"
+            case m.Credit(id, taken):
+                assert taken == self._chunks[self._name(id)]
+                return f"credit {self._name(id)}"
         assert message == HANG_UP
         assert self._session
         self._session, self._prepared = None, False
         self._unanswered, self._cancelled = {}, set()
         return HANG_UP
+
+    def _name(self, id):
+        (name,) = (name for name, each in self._unanswered.items() if each == id)
+        return name
 
     def _accept(self, call):
         assert self._session
@@ -85,10 +99,11 @@ class Script:
         assert call.id not in self._unanswered.values()
         assert self._prepared != (call.op is m.Op.PREPARE)
         assert len(self._unanswered) < MAX_IN_FLIGHT + (call.op is m.Op.RELEASE)
-        name = chr(call.option) if call.op is m.Op.PROCESS else call.option or call.op.name.lower()
+        is_request = call.op in (m.Op.PROCESS, m.Op.STREAM)
+        name = chr(call.option) if is_request else call.option or call.op.name.lower()
         assert name not in self._unanswered
         self._unanswered[name] = call.id
-        return name
+        return f"{name} after {call.superseded}" if call.superseded and self._in_full else name
 
     def _take_question(self):
         question, self._question = self._question, None

@@ -30,8 +30,8 @@ def play(client, traits, steps):
         for event in events.split(","):
             script.do(event)
             verb, name, *_ = [*event.split(), "release"]
-            if verb in ("call", "hurry", "set", "close"):
-                calls[name] = (None, verb in ("call", "hurry"))
+            if verb in ("call", "hurry", "stream", "set", "close"):
+                calls[name] = (None, verb in ("call", "hurry", "stream"))
         messages = []
         for effect in filter(None, map(str.strip, effects.split(","))):
             match effect.split():

@@ -37,6 +37,7 @@ later = {plugin = "later"}
 brief = {plugin = "now", idle_unload = 0.1}
 unwilling = {plugin = "now"}
 bare = {plugin = "bare"}
+counter = {plugin = "counter"}
 needy = {plugin = "needy"}
 """
 
@@ -76,6 +77,7 @@ def folder(tmp_path_factory):
     folder, sample = tmp_path_factory.mktemp("native"), Path(__file__).with_name("sample.c")
     build(folder, "now", sample, "-std=c11", compiler="gcc")
     build(folder, "later", sample, "-std=c11", "-DLATER", "-pthread", compiler="gcc")
+    build(folder, "counter", sample.with_name("counter.c"), "-std=c11", compiler="gcc")
     build_bare(folder, "bare")
     build_bare(folder, "libvendor", source="")
     build_bare(folder, "needy", "-Wl,--no-as-needed", f"-L{folder}", "-lvendor")
@@ -334,3 +336,21 @@ def test_a_worker_that_dies_while_it_loads_a_copy_leaves_nothing_in_the_socket_f
         wait_until(lambda: client.status()["engines"]["bare"]["restarts"] == 2)
         assert ask(client.prepare("bare", channel="lane")) == b"a"
         assert [path.name for path in service.dir.iterdir()] == ["server.sock"]
+
+
+def test_a_stream_is_closed_once_however_it_ends(client):
+    def read(chunk):
+        with chunk:
+            return bytes(chunk)
+
+    session = client.prepare("counter")
+    assert b"".join(map(read, session.process_stream(b"abc" * 2000))) == b"abc" * 2000
+    stream = session.process_stream(b"a!")
+    assert read(next(stream)) == b"a"
+    with pytest.raises(PluginError, match="no shouting"):
+        next(stream)
+    stream = session.process_stream(b"a?b", timeout=0.2)
+    assert read(next(stream)) == b"a"
+    with pytest.raises(TimeoutError):
+        next(stream)
+    wait_until(lambda: read(session.get_option(0)) == bytes([3, 3, 1]))
