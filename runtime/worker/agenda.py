@@ -46,6 +46,8 @@ class Agenda:
             order = stream.job.session.order
             priority = URGENT if stream.job.objection() else order.request.priority
             self.ready.add(stream, priority, order.client)
+        else:  # what was read during its step may have put it there
+            self.ready.discard(stream)
 
     def waits(self, session: Session) -> bool:
         """Whether its queue stands still for a watcher."""

@@ -46,7 +46,7 @@ class LoadedPlugin(NamedTuple):
 class Hooks:
     """`on_answered` hears of each late answer, and `on_unfit` why the plugin cannot go on.
 
-    `on_stream` hears of each stream that may have a `step` to take.
+    `on_stream` hears whenever a stream may have gained or lost a `step` to take.
     """
 
     def __init__(
@@ -115,10 +115,9 @@ class Hooks:
                 self._send_chunk(stream, session.stage(response))
         except Exception as error:
             ending = failure_of(error)
-        if ending is None:
-            self._on_stream(stream)
-        else:
+        if ending is not None:
             self._end_stream(stream, ending)
+        self._on_stream(stream)
         self._show_held()
         self._tell_watchers([job], start)
 

@@ -32,6 +32,7 @@ class Stream:
         self.job, self.request = job, request
         self.responses: Iterator[Response] | None = None  # the plugin's, from the first step on
         self._loop, self._reader_timeout, self._on_ready = loop, reader_timeout, on_ready
+        self._closed = False
         self._timer: Timer | None = None  # runs while the reader holds the stream back
         self._outflow = Outflow(partial(job.session.send_chunk, job.call.id), self._on_credit)
         job.session.streams[job.call.id] = self._outflow
@@ -39,7 +40,7 @@ class Stream:
     @property
     def ready(self) -> bool:
         """Whether it has a step to take: to make a chunk, or to end."""
-        return not self._outflow.full or self.job.objection() is not None
+        return not self._closed and (not self._outflow.full or self.job.objection() is not None)
 
     @property
     def sent(self) -> int:
@@ -58,6 +59,7 @@ class Stream:
 
     def close(self) -> None:
         self._stop_timer()
+        self._closed = True
         del self.job.session.streams[self.job.call.id], self._outflow
 
     def _await_reader(self) -> None:

@@ -75,7 +75,7 @@ def test_buffers_stream_too(session):
 
 
 @pytest.mark.parametrize(
-    ("verb", "ahead"), [(("count",), MAX_CHUNKS), (("arrays", None, MAX_BYTES // 16), 4)]
+    ("verb", "ahead"), [(("watchful",), MAX_CHUNKS), (("arrays", None, MAX_BYTES // 16), 4)]
 )
 def test_a_reader_holds_the_plugin_back_and_other_calls_go_on(session, verb, ahead):
     with session.stream(*verb) as stream:
@@ -106,8 +106,9 @@ def test_timeouts_count_from_the_latest_chunk(client):
             next(stream)
 
 
-def test_a_deadline_between_chunks_reaches_the_plugin(session, gate):
-    stream = session.stream("then", 1, "wait", gate.path, timeout=0.2)
+@pytest.mark.parametrize("how", ["wait", "give up"])
+def test_a_deadline_between_chunks_reaches_the_plugin(session, gate, how):
+    stream = session.stream("then", 1, how, gate.path, timeout=0.2)
     assert next(stream) == 0
     with pytest.raises(DeadlineExceeded, match="no further chunk"):
         next(stream)

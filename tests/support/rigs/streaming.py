@@ -57,6 +57,13 @@ class Streamer(Plugin):
             time.sleep(pause) if pause else None
             yield number
 
+    def watchful(self, request):
+        for number in itertools.count():
+            time.sleep(0.001)
+            if request.cancelled:
+                return
+            yield number
+
     def arrays(self, request, stop, size):
         return (np.full(size, number, np.int32) for number in self.count(request, stop))
 
@@ -81,9 +88,8 @@ class Streamer(Plugin):
             time.sleep(1000)
         elif how == "wait":
             yield self.until_cancelled(request, path)
-        elif how == "gate":
-            wait_for(Path(path).exists)
-            yield chunks
+        elif how == "give up":
+            self.until_cancelled(request, path)
 
 
 @plugin_interface_impl(name="two-streams", version=1, api="1.0")
