@@ -72,6 +72,7 @@ class Manifest(Struct):
     suffixes: dict[str, str] = {}  # with the plugin that serves such a file, in place of "model"
     refusals: dict[str, dict[str, str]] = {}  # by suffix: why its models take no such setting
     devices: dict[str, list[str]] = {}  # each with the settings that together imply it
+    resources: dict[str, str] = {}  # by device: the `resource` of an engine that names none
     engines: dict[str, dict[str, Any]] = {}  # that every service has
     unshared: dict[str, str] = {}  # by plugin: why it cannot share a worker
     tasks: dict[str, str] = {}  # by plugin: the `Task` with which commands show its results
@@ -115,6 +116,14 @@ def installed(afresh: bool = False) -> Installed:
 def plugin_of(model: str | Path) -> str:
     """The plugin for a model that is given without a configuration."""
     return installed().declared.suffixes.get(Path(model).suffix.lower(), "model")
+
+
+def device_of(engine: EngineConfig) -> str:
+    """The device that an engine names, or else one that its settings imply."""
+    manifest = installed().declared
+    settings = {key: each.unset for key, each in manifest.settings.items()} | engine.declared
+    implied = (name for name, keys in manifest.devices.items() if all(map(settings.get, keys)))
+    return next(implied, engine.device) if engine.device == "cpu" else engine.device
 
 
 def _entry_points(search_path: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from msgspec import Struct, defstruct
 
 from inferd.ipc.errors import ConfigError
 from inferd.ipc.messages import pack
-from inferd.runtime.config import sharing
+from inferd.runtime.config import resources, sharing
 from inferd.runtime.config.declarations import installed, plugin_of
 from inferd.runtime.config.repository import model_files
 from inferd.runtime.config.room import hard_rooms
@@ -75,6 +75,7 @@ def _assemble(source: ConfigSource) -> Config:
             plugin=plugin_of(model), model=str(model), heuristics=config.heuristics
         )
         config.engines[name].process = source.process
+    resources.settle(config.engines)
     sharing.check(config.engines)
     return config
 

@@ -62,6 +62,9 @@ class EngineConfig(Struct, kw_only=True):
         Literal["background", "normal", "critical"],
         _doc("Who gives way to whom: `background`, `normal` or `critical`."),
     ] = "normal"
+    resource: Annotated[
+        str | None, _doc("Engines that give the same name take turns. The default is the device's.")
+    ] = None
     preload: Annotated[bool, _doc("Start with the service, not on first use.")] = False
     template: Annotated[
         bool, _doc("Fork its workers from the template. Otherwise each is a fresh interpreter.")

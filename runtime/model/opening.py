@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from inferd.ipc.errors import LoadFailed
-from inferd.runtime.config.declarations import installed
+from inferd.runtime.config.declarations import device_of, installed
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.config.tables import suggest
 from inferd.runtime.loader.registry import Registry
@@ -56,13 +56,10 @@ def _target(order: Load, registry: Registry) -> Target:
     assert engine.model is not None
     manifest = installed().declared
     settings = {key: each.unset for key, each in manifest.settings.items()} | engine.declared
-    implied = [name for name, keys in manifest.devices.items() if all(map(settings.get, keys))]
     return Target(
         engine=order.name,
         source=Path(engine.model),
-        device=registry.find(
-            Device, implied[0] if implied and engine.device == "cpu" else engine.device
-        ),
+        device=registry.find(Device, device_of(engine)),
         service_dir=Path(order.folder),
         find=registry.find,
         threads=engine.threads,

@@ -13,6 +13,7 @@ from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server.blame import Suspicions
 from inferd.runtime.server.clients import SessionRecord, SharedMemory
 from inferd.runtime.server.keeper import Keeper
+from inferd.runtime.server.resources import Resources
 from inferd.runtime.shared import control as c
 
 OnRoom = Callable[[str | None], None]  # gets the reason for a refusal
@@ -53,6 +54,7 @@ class Context:
     ask_for_room: AskForRoom = field(init=False)
     template: int | None = None  # its pid
     memory: SharedMemory = field(default_factory=SharedMemory)
+    resources: Resources = field(default_factory=Resources)
     children: dict[int, Child] = field(default_factory=dict)
     suspicions: dict[str, Suspicions[tuple[str, str]]] = field(default_factory=dict)  # by process
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))

@@ -127,6 +127,7 @@ def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
         "plugin": engine.config.plugin,
         "model": engine.config.model,
         "importance": engine.config.importance,
+        "resource": engine.config.resource or None,
         "device": engine.config.device,
         "channels": engine.config.channels,
         "max_batch": engine.config.max_batch,
@@ -177,6 +178,7 @@ def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
         "sessions": len(worker.sessions),
         "requests": worker.page.counts().requests if worker.page else 0,
         "busy": bool(worker.page and (worker.page.running().session or worker.page.streams())),
+        "turns": worker.turns(),
         "buffers": {"live": live, "bytes": size},
     }
 

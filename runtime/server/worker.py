@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
@@ -17,9 +17,10 @@ from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
 from inferd.runtime.shared import control as c
+from inferd.runtime.shared.cpus import confine
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Page, Running
-from inferd.runtime.shared.watchdog import cpu_waits
+from inferd.runtime.shared.watchdog import WaitMeter
 from inferd.runtime.store.snapshot import Snapshot
 
 _decoder = c.decoder(c.FromWorker)
@@ -65,6 +66,7 @@ class WorkerRecord:
         self.snapshot = order.version if isinstance(order.version, Snapshot) else None
         self._context, self.order, self.engine = context, order, engine
         self._timer: tuple[float | None, Timer | None] = None, None
+        self._meter = 0, WaitMeter()  # with the progress since which it has measured
         self._budget: packets.Peer | None = None
         ours, theirs = packets.pair()
         self._control = packets.Peer(context.loop, ours, _decoder, self._on_message, self._on_eof)
@@ -91,6 +93,9 @@ class WorkerRecord:
 
     def cpu_seconds(self) -> float:
         return self.process.cpu_seconds_of(self)
+
+    def turns(self) -> dict[str, Any] | None:
+        return self._context.resources.report(self)
 
     def start(self) -> None:
         self._control.send(self.order)
@@ -126,6 +131,7 @@ class WorkerRecord:
         """Unless it is `at_fault`, the call that it was running may be sent again too."""
         while self._control.read():
             pass
+        self._context.resources.vacate(self)
         if not at_fault:
             self.life.hang = None
         self.life.on_exit()
@@ -149,6 +155,7 @@ class WorkerRecord:
             case Do.KILL:
                 self.process.kill(None, self)
             case Do.REPORT_STUCK:
+                self._context.resources.vacate(self)
                 self.engine.on_stuck(self)
         (set_for, timer), wake_at = self._timer, self.life.wake_at
         if wake_at != set_for:
@@ -158,9 +165,30 @@ class WorkerRecord:
             self._timer = wake_at, later(wake_at - monotonic(), self._on_time) if wake_at else None
 
     def _on_time(self) -> None:
-        progress, waits = self.page.progress() if self.page else 0, partial(cpu_waits, self.pid)
+        self._confine()
+        progress = self.page.progress() if self.page else 0
+        if progress != self._meter[0]:
+            self._meter = progress, WaitMeter()
+        waits = partial(self._meter[1].read, self.pid, monotonic())
         calls = self.page.calls_at_once() if self.page else 1
         self._act(self.life.on_time(monotonic(), bool(self.sessions), progress, waits, calls))
+
+    def _confine(self) -> None:
+        if self.order.engine.cpus and self.pid:
+            confine(self.pid, self.order.engine.cpus)
+
+    def _seat(self) -> bool:
+        """Say whether the worker has its place at its resource, or needs none."""
+        context, resource = self._context, self.order.engine.resource
+        if resource and self.pid:
+            try:
+                table = context.resources.seat(self, resource, self.pid, context.folder)
+                fds = os.dup(table.fd), os.dup(table.bell.fileno())
+            except OSError as error:
+                self.process.kill(f"got no seat at the resource {resource!r} ({error})")
+                return False
+            self._control.send(c.Seated(table.number), *fds)
+        return True
 
     def _on_message(self, message: c.FromWorker, fds: Sequence[int]) -> None:
         if isinstance(message, c.Loaded) and descriptors.shortage(descriptors.LOADING):
@@ -199,6 +227,7 @@ class WorkerRecord:
             self._act()
 
     def _on_loaded(self, loaded: c.Loaded, fds: Sequence[int]) -> None:
+        self._confine()
         self.info, self.page = loaded.info, Page.adopt(fds[0])
         loop, sock = self._context.loop, socket.socket(fileno=fds[1])
         self._budget = packets.Peer(loop, sock, _budget_decoder, self._on_reserve, lambda _: None)
@@ -208,7 +237,7 @@ class WorkerRecord:
         self.process.on_change()
         if self.process.is_trial:
             self.drain("its files have passed their trial")
-        elif self.life.on_loaded(monotonic()):
+        elif self._seat() and self.life.on_loaded(monotonic()):
             for session in tuple(self.sessions.values()):
                 self._introduce_after_delay(session)
         self.engine.on_loaded(self, loaded)
@@ -248,6 +277,7 @@ class WorkerRecord:
 
     def _on_attached(self, session: SessionRecord, address: str) -> None:
         assert self.info is not None and session.link is not None
+        self._confine()
         config = self.order.engine
         opened = Opened(
             session.request.id,

@@ -173,6 +173,12 @@ class LoadError(Message, tag=True):
     by_store: bool = False  # the files may be good
 
 
+class Seated(Message, tag=True):
+    """It carries the table of the engine's resource, and the seat's bell."""
+
+    number: int
+
+
 class Attach(Message, tag=True):
     """It carries the worker's end of the link."""
 
@@ -218,7 +224,7 @@ class Leaving(Message, tag=True):
     idle: bool
 
 
-ToWorker = Trim | Load | Attach | Detach | Ping | Drain
+ToWorker = Trim | Load | Seated | Attach | Detach | Ping | Drain
 FromWorker = Trimmed | Loaded | LoadError | Attached | Detached | Leaving
 
 

@@ -1,5 +1,6 @@
 """Telling a process that hangs from one that waits for a CPU, which load must not get killed."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,39 @@ class Watchdog:
             self._stalled += min(now - self._time, 3 * self.interval) - waited
         self._time, self._waits = now, waits
         return self._stalled >= self.limit * calls
+
+
+class WaitMeter:
+    """It reads each thread's wait, with the part that the kernel has not booked.
+
+    A background thread may wait for seconds on end, and some kernels book nothing. So a thread that
+    is runnable at two samples counts as having waited for as long as it has not run.
+    """
+
+    def __init__(self) -> None:
+        self._waits: dict[str, float] = {}
+        self._runnable: dict[str, float] = {}  # with the time less its CPU time
+
+    def read(self, pid: int | None, now: float) -> Waits:
+        booked, before = cpu_waits(pid), self._runnable
+        self._runnable = {tid: now - used for tid, used in _runnable(pid).items()}
+        for tid in before.keys() & self._runnable.keys():
+            self._waits[tid] = self._waits.get(tid, 0) + self._runnable[tid] - before[tid]
+        for tid, wait in booked.items():
+            self._waits[tid] = max(self._waits.get(tid, 0), wait)
+        return dict(self._waits)
+
+
+def _runnable(pid: int | None) -> dict[str, float]:
+    """Give the CPU time of each thread that runs or wants to."""
+    found = {}
+    with suppress(OSError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                fields = (task / "stat").read_bytes().rpartition(b")")[2].split()
+                if fields[:1] == [b"R"]:
+                    found[task.name] = sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+    return found
 
 
 def cpu_waits(pid: int | None) -> Waits:

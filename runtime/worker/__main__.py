@@ -14,7 +14,7 @@ from inferd.ipc.messages import MAX_TEXT, pack, sendable
 from inferd.runtime.config.room import kernel_score
 from inferd.runtime.config.settings import IMPORTANCE, EngineConfig
 from inferd.runtime.shared import control as c
-from inferd.runtime.shared import preload
+from inferd.runtime.shared import cpus, preload
 from inferd.runtime.shared.log import log, name_process, start_logging
 from inferd.runtime.store.files import StoreFailed
 
@@ -29,13 +29,7 @@ def _set_up_process(engine: EngineConfig) -> None:
         Path("/proc/self/oom_score_adj").write_text(
             str(kernel_score(IMPORTANCE[engine.importance]))
         )
-    try:
-        if engine.cpus:
-            os.sched_setaffinity(0, engine.cpus)
-        if engine.nice is not None:
-            os.setpriority(os.PRIO_PROCESS, 0, engine.nice)
-    except OSError as error:
-        raise InferdError(f"cannot set the engine's `cpus` and `nice`: {error.strerror}") from None
+    cpus.settle(engine)
     if threads > 1 and "numpy" in sys.modules:  # the template has loaded it for one thread
         from threadpoolctl import threadpool_limits
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from inferd.ipc.block import Spans
 from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
@@ -21,6 +21,9 @@ from inferd.runtime.worker.session import Answer, Job, Session
 from inferd.runtime.worker.streams import Stream
 from inferd.runtime.worker.watching import Watchers
 from inferd.sdk.plugin import Model, Plugin, Request, Response
+
+if TYPE_CHECKING:
+    from inferd.runtime.worker.turns import Turns
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -72,6 +75,7 @@ class Hooks:
         self._prepared: set[Session] = set()
         self._surplus = Surplus(self._trim_models, loop.call_later)
         self._checks = Checks()
+        self.turns: Turns | None = None
 
     def run(self, job: Job) -> None:
         session, call, start = job.session, job.call, monotonic()
@@ -144,6 +148,14 @@ class Hooks:
     def trim(self) -> None:
         self._surplus.give_back()
 
+    def end_turn(self) -> None:
+        """Free the engine's resource, unless the plugin still holds a request.
+
+        This comes before a reply if it can, since the client that wakes may take the worker's CPU.
+        """
+        if self.turns is not None and not self.held:
+            self.turns.end()
+
     def unload(self) -> None:
         self._plugin.unload()
 
@@ -203,6 +215,7 @@ class Hooks:
             return
         if not stream.sent:
             self._page.count_first_chunk(monotonic() - stream.job.arrived)
+        self.end_turn()
         stream.send(chunk)
 
     def _end_stream(self, stream: Stream, ending: Answer) -> None:
@@ -325,6 +338,8 @@ class Hooks:
             session.send_chunk(request.id, answer)
             answer = b""
         job.input.revoke()  # first, since the reply lets a device write to a DMA-BUF again
+        if self.turns is not None and self._config.max_batch == 1:
+            self.end_turn()
         session.reply(request.id, answer)
         session.served += 1
         self._page.count_request(took := monotonic() - job.arrived)
@@ -338,11 +353,17 @@ class Hooks:
         if delay == 0:
             self._check()
         elif delay is not None:
-            self._loop.call_later(delay, self._check_between_calls)
+            self._loop.call_later(delay, self._on_check_due)
         if problem := self._checks.problem:
             error = PluginError(f"{error}; its worker is being replaced, since {problem}")
         self._page.count_error(str(error))
         return error
+
+    def _on_check_due(self) -> None:
+        if self.turns is None:
+            self._check_between_calls()
+        else:
+            self.turns.chore = self._check_between_calls
 
     def _check_between_calls(self) -> None:
         self._page.begin_batch(1)

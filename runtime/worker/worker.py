@@ -33,6 +33,7 @@ from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
     from inferd.runtime.worker.routing import Routing
+    from inferd.runtime.worker.turns import Turns
 
 TRIM_TICK = 0.5
 RESEND_TICK = 0.02  # for replies that found their channel full
@@ -63,6 +64,7 @@ class Worker:
             *(self._on_ended, self._on_segment, poke, lookout.look),
         )
         self._routing: Routing | None = None
+        self._turns: Turns | None = None
         self._spinner = Spinner()
         self._idle = False  # waiting with nothing to do, so that a call need not queue
         self._polling = False  # whether calls come back to back, from a session that polls
@@ -89,8 +91,13 @@ class Worker:
         while self._life.state is State.SERVING or not self._has_left():
             if agenda.for_a_stream.waiting:
                 self._start_streams()
-            if agenda.ready.waiting and len(hooks.held) < hooks.concurrency:
+            if self._turns is None:
+                is_due = bool(agenda.ready.waiting) and len(hooks.held) < hooks.concurrency
+            else:
+                is_due = not hooks.held and self._turns.take()
+            if is_due:
                 self._run_next()
+                hooks.end_turn()
                 loop.run_timers()
             elif not self._unread:
                 self._wait()
@@ -102,13 +109,16 @@ class Worker:
         self._hooks.trim()  # a runtime may keep its memory for the whole process
         if self._routing is not None:
             self._routing.close()
+        if self._turns is not None:
+            self._turns.close()
         self._control.close()
         self._account.close()
         self._loop.close()
 
     def _wait(self) -> None:
         """A call that comes meanwhile has no rival, so it runs at once and skips the scheduler."""
-        self._idle = not (self._hooks.held or self._hooks.streams) and self._config.max_batch == 1
+        must_queue = self._hooks.held or self._hooks.streams or self._turns
+        self._idle = not must_queue and self._config.max_batch == 1
         if self._polling:
             self._polling = False
             self._spinner.wait(self._loop.poll, self._loop.turn)
@@ -272,6 +282,11 @@ class Worker:
 
     def _on_control(self, message: c.ToWorker, fds: Sequence[int]) -> None:
         match message:
+            case c.Seated():
+                from inferd.runtime.worker.turns import Turns  # most engines have no resource
+
+                turns = Turns(self._order, message.number, fds, self._loop, self._agenda)
+                self._turns = self._hooks.turns = turns
             case c.Attach() if self._life.state is State.SERVING:
                 self._attach(message, fds[0])
             case c.Attach():  # the server gives the session to another worker

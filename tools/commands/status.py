@@ -108,7 +108,7 @@ def render(status: Status, width: int, before: Status | None = None, seconds: fl
         f"CPU {_cpu(status, before, seconds if before else None)}"
     )
     engines = _fitted(("engine", "state", "runs on", *columns), rows, width)
-    return Group(heading, engines, *errors, *_holders(status))
+    return Group(heading, engines, *_turns(status), *errors, *_holders(status))
 
 
 def _fitted(columns: tuple[str, ...], rows: list[list[Text]], width: int) -> Table:
@@ -122,6 +122,18 @@ def _fitted(columns: tuple[str, ...], rows: list[list[Text]], width: int) -> Tab
     for row in zip(*cells.values(), strict=True):
         table.add_row(*row)
     return table
+
+
+def _turns(status: Status) -> list[Table]:
+    table = _table("resource", "engine", "now", "turns", "held", "mean wait")
+    for name, engine in status["engines"].items():
+        for turns in filter(None, (worker["turns"] for worker in engine["workers"])):
+            count = turns["count"]
+            times = map(duration, (turns["held"], turns["waited"] / count)) if count else "--"
+            table.add_row(
+                *map(Text, (engine["resource"] or "-", name, turns["state"], str(count), *times))
+            )
+    return [table] if table.rows else []
 
 
 def _holders(status: Status) -> list[Table]:
