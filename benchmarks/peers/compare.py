@@ -61,8 +61,7 @@ class Cases:
         files = [each for each in sorted(self._models.glob("ten*")) if each.suffix != ".npz"]
         for name in ("process", *SERVERS, "inferd shared", "mosec fork"):
             with self._running([name], files) as (contender,):
-                for _ in range(CALLS):
-                    contender.tell("reach", GIVE_UP)
+                contender.tell("warm", CALLS)
                 time.sleep(1)
                 yield "memory", name, contender.memory() / 1e6
 

@@ -73,6 +73,11 @@ class _Client:
                 sleep(0.005)
         return monotonic()
 
+    def warm(self, count: int) -> None:
+        """Call each model some more. One with a state now answers otherwise, so none is checked."""
+        for file in self._place.files * count:
+            self._calls[file](next(self._cases[file])[0])
+
     def repeat(self, seconds: float, period: float) -> list[float]:
         """Gives the duration of each call. With no `period`, they are back to back."""
         (file,), times, start = self._place.files, [], monotonic()

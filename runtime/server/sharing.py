@@ -156,8 +156,8 @@ class SharedProcess(Process):
         culprits = self._culprits(cause)
         cause, guilty = self._with_reason(cause), culprits[0] if len(culprits) == 1 else None
         for worker in culprits:
-            ran = "because of it" if guilty else "twice while it ran"
-            worker.engine.move_apart(f"the shared worker {self.name!r} {cause} {ran}")
+            role = "it was the cause" if guilty else "it was running, for the second time,"
+            worker.engine.move_apart(f"{role} when the shared worker {self.name!r} {cause}")
         others = f"{cause} because of {guilty.engine}" if guilty else cause
         for worker in tuple(self.workers):
             self.workers.remove(worker)
