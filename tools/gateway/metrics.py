@@ -22,6 +22,8 @@ _PER_ENGINE: Sequence[tuple[type[Total] | type[Gauge], str, str]] = (
     (Total, "requests", "Requests that the engine has answered, for all its clients."),
     (Total, "errors", "Requests that the engine has answered with an error."),
     (Total, "restarts", "Workers that were replaced."),
+    (Total, "superseded", "Requests that `latest_only` has dropped for newer ones."),
+    (Gauge, "streams", "Streams that are running."),
     (Gauge, "queued", "Calls that wait for a worker."),
     (Gauge, "sessions", "Open sessions."),
     (Gauge, "memory_bytes", "The memory of its workers, with its files if they are in memory."),
@@ -73,17 +75,22 @@ def _engines(engines: Status) -> Iterator[Metric]:
         yield family
     states = Gauge("inferd_engine_state", "1 for the present state.", labels=["engine", "state"])
     workers = Gauge("inferd_engine_workers", "Workers that are ready.", labels=["engine"])
-    latency = HistogramMetricFamily(
-        "inferd_engine_latency_seconds", "From arrival at a worker to answer.", labels=["engine"]
-    )
     for name, engine in engines.items():
         for state in STATES:
             states.add_metric([name, state], engine["state"] == state)
         workers.add_metric([name], sum(each["state"] == "ready" for each in engine["workers"]))
-        fine = engine["latency"]["buckets"]
+    yield from (states, workers)
+    yield _histogram(engines, "latency", "From arrival at a worker to answer.")
+    yield _histogram(engines, "first_chunk", "From a stream's arrival to its first chunk.")
+
+
+def _histogram(engines: Status, key: str, text: str) -> Metric:
+    family = HistogramMetricFamily(f"inferd_engine_{key}_seconds", text, labels=["engine"])
+    for name, engine in engines.items():
+        fine = engine[key]["buckets"]
         coarse = [
             (str(bound).replace("inf", "+Inf"), sum(n for edge, n in fine if edge <= bound))
             for bound in (*_BOUNDS, math.inf)
         ]
-        latency.add_metric([name], coarse, sum(edge * _MIDDLE * n for edge, n in fine))
-    yield from (states, workers, latency)
+        family.add_metric([name], coarse, sum(edge * _MIDDLE * n for edge, n in fine))
+    return family

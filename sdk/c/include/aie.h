@@ -262,7 +262,7 @@ AIE_API int aie_client_stream(uint64_t *request, aie_session *session, const aie
                               int64_t operation, double timeout,
                               void (*on_chunk)(aie_result *chunk, void *user), void *tag);
 
-/* Ends a request with AIE_CANCELLED, unless it has ended. No chunk of it is delivered after this. */
+/* Ends a request with AIE_CANCELLED, unless it has ended. None of its chunks comes after this. */
 AIE_API int aie_client_cancel(aie_session *session, uint64_t request);
 
 /* An option's last value is set again on every new worker. */

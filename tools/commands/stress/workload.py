@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -96,6 +97,7 @@ class Workload:
 
     def run(self) -> None:
         styles = [self._one_by_one, self._burst, self._awaited, self._threaded, self._abandoned]
+        styles.append(self._streamed if self._plan.built_in else self._one_by_one)
         prepare = partial(self._client.prepare, on_service_dead=self._on_death)
         with self._buffers, self._threads, self._asyncio:
             while not select.select([sys.stdin], [], [], 0)[0]:
@@ -104,7 +106,7 @@ class Workload:
                 with self._ending(), prepare(target.engine, channel=channel) as session:
                     until = time.monotonic() + self._random.uniform(0.1, 1)
                     while time.monotonic() < until:
-                        self._random.choices(styles, (8, 6, 2, 2, 1))[0](session)
+                        self._random.choices(styles, (8, 6, 2, 2, 1, 4))[0](session)
                         self._report()
                 self._report()
 
@@ -159,6 +161,27 @@ class Workload:
                     if not data.wait_returned(self._plan.timeout + GRACE):
                         self._endings.append(("lost", "an abandoned request's buffer stayed lent"))
 
+    def _streamed(self, session: Session) -> None:
+        """Have an input come back in up to 200 chunks, and cancel half of these streams midway."""
+        with self._questions(session, 1) as (question,), self._ending():
+            whole = bytes(question.data)
+            length = len(whole) // self._random.choice((1, 5, 200)) + 1
+            wanted = self._random.choice((None, self._random.randint(0, len(whole) // length)))
+            expected, got = whole if wanted is None else whole[: wanted * length], bytearray()
+            with session.process_stream(question.data, operation=length) as stream:
+                try:
+                    for chunk in islice(stream, wanted):
+                        with chunk:
+                            got += chunk.data
+                except InferdError:
+                    if not whole.startswith(got):  # as it would not if it had been sent again
+                        self._compare(bytes(got), whole[: len(got)])
+                    raise
+            self._compare(bytes(got), expected)
+            data = question.data
+            if isinstance(data, DataInfo) and not data.wait_returned(self._plan.timeout + GRACE):
+                self._endings.append(("lost", "a stream's buffer stayed lent"))
+
     def _depth(self, session: Session) -> int:
         return self._random.randint(1, min(session.max_in_flight, 16))
 
@@ -189,7 +212,9 @@ class Workload:
     def _check(self, question: Question, result: DataInfo) -> None:
         read: Callable[[DataInfo], bytes] = bytes if self._plan.built_in else flatten
         with result:
-            got, expected = read(result), question.expected
+            self._compare(read(result), question.expected)
+
+    def _compare(self, got: bytes, expected: bytes) -> None:
         self._endings.append(("right", "") if got == expected else ("wrong", differ(got, expected)))
 
     @contextmanager
