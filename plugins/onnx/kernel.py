@@ -131,7 +131,9 @@ class OnnxKernel(Kernel):
         ]
         shown = {spec.name for spec in self.outputs or ()}
         hidden = [name for _, made in ends for name in made if name not in shown]
-        plain = self._target.changed(providers=(), session_options={})
+        plain = self._target.changed(
+            providers=(), provider_library=None, provider_device=None, session_options={}
+        )
         options, fed = options_for(plain, self._graph.path), self._fed(inputs)
         options.graph_optimization_level = library().GraphOptimizationLevel.ORT_DISABLE_ALL
         second = open_session(reader.with_outputs(model, hidden), options, plain)

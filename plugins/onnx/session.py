@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inferd.plugins.formats.files import contents
-from inferd.plugins.onnx import reader
+from inferd.plugins.onnx import providers, reader
 from inferd.plugins.runtimes import one_line, spelled
 from inferd.sdk.extras import require
 from inferd.sdk.kinds import LoadFailed, Target
@@ -49,16 +49,20 @@ def options_for(target: Target, model: Path) -> Any:
 
 def open_session(model: bytes | Path, options: Any, target: Target) -> Any:
     """ONNX Runtime would run on the CPU, with a warning, in place of a provider that fails."""
-    providers, available = list(target.providers or [CPU]), library().get_available_providers()
-    if missing := [name for name in providers if name not in available]:
-        raise LoadFailed(f"this ONNX Runtime has no provider {missing[0]!r}, but {available}")
-    settings = [spelled(target.provider_options.get(name, {})) for name in providers]
+    ort, names = library(), list(target.providers or [CPU])
+    chosen = [names, [spelled(target.provider_options.get(name, {})) for name in names]]
+    if any(providers.is_plugin(ort, name) for name in names):
+        providers.add(ort, options, target)
+        chosen = []  # which would replace those of `options`
+    elif target.provider_library or target.provider_device:
+        settings = "`provider_library` and `provider_device`"
+        raise LoadFailed(f"{settings} are for a plugin that `providers` names")
     try:
-        session = library().InferenceSession(model, options, providers, settings, enable_fallback=0)
+        session = ort.InferenceSession(model, options, *chosen, enable_fallback=0)
     except Exception as error:  # its errors have no common base
         raise LoadFailed(f"ONNX Runtime says: {one_line(error)}") from None
     session.disable_fallback()
-    if missing := [name for name in providers if name not in session.get_providers()]:
+    if missing := [name for name in names if name not in session.get_providers()]:
         raise LoadFailed(f"the provider {missing[0]!r} did not start; the service's log says why")
     return session
 
