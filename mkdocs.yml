@@ -49,6 +49,7 @@ nav:
       - tutorial.md
   - Serving and calling models:
       - models.md
+      - executorch.md
       - client.md
       - existing-programs.md
       - c.md

@@ -78,6 +78,9 @@ class BackendChoice:
     def assign(self, whole: bool) -> list[Assignment]:
         """With `whole`, one backend gets every node: the one with the highest sum."""
         assignments = [self._score(node) for node in self._graph.nodes]
+        for each in assignments:  # before any backend is started for the operators in front of it
+            if not each.scores:
+                raise self.failure(f"no backend can run {each.node.operator}")
         for group in [assignments] if whole and assignments else ([each] for each in assignments):
             backend = self._best(group, whole)
             for each in group:

@@ -55,7 +55,7 @@ class Codegen:
         accelerator: str,
         settings: Mapping[str, Any] | VelaSettings | None = None,
     ) -> Compilation:
-        """Compile the bytes of a TFLite model. Raises `InvalidInput` with what is wrong."""
+        """Compile the bytes of a TFLite or TOSA file. Raises `InvalidInput` with what is wrong."""
         expect("model", model, bytes | bytearray | memoryview, "the bytes of a file")
         deadline = time.monotonic() + self.timeout  # or Vela would keep others waiting after it
         name, checked = check_accelerator(accelerator), VelaSettings.of(settings or {})

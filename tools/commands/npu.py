@@ -1,7 +1,7 @@
 """`inferd npu`, and the compiling that `inferd deploy` shares with it."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,12 +10,17 @@ import click
 import msgspec
 
 from inferd.plugins.ethosu.compiler.vela import read_model
+from inferd.plugins.ethosu.device import delegated
 from inferd.plugins.ethosu.device.compiled import OPERATOR, Program, programs
+from inferd.plugins.ethosu.device.regions import Refused, needs
 from inferd.plugins.ethosu.emulator.payload import MAGICS, Payload
 from inferd.plugins.ethosu.emulator.stream import decode, named_commands
+from inferd.plugins.executorch import reader as pte
+from inferd.plugins.executorch.files import IDENTIFIER as PTE
 from inferd.plugins.tflite.reader import IDENTIFIER
 from inferd.runtime.shared.log import printable
-from inferd.sdk import InvalidInput, Service
+from inferd.sdk import InvalidInput, LoadFailed, Service
+from inferd.sdk.kinds import Graph, Node
 from inferd.sdk.npu import ACCELERATORS, Codegen, Compilation, Report, VelaSettings
 from inferd.tools.commands.common import options
 from inferd.tools.commands.common.files import read_raw
@@ -121,7 +126,7 @@ def compile_command(
     as_json: bool,
     **how: Any,
 ) -> None:
-    """Compile a quantised TFLite model with Vela.
+    """Compile a quantised TFLite model or a TOSA graph with Vela.
 
     The service in --dir or $INFERD_DIR does the work. Without one, a private service does.
     """
@@ -141,39 +146,59 @@ def compile_command(
 @command.command()
 @click.argument("file", type=FILE)
 @click.option("--registers", is_flag=True, help="List each command, and not only operations.")
-def disasm(file: Path, registers: bool) -> None:
-    """Print the operations of a driver payload or a compiled model."""
+@click.option("--signature", metavar="NAME", help="The method of a .pte file [default: forward].")
+def disasm(file: Path, registers: bool, signature: str | None) -> None:
+    """Print the operations of a driver payload, a compiled TFLite model or a .pte file."""
     data = read_raw(file, MAX_MODEL)
     if data.startswith(MAGICS):
         lines = list(_listing(Payload.parse(data), registers))
     elif data[4:8] == IDENTIFIER:
-        lines = list(_model_listing(data, registers))
+        graph = read_model(data)
+        if not (found := programs(graph)):
+            raise InvalidInput("this model is not compiled; run `inferd npu compile` on it first")
+        parts = [node for node in graph.nodes if node.operator == OPERATOR]
+        lines = list(_model_listing(graph, dict(zip(parts, found, strict=True)), registers))
+    elif data[4:8] == PTE:
+        lines = list(_pte_listing(file, signature, registers))
     else:
-        raise InvalidInput(f"{file} is neither a driver payload nor a TFLite model")
+        raise InvalidInput(f"{file} is neither a driver payload nor a TFLite model nor a .pte file")
     click.echo("\n".join(lines))
 
 
-def _model_listing(model: bytes, registers: bool) -> Iterator[str]:
-    graph = read_model(model)
-    if not programs(graph):
-        raise InvalidInput("this model is not compiled; run `inferd npu compile` on it first")
+def _pte_listing(file: Path, signature: str | None, registers: bool) -> Iterator[str]:
+    try:
+        graph = pte.read(file, signature)
+        parts = delegated.programs(graph)
+    except LoadFailed as error:
+        raise InvalidInput(f"cannot read {file}: {error}") from None
+    if not parts:
+        raise InvalidInput(f"nothing in {file} is delegated to an Ethos-U")
+    return _model_listing(graph, parts, registers)
+
+
+def _model_listing(graph: Graph, parts: Mapping[Node, Program], registers: bool) -> Iterator[str]:
     for node in graph.nodes:
-        if node.operator != OPERATOR:
+        if not (program := parts.get(node)):
             yield printable(f"operator {node.index}: {node.operator} {node.name!r}, on the CPU")
             continue
-        program = Program.of(node)
-        yield f"operator {node.index}: {OPERATOR}"
+        yield f"operator {node.index}: {node.operator}"
         yield f"region 0  {len(program.constants)} bytes of constants"
         yield f"region 1  {program.arena_size} bytes of arena"
         fast = f"{program.fast_size} bytes of SRAM" if program.fast_size else "the arena"
         yield f"region 2  {fast}"
+        yield from (f"region {at}  {size} bytes" for at, size in sorted(program.apart.items()))
         for role, tensors in (("input", program.inputs), ("output", program.outputs)):
             for each in tensors:
                 form = f"{each.spec.name!r} {each.spec.dtype} {each.shape}"
-                yield f"{role:<10}{form} in region 1 at {each.offset:#x}"
+                yield f"{role:<10}{form} in region {each.region} at {each.offset:#x}"
         yield from _listing(program.payload, registers)
 
 
 def _listing(payload: Payload, registers: bool) -> Iterator[str]:
     yield f"stream    {len(payload.stream)} bytes for the {payload.accelerator.name}"
+    try:
+        if payload.accelerator.product != "u55":  # which has no driver in Linux
+            needs(payload)
+    except Refused as error:
+        yield f"note      {error}"
     yield from map(str, named_commands(payload) if registers else decode(payload))

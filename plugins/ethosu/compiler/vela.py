@@ -1,4 +1,4 @@
-"""Vela as a jit plugin: a TFLite model in; the compiled model, a report and a database out.
+"""Vela as a jit plugin: a model in; the compiled TFLite model, a report and a database out.
 
 This makes the calls that the `vela` command makes, on buffers instead of files.
 """
@@ -17,6 +17,7 @@ from inferd.plugins.ethosu.compiler import checking, hiding, ini
 from inferd.plugins.ethosu.compiler.forked import memory_file, run_forked
 from inferd.plugins.ethosu.compiler.pitfalls import UNNAMED, miscompiled, misfed
 from inferd.plugins.ethosu.device.compiled import OPERATOR, shape_of
+from inferd.plugins.executorch.files import IDENTIFIER as PTE
 from inferd.plugins.formats import flat
 from inferd.plugins.tflite import reader
 from inferd.plugins.tflite.litert import library
@@ -52,7 +53,7 @@ class WrongBuild(InvalidInput):
 
 @register_jit(name="vela", api="1.0")
 class Vela(Jit):
-    """Takes one TFLite file. The settings are `accelerator` and those of `VelaSettings`.
+    """Takes one TFLite or TOSA file. The settings are `accelerator` and those of `VelaSettings`.
 
     It gives up at `deadline`, on the monotonic clock, and when the process `caller` ends.
     """
@@ -71,6 +72,11 @@ class Vela(Jit):
         accelerator = check_accelerator(table.pop("accelerator", None))
         deadline, caller = table.pop("deadline", math.inf), table.pop("caller", 0)
         checked = VelaSettings.of(table)
+        if checked.config:
+            used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
+            checked = msgspec.structs.replace(checked, config=ini.plain(checked.config, *used))
+        if is_tosa(model):
+            return self._compile_tosa(model, accelerator, checked, deadline, caller)
         source = read_model(model)
         if any(node.operator == OPERATOR for node in source.nodes):
             raise InvalidInput("this model is compiled already; give the one that it came from")
@@ -78,9 +84,6 @@ class Vela(Jit):
         with _reading(model):
             avoided = miscompiled(source, model, accelerator)
             given = hiding.hide(model, source, avoided)
-        used = f"System_Config.{checked.system_config}", f"Memory_Mode.{checked.memory_mode}"
-        if checked.config:
-            checked = msgspec.structs.replace(checked, config=ini.plain(checked.config, *used))
         ignored = (*checked.ignore_ops, *([hiding.KIND] if avoided else []))
         told = msgspec.structs.replace(checked, ignore_ops=ignored)
         try:
@@ -101,10 +104,46 @@ class Vela(Jit):
         if on_cpu and checked.strict:
             raise InvalidInput(f"`strict` is set, and these stay on the CPU: {_list(on_cpu)}")
         _check_shapes(source, read_model(compiled))
+        report = self._report(accelerator, checked, figures, log, on_cpu)
+        if checked.check:
+            builds = [(model, _files(compiled, report, tables))]
+            with _reading(model):
+                named = checking.with_names(model, source)
+            if named:  # names do not change what Vela makes of a layer
+                builds.insert(0, (named, self.compile({"": named}, {**settings, "check": False})))
+            report = msgspec.structs.replace(report, check=_verdict(builds, deadline, caller))
+        return _files(compiled, report, tables)
+
+    def _compile_tosa(
+        self, model: bytes, accelerator: str, settings: VelaSettings, deadline: float, caller: int
+    ) -> Files:
+        """Vela takes such a graph whole, or fails."""
+        if settings.ignore_ops:
+            raise InvalidInput(
+                "a TOSA graph has no CPU to fall back on, so it takes no `ignore_ops`"
+            )
+        result, log = run_forked(lambda: _run(model, accelerator, settings), deadline, caller)
+        compiled, figures, tables = result
+        if not figures["npu_operations"]:
+            raise InvalidInput(f"nothing in this model can run on {accelerator}")
+        if others := [n.operator for n in read_model(compiled).nodes if n.operator != OPERATOR]:
+            raise InvalidInput(f"Vela left {', '.join(others)} on the CPU, which TOSA cannot have")
+        report = self._report(accelerator, settings, figures, log, [])
+        check = f"{UNCHECKED}: LiteRT, which the check compares with, does not read TOSA"
+        return _files(compiled, msgspec.structs.replace(report, check=check), tables)
+
+    def _report(
+        self,
+        accelerator: str,
+        settings: VelaSettings,
+        figures: Mapping[str, Any],
+        log: str,
+        on_cpu: list[CpuOperator],
+    ) -> Report:
         warnings, sram = _warnings(log), figures["memory"].get("Sram", 0)
-        if checked.arena_cache_size is not None and sram > checked.arena_cache_size:
+        if settings.arena_cache_size is not None and sram > settings.arena_cache_size:
             warnings.append(f"It takes {sram} bytes of SRAM, more than arena_cache_size.")
-        report = Report(
+        return Report(
             vela_version=self.init()["ethos-u-vela"],
             accelerator=accelerator,
             cpu_operators=on_cpu,
@@ -112,19 +151,18 @@ class Vela(Jit):
             check=f"{UNCHECKED}: `check` is off",
             **figures,
         )
-        files = {
-            "model.tflite": compiled,
-            "report.json": msgspec.json.encode(report),
-            "debug.json": msgspec.json.encode(tables),
-        }
-        if checked.check:
-            builds: list[tuple[bytes, Files]] = [(model, files)]
-            with _reading(model):
-                named = checking.with_names(model, source)
-            if named:  # names do not change what Vela makes of a layer
-                builds.insert(0, (named, self.compile({"": named}, {**settings, "check": False})))
-            report = msgspec.structs.replace(report, check=_verdict(builds, deadline, caller))
-        return files | {"report.json": msgspec.json.encode(report)}
+
+
+def is_tosa(model: bytes) -> bool:
+    return model[4:8] == b"TOSA"
+
+
+def _files(compiled: bytes, report: Report, tables: object) -> Files:
+    return {
+        "model.tflite": compiled,
+        "report.json": msgspec.json.encode(report),
+        "debug.json": msgspec.json.encode(tables),
+    }
 
 
 def _verdict(builds: Sequence[tuple[bytes, Files]], deadline: float, caller: int) -> str:
@@ -154,6 +192,11 @@ def _verdict(builds: Sequence[tuple[bytes, Files]], deadline: float, caller: int
 
 
 def read_model(model: bytes) -> Graph:
+    if model[4:8] == PTE:
+        raise InvalidInput(
+            "a .pte file is compiled as it is exported. Give the .tosa file that the exporter's "
+            "`dump_intermediate_artifacts_to` keeps"
+        )
     with _reading(model):
         return reader.parse(model)
 
@@ -227,7 +270,8 @@ def _run(model: bytes, accelerator: str, settings: VelaSettings) -> tuple[Any, .
         graph={"ignore_ops": ignored} if ignored else {},
     )
     family = f"EthosU{accelerator[7:9]}"
-    result = regor.compile(family, model, "TFLITE", system + config, options, verbose=True)
+    form = "TOSA" if is_tosa(model) else "TFLITE"
+    result = regor.compile(family, model, form, system + config, options, verbose=True)
     perf = result.perf_report
     figures = {
         "system_config": arch.system_config,

@@ -7,10 +7,12 @@ not read, such as the size of a transposed convolution, has no place.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferd.plugins.ethosu.emulator.payload import Payload
 from inferd.plugins.tflite.types import PLAIN
@@ -22,15 +24,20 @@ OPERATOR = "ethos-u"
 #: The numbers of the regions.
 CONSTANTS, ARENA, FAST = range(3)
 
+#: The memory that a job's inputs and outputs lie in, by region.
+Regions = Mapping[int, NDArray[np.uint8]]
+
 
 @dataclass(frozen=True)
 class Placed:
-    """A tensor in the arena."""
+    """A tensor in the NPU's memory."""
 
     tensor: Tensor
     shape: tuple[int, ...]
     offset: int
     size: int  # in bytes
+    region: int = ARENA
+    order: tuple[int, ...] = ()  # of its axes in memory, if not their own
 
     @property
     def spec(self) -> TensorSpec:
@@ -41,10 +48,15 @@ class Placed:
         """The NPU updates it, and expects it back in the next run."""
         return self.tensor.variable
 
+    def view(self, regions: Regions) -> NDArray[Any]:
+        shape = [self.shape[axis] for axis in self.order] or self.shape
+        stored: NDArray[Any] = np.ndarray(shape, self.spec.dtype, regions[self.region], self.offset)
+        return stored.transpose(np.argsort(self.order)) if self.order else stored
+
 
 @dataclass(frozen=True)
 class Program:
-    """One `ethos-u` operator."""
+    """What the NPU runs as one job, such as an `ethos-u` operator."""
 
     payload: Payload
     payload_bytes: memoryview  # with the header, as Arm's bare-metal driver takes it
@@ -53,6 +65,7 @@ class Program:
     fast_size: int  # 0 if the arena serves as fast scratch too
     inputs: Sequence[Placed]
     outputs: Sequence[Placed]
+    apart: Mapping[int, int] = field(default_factory=dict)  # the sizes of further regions
 
     @classmethod
     def of(cls, node: Node) -> "Program":
@@ -61,8 +74,12 @@ class Program:
             raise InvalidInput("an ethos-u operator lacks its payload, constants or scratch")
         payload, constants, arena, fast, *inputs = tensors
         assert payload.data is not None
+        if (parsed := Payload.parse(payload.data)).separate_ends:
+            raise InvalidInput(
+                "TFLite models compiled with --separate-io-regions are not supported"
+            )
         return cls(
-            Payload.parse(payload.data),
+            parsed,
             payload.data,
             constants.data or memoryview(b""),
             math.prod(shape_of(arena)),

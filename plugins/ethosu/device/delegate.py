@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu.device.compiled import OPERATOR, Program
+from inferd.plugins.ethosu.device.compiled import ARENA, OPERATOR, Program
 from inferd.plugins.ethosu.device.editor import Draft
 from inferd.plugins.runtimes import one_line
 from inferd.plugins.tflite import reader as r
@@ -32,7 +32,11 @@ class Job:
         path: str,
         options: Mapping[str, Any],
     ) -> None:
-        self.arena = arena
+        if program.apart:
+            raise LoadFailed(
+                "a delegate has no regions for --separate-io-regions; export it without"
+            )
+        self._arena, self.regions = arena, {ARENA: arena}
         inputs = outputs = [slice(0, len(arena))]
         if alone:
             kept = [each for each in program.inputs if each.variable]
@@ -53,10 +57,10 @@ class Job:
 
     def run(self) -> None:
         for index, place in self._inputs:
-            self._interpreter.set_tensor(index, self.arena[place])
+            self._interpreter.set_tensor(index, self._arena[place])
         self._interpreter.invoke()
         for index, place in self._outputs:
-            self.arena[place] = self._interpreter.tensor(index)()
+            self._arena[place] = self._interpreter.tensor(index)()
 
 
 def _model(program: Program, inputs: Sequence[slice], outputs: Sequence[slice]) -> bytes:

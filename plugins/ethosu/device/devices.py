@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from inferd.plugins.ethosu.device import delegate, driver, estimates
+from inferd.plugins.ethosu.device import delegate, delegated, driver, estimates
 from inferd.plugins.ethosu.device.adapting import adapted, has_inner_parts
 from inferd.plugins.ethosu.device.compiled import (
     ARENA,
@@ -18,6 +18,7 @@ from inferd.plugins.ethosu.device.compiled import (
     FAST,
     OPERATOR,
     Program,
+    Regions,
     programs,
 )
 from inferd.plugins.ethosu.device.regions import Refused, needs
@@ -44,12 +45,12 @@ log = logging.getLogger("inferd")
 class Job(Protocol):
     """Command words, bound to their memory regions.
 
-    The jobs of a model share their arena, where one leaves values for the next that no tensor of
-    the model stands for. The fast scratch keeps nothing.
+    The jobs of a model share their arena. In a TFLite model, one leaves values there for the next
+    that no tensor stands for. The fast scratch keeps nothing.
     """
 
     @property
-    def arena(self) -> NDArray[np.uint8]: ...
+    def regions(self) -> Regions: ...
 
     def run(self) -> None: ...
 
@@ -70,6 +71,7 @@ class Npu(Device):
         #: Results that one part has handed out, and that a later one has yet to finish.
         self.unfinished: WeakValueDictionary[Tensor, NDArray[Any]] = WeakValueDictionary()
         self._vela: dict[str, Any] = {}
+        self.programs: Mapping[Node, Program] = {}  # the parts of a .pte file
         self._jobs: dict[Node, Job] = {}
 
     def open(self, target: Target) -> None:
@@ -80,12 +82,24 @@ class Npu(Device):
                 self.accelerator = check_accelerator(target.accelerator)
 
     def rewrite(self, graph: Graph, target: Target) -> bytes | None:
-        if graph.framework != "tflite":
-            raise LoadFailed(f"an Ethos-U runs TFLite models, and this one is {graph.framework}")
+        if graph.framework not in ("tflite", "pte"):
+            raise LoadFailed(
+                f"an Ethos-U runs TFLite models and .pte files, and this one is {graph.framework}"
+            )
         with loading():
-            built_for = {program.payload.accelerator.name for program in programs(graph)}
+            self.programs = delegated.programs(graph)
+            compiled = [*self.programs.values(), *programs(graph)]
+        built_for = {program.payload.accelerator.name for program in compiled}
         if self.accelerator and (others := built_for - {self.accelerator}):
             raise LoadFailed(f"it is compiled for {min(others)}, not for {self.accelerator}")
+        if graph.framework == "pte":
+            if not self.programs:
+                raise LoadFailed(
+                    "nothing in it is delegated to an Ethos-U. Export it with EthosUPartitioner, "
+                    'or set device = "cpu"'
+                )
+            self.takes_delegate = bool(target.delegate)
+            return None
         if built_for:
             return self._adapt(graph, target, None)
         if target.delegate and not self.accelerator:
@@ -109,7 +123,8 @@ class Npu(Device):
         """The sessions of a stateful model each load the node, and share its job."""
         if not self._jobs:
             nodes = [each for each in graph.nodes if each.operator == OPERATOR]
-            self._jobs = dict(zip(nodes, self._bind(programs(graph)), strict=True))
+            found = self.programs or dict(zip(nodes, programs(graph), strict=True))
+            self._jobs = dict(zip(found, self._bind([*found.values()]), strict=True))
         return self._jobs[node]
 
     def _compile(self, codegen: Codegen, graph: Graph, accelerator: str) -> Compilation:
@@ -136,12 +151,15 @@ class EmulatedJob:
     """It keeps a copy of the memory that its last run began with, to run again for a dump."""
 
     def __init__(self, program: Program, arena: NDArray[np.uint8]) -> None:
-        self.arena, self.earlier, self._program = arena, arena.copy(), program
-        self._emulator = self._on(arena)
+        apart = {region: np.zeros(size, np.uint8) for region, size in program.apart.items()}
+        self.regions, self._program = {ARENA: arena, **apart}, program
+        self.earlier = {region: memory.copy() for region, memory in self.regions.items()}
+        self._emulator = self._on(self.regions)
         self._emulator.prepare()  # so that damage shows now, and no request is slow
 
     def run(self) -> None:
-        self.earlier[:] = self.arena
+        for region, memory in self.regions.items():
+            self.earlier[region][:] = memory
         self._emulator.run()
 
     @cached_property
@@ -151,11 +169,11 @@ class EmulatedJob:
         twin.weights = self._emulator.weights  # decoding them takes longer than ten runs
         return twin
 
-    def _on(self, arena: NDArray[np.uint8]) -> Emulator:
+    def _on(self, regions: Regions) -> Emulator:
         program = self._program
-        fast = np.zeros(program.fast_size, np.uint8) if program.fast_size else arena
+        fast = np.zeros(program.fast_size, np.uint8) if program.fast_size else regions[ARENA]
         constants = program.constants.toreadonly()
-        return Emulator(program.payload, {CONSTANTS: constants, ARENA: arena, FAST: fast})
+        return Emulator(program.payload, {CONSTANTS: constants, FAST: fast, **regions})
 
 
 @register_device(name="ethos-u-emulator", api="1.0")
@@ -168,7 +186,7 @@ class Emulated(Npu):
             raise LoadFailed("a `delegate` would run in place of the emulator; set only one")
 
     def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
-        arena = np.zeros(programs[0].arena_size, np.uint8)
+        arena = _arena_for(programs)
         return [EmulatedJob(program, arena) for program in programs]
 
 
@@ -212,13 +230,20 @@ class Hardware(Npu):
 
     def _bind(self, programs: Sequence[Program]) -> Sequence[Job]:
         if self._driver is None:
-            arena, alone = np.zeros(programs[0].arena_size, np.uint8), len(programs) == 1
+            arena, alone = _arena_for(programs), len(programs) == 1 or bool(self.programs)
             return [delegate.Job(each, arena, alone, *self._delegate) for each in programs]
         try:
             sizes = driver.sizes_for(programs)
         except Refused as error:
-            raise LoadFailed(f"{error}. Give the engine the model that it came from") from None
+            remedy = "Give the engine the model that it came from"
+            if self.programs:
+                remedy = "Export it again, with that operator left on the CPU"
+            raise LoadFailed(f"{error}. {remedy}") from None
         return [driver.Job(self._driver, each, sizes) for each in programs]
+
+
+def _arena_for(programs: Sequence[Program]) -> NDArray[np.uint8]:
+    return np.zeros(max(each.arena_size for each in programs), np.uint8)
 
 
 def _refused(source: Graph, compilation: Compilation) -> Iterator[str]:

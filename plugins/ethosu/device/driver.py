@@ -152,8 +152,10 @@ class Job:
     def _prepare(self, program: Program, sizes: Mapping[int, int]) -> None:
         driver, handles, end = self._driver, self._info.region_bo_handles, sizes[ARENA]
         handles[ARENA], memory = driver.buffer(ARENA, end + 3 * _RECEIPT)
-        self.arena = memory[: program.arena_size]
+        self.regions = {ARENA: memory[: program.arena_size]}
         self._number, self._receipt, _ = memory[end:].view(np.uint64).reshape(3, -1)
+        for region in sizes.keys() - {CONSTANTS, ARENA, FAST}:
+            handles[region], self.regions[region] = driver.buffer(region, sizes[region])
         if CONSTANTS in sizes:
             handles[CONSTANTS], memory = driver.buffer(id(program.constants), sizes[CONSTANTS])
             memory[: len(program.constants)] = program.constants
@@ -183,6 +185,7 @@ def sizes_for(programs: Iterable[Program]) -> dict[int, int]:
     sizes = Counter({ARENA: 1})
     for each in programs:
         own = {CONSTANTS: len(each.constants), ARENA: each.arena_size, FAST: each.fast_size}
+        own |= each.apart
         asked = needs(each.payload)
         if strange := [region for region in asked if not own.get(region)]:
             raise LoadFailed(f"its commands use region {min(strange)}, which the model lacks")

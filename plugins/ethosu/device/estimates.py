@@ -3,12 +3,15 @@
 from collections import Counter
 
 from inferd.plugins.ethosu.device.compiled import OPERATOR
+from inferd.plugins.ethosu.device.delegated import DELEGATE
 from inferd.plugins.ethosu.device.tracing import Origin
 from inferd.sdk.kinds import Graph, OperatorTime, Profile
 
 
 def profile(origin: Origin | None, whole: Graph, part: Graph) -> Profile | None:
     """There is an `origin` if the model was compiled here."""
+    if any(node.operator == DELEGATE for node in part.nodes):
+        return Profile("A .pte file has no estimates. `inferd npu compile` gives its .tosa's.")
     on_npu = [node for node in whole.nodes if node.operator == OPERATOR]
     wanted = [at for at, node in enumerate(on_npu) if node in part.nodes]
     if not wanted:

@@ -1,9 +1,10 @@
-"""The custom operator `ethos-u`.
+"""The operators that run on an Ethos-U: TFLite's `ethos-u`, and ExecuTorch's `EthosUBackend`.
 
-Vela plans a model for one arena, in which every tensor stays from its first write to its last read.
-So what the NPU has written is left there, and only what comes from outside is copied in. A part's
-list of outputs is not to be trusted: several parts may fill a join that only the first one names.
-A result is therefore copied out again after the last part that precedes its reader.
+Vela plans a TFLite model for one arena, in which every tensor stays from its first write to its
+last read. So what the NPU has written is left there, and only what comes from outside is copied
+in. A part's list of outputs is not to be trusted: several parts may fill a join that only the
+first one names. A result is therefore copied out again after the last part that precedes its
+reader.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from inferd.plugins.ethosu.device import tracing
 from inferd.plugins.ethosu.device.compiled import OPERATOR, Placed, Program, place
-from inferd.plugins.ethosu.device.devices import EmulatedJob, Npu, loading
+from inferd.plugins.ethosu.device.devices import EmulatedJob, Job, Npu, loading
 from inferd.sdk import InvalidInput
 from inferd.sdk.kinds import (
     Empty,
@@ -22,6 +23,7 @@ from inferd.sdk.kinds import (
     Kernel,
     Layer,
     Layers,
+    LoadFailed,
     Node,
     Target,
     Tensor,
@@ -39,6 +41,40 @@ class EthosU(Layers):
         assert isinstance(target.device, Npu)
         with loading():
             return Part(node, graph, target.device)
+
+
+@register_layers(name="EthosUBackend", api="1.0")
+class EthosUBackend(Layers):
+    """Runs the parts of a `.pte` file that are delegated to an Ethos-U."""
+
+    devices = EthosU.devices
+
+    def load(self, node: Node, graph: Graph, target: Target) -> Kernel:
+        assert isinstance(target.device, Npu)
+        if node not in target.device.programs:
+            raise LoadFailed(f"its operator {node.operator} is not one of ExecuTorch's delegates")
+        with loading():
+            return DelegatedPart(node, graph, target.device)
+
+
+class DelegatedPart(Kernel):
+    def __init__(self, node: Node, graph: Graph, device: Npu) -> None:
+        self._node, self._program, self._job = node, device.programs[node], device.job(node, graph)
+        self._inputs = [each.view(self._job.regions) for each in self._program.inputs]
+        self._outputs = [each.view(self._job.regions) for each in self._program.outputs]
+
+    def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
+        for view, value in zip(self._inputs, inputs[1:], strict=True):  # after the part's own data
+            view[...] = value
+        self._job.run()
+        results = [empty(view.shape, view.dtype) for view in self._outputs]
+        for view, result in zip(self._outputs, results, strict=True):
+            # The NPU's true is any byte but zero, and numpy's is one.
+            result[...] = view.view(np.uint8) if view.dtype == bool else view
+        return results
+
+    def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
+        return _layers(self._job, self._node, self._program.inputs, self._program.outputs)
 
 
 class Part(Kernel):
@@ -68,7 +104,7 @@ class Part(Kernel):
         return True
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
-        program, arena, unfinished = self._program, self._job.arena, self._device.unfinished
+        program, regions, unfinished = self._program, self._job.regions, self._device.unfinished
         for position, tensor in self._incoming:
             value = self._variables[tensor] if tensor.variable else inputs[position]
             if value is None:
@@ -78,28 +114,39 @@ class Part(Kernel):
                     f"the model is compiled for {tensor.spec.name!r} of shape {tensor.shape}, "
                     f"not {value.shape}"
                 )
-            _view(tensor, arena)[...] = value
+            tensor.view(regions)[...] = value
         self._job.run()
         for tensor, kept in self._variables.items():
-            kept[...] = _view(tensor, arena)
+            kept[...] = tensor.view(regions)
         results = [empty(tensor.shape, tensor.spec.dtype) for tensor in program.outputs]
         for tensor, result in zip(program.outputs, results, strict=True):
-            result[...] = _view(tensor, arena)
+            result[...] = tensor.view(regions)
             if tensor.tensor in self._early:
                 unfinished[tensor.tensor] = result
         for tensor in self._late:
             if (earlier := unfinished.pop(tensor.tensor, None)) is not None:
-                earlier[...] = _view(tensor, arena)
+                earlier[...] = tensor.view(regions)
         return results
 
     def layers(self, inputs: Sequence[Any]) -> Iterator[Layer] | None:
-        """Repeats the run, an operation at a time. Hardware cannot be watched."""
-        job, program, origin = self._job, self._program, self._device.origin
-        if not isinstance(job, EmulatedJob):
-            return None
-        given = [(tensor.spec, _view(tensor, job.earlier).copy()) for tensor in program.inputs]
-        results = [(tensor.spec, _view(tensor, job.arena).copy()) for tensor in self._finished]
-        return tracing.layers(job.replay, self._node, given, results, origin, self._stream)
+        ends = self._program.inputs, self._finished
+        return _layers(self._job, self._node, *ends, self._device.origin, self._stream)
+
+
+def _layers(
+    job: Job,
+    node: Node,
+    inputs: Sequence[Placed],
+    outputs: Sequence[Placed],
+    origin: tracing.Origin | None = None,
+    stream: int = 0,
+) -> Iterator[Layer] | None:
+    """Repeats the run, an operation at a time. Hardware cannot be watched."""
+    if not isinstance(job, EmulatedJob):
+        return None
+    given = [(tensor.spec, tensor.view(job.earlier).copy()) for tensor in inputs]
+    results = [(tensor.spec, tensor.view(job.regions).copy()) for tensor in outputs]
+    return tracing.layers(job.replay, node, given, results, origin, stream)
 
 
 def _finishers(graph: Graph) -> dict[Tensor, Node]:
@@ -115,7 +162,3 @@ def _finishers(graph: Graph) -> dict[Tensor, Node]:
         else:
             unread.difference_update(node.inputs)
     return finishers
-
-
-def _view(tensor: Placed, arena: NDArray[np.uint8]) -> NDArray[Any]:
-    return np.ndarray(tensor.shape, tensor.spec.dtype, arena, tensor.offset)

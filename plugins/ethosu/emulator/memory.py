@@ -1,6 +1,7 @@
 """The memory that an emulated job can reach. Every view is checked against its region."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,11 @@ from inferd.plugins.ethosu.emulator.arithmetic import Array
 from inferd.plugins.ethosu.emulator.operations import (
     SHRAM,
     Chained,
+    Computation,
+    Convolution,
     Dma,
     FeatureMap,
+    Operation,
     Range,
     Scalar,
     Tile,
@@ -46,9 +50,7 @@ class Memory:
         if region not in self._regions:
             raise InvalidInput(f"it {verb} {name}, which the job does not have")
         data = self._regions[region]
-        reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-        start = address + sum(min(each, 0) for each in reach)
-        end = address + sum(max(each, 0) for each in reach) + np.dtype(dtype).itemsize
+        start, end = _span(address, dtype, shape, strides)
         if start < 0 or end > data.size:
             raise InvalidInput(f"it {verb} bytes {start} to {end} of {name}, which has {data.size}")
         if write and not data.flags.writeable:
@@ -143,6 +145,56 @@ class Memory:
             for tile in where.tiles
             for channels, address, dtype, shape, strides in _pieces(where, tile)
         ]
+
+
+def reach(operations: Iterable[Operation]) -> Counter[int]:
+    """The bytes of each region that these operations need, up to the last that they touch."""
+    memory = _Measure()
+    for op in operations:
+        if isinstance(op, Dma):
+            memory.copier(op)
+        elif isinstance(op, Computation):
+            for each in op.inputs.values():
+                memory.reader(each)
+            memory.writer(op.ofm)
+            scales = op.output.scale if isinstance(op.output.scale, tuple) else ()
+            for where in (*scales, *(op.weights if isinstance(op, Convolution) else ())):
+                memory.range(where)
+    return +memory.ends
+
+
+class _Measure(Memory):
+    """It has no memory, and only notes where each view would end."""
+
+    def __init__(self) -> None:
+        super().__init__({}, 0)
+        self.ends = Counter[int]()
+
+    def view(
+        self,
+        region: int,
+        address: int,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        write: bool = False,
+    ) -> Array:
+        start, end = _span(address, dtype, shape, strides)
+        if start < 0:
+            raise InvalidInput(
+                f"it reaches {-start} bytes before the start of {region_name(region)}"
+            )
+        if region != SHRAM:
+            self.ends[region] = max(self.ends[region], end)
+        return np.empty(0, dtype)
+
+
+def _span(
+    address: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int, int]:
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    start = address + sum(min(each, 0) for each in steps)
+    return start, address + sum(max(each, 0) for each in steps) + np.dtype(dtype).itemsize
 
 
 def _pieces(

@@ -10,7 +10,7 @@ MAGICS = (b"COP1", b"COP2")
 
 _PRODUCTS = ("u55", "u65", "u85")
 _CONFIG, _STREAM, _NOP = 1, 2, 5  # the actions of COP1
-_SHARED_ARENA = 1  # the feature word of COP2, if inputs and outputs have no regions of their own
+_SHARED_ENDS, _SEPARATE_ENDS = 1, 2  # what the feature word of COP2 can be
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Accelerator:
 class Payload:
     accelerator: Accelerator
     stream: bytes  # the bare command words
+    separate_ends: bool = False  # inputs and outputs have regions of their own
 
     @classmethod
     def parse(cls, data: bytes | memoryview) -> "Payload":
@@ -46,18 +47,18 @@ class Payload:
         if magic not in MAGICS:
             raise InvalidInput(f"an Ethos-U payload starts with COP1 or COP2, not with {magic!r}")
         try:
-            config, start, length = _cop1(data) if magic == b"COP1" else _cop2(data)
+            config, start, length, separate = _cop1(data) if magic == b"COP1" else _cop2(data)
         except struct.error:
             raise InvalidInput(f"the payload ends in its header, after {len(data)} bytes") from None
         if not 0 <= length <= len(data) - start:
             raise InvalidInput(
                 f"the payload announces {length} bytes of commands, but holds {len(data) - start}"
             )
-        return cls(Accelerator.from_config(config), bytes(data[start : start + length]))
+        return cls(Accelerator.from_config(config), bytes(data[start : start + length]), separate)
 
 
-def _cop1(data: bytes | memoryview) -> tuple[int, int, int]:
-    """The configuration word, and the start and length of the stream."""
+def _cop1(data: bytes | memoryview) -> tuple[int, int, int, bool]:
+    """The configuration word, the start and length of the stream, and `separate_ends`."""
     config, at = None, 4
     while True:
         action, high, low = struct.unpack_from("<BBH", data, at)
@@ -66,15 +67,15 @@ def _cop1(data: bytes | memoryview) -> tuple[int, int, int]:
             config, _architecture = struct.unpack_from("<II", data, at)
             at += 8
         elif action == _STREAM and config is not None:
-            return config, at, 4 * (high << 16 | low)
+            return config, at, 4 * (high << 16 | low), False
         elif action != _NOP:
             raise InvalidInput(f"the payload has the unexpected action {action} at byte {at - 4}")
 
 
-def _cop2(data: bytes | memoryview) -> tuple[int, int, int]:
+def _cop2(data: bytes | memoryview) -> tuple[int, int, int, bool]:
     entry, length, skip, maker, config, features = struct.unpack_from("<16x3I4s8xI4xI", data)
     if (entry, maker) != (1, b"VEUM"):
         raise InvalidInput("the COP2 payload does not start with a command stream from Vela")
-    if features != _SHARED_ARENA:
-        raise InvalidInput("models compiled with --separate-io-regions are not supported")
-    return config, 28 + skip, length - 4 - skip
+    if features not in (_SHARED_ENDS, _SEPARATE_ENDS):
+        raise InvalidInput(f"the COP2 payload has the unknown feature word {features}")
+    return config, 28 + skip, length - 4 - skip, features == _SEPARATE_ENDS

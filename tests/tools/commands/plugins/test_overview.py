@@ -56,14 +56,15 @@ def survey(tmp_path_factory):
 def test_plugins_are_listed_by_kind_in_the_order_of_loading(survey):
     order = ["jit", "device", "layers", "backend", "framework", "deployment", "algorithm"]
     assert list(survey.plugins) == order
-    assert [each.name for each in survey.plugins["framework"]] == ["onnx", "ort", "tflite"]
+    assert [each.name for each in survey.plugins["framework"]] == ["onnx", "ort", "pte", "tflite"]
     assert [each.version for each in survey.plugins["algorithm"] if each.name == "twin"] == [1, 2]
 
 
 def test_each_device_is_shown_with_its_backends(survey):
     devices = {each.name: each for each in survey.devices}
     assert devices["cpu"].present
-    assert devices["cpu"].backends == ["litert", "litert-reference", "onnxruntime"]
+    always = [name for name in devices["cpu"].backends if name != "executorch"]  # an extra
+    assert always == ["litert", "litert-reference", "numpy", "onnxruntime"]
     assert devices["card"].backends == ["card-kernels", *devices["cpu"].backends]
     assert (devices["card"].present, devices["card"].absence) == (False, "nothing is plugged in")
 
