@@ -17,6 +17,7 @@ from inferd.sdk import Client, InvalidInput, LoadFailed, Service
 from inferd.sdk.npu import Compilation
 from inferd.tools.commands import npu
 from tests.plugins.ethosu.device.fake_driver import U65_256, U85_256
+from tests.plugins.ethosu.device.test_delegate import delegate  # noqa: F401
 from tests.plugins.ethosu.device.test_driver import fake, machine  # noqa: F401
 from tests.plugins.ethosu.networks import Network, Watched
 from tests.support import pte
@@ -235,3 +236,11 @@ def test_a_tosa_graph_compiles_to_a_model_that_an_engine_serves(on_npu, tmp_path
         Vela().compile({"": tosa_sum()[:-40]}, settings)
     with pytest.raises(InvalidInput, match=r"Give the \.tosa file"):
         Vela().compile({"": alone(tmp_path / "m.pte", copying()).read_bytes()}, settings)
+
+
+def test_a_vendors_delegate_gets_the_payload(on_npu, exported, sample, tmp_path, request):
+    settings = {"delegate": request.getfixturevalue("delegate"), "device": "ethos-u"}
+    (answer,) = on_npu(exported(), **settings).run([sample[0]])
+    assert (answer * 4 - 1).astype("int8").tobytes()[2:6] == b"COP1"
+    with pytest.raises(LoadFailed, match="--separate-io-regions"):
+        on_npu(alone(tmp_path / "apart.pte", copying()), **settings)
