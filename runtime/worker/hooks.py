@@ -1,4 +1,4 @@
-"""The one place that calls a plugin's hooks. It keeps the status page true while they run."""
+"""Running a plugin's hooks, and keeping the status page true meanwhile."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,8 +6,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from inferd.ipc.block import Spans
-from inferd.ipc.datainfo import Borrowed, Data, DataInfo, spans_of
-from inferd.ipc.errors import Cancelled, InferdError, InvalidInput, PluginError, StateLost
+from inferd.ipc.datainfo import Borrowed, spans_of
+from inferd.ipc.errors import Cancelled, InferdError, PluginError, StateLost
 from inferd.ipc.loop import Loop
 from inferd.ipc.messages import EngineInfo, Op
 from inferd.runtime.config.settings import EngineConfig
@@ -15,6 +15,7 @@ from inferd.runtime.model.surplus import LONG_CALL, Surplus
 from inferd.runtime.shared.log import log
 from inferd.runtime.shared.page import Page
 from inferd.runtime.worker.checks import Checks
+from inferd.runtime.worker.controls import Controls
 from inferd.runtime.worker.failures import check, failure_of
 from inferd.runtime.worker.lookout import Lookout
 from inferd.runtime.worker.session import Answer, Job, Session
@@ -72,7 +73,7 @@ class Hooks:
         self._config, self._page, self._loop, self._lookout = config, page, loop, lookout
         self._on_answered, self._on_unfit, self._on_stream = on_answered, on_unfit, on_stream
         self._asynchronous = info.asynchronous
-        self._prepared: set[Session] = set()
+        self._controls = Controls(self._plugin, self._models, self._watchers, config, page)
         self._surplus = Surplus(self._trim_models, loop.call_later)
         self._checks = Checks()
         self.turns: Turns | None = None
@@ -84,7 +85,7 @@ class Hooks:
             self._answer_other(job)
         else:
             self._process(job)
-        if self._watchers:
+        if self._watchers.sessions:
             self._tell_watchers([job], start)
 
     def run_batch(self, jobs: Sequence[Job]) -> None:
@@ -140,7 +141,7 @@ class Hooks:
         """For a session that ended without saying so."""
         self._page.begin(0, session.served, session.id)
         try:
-            self._release(session, Borrowed(spans_of(b"")))
+            self._controls.release(session, Borrowed(spans_of(b"")))
         except Exception as error:
             failure_of(error)
         self._show_held()
@@ -173,7 +174,7 @@ class Hooks:
         if watcher := self._watchers.of(session):
             request = watcher.begin(request, job)
         if session.lost_state:
-            self._forget(session)
+            self._controls.forget(session)
             self._finish(job, request, StateLost(_BUILT_ON))
         elif job.call.op and self.max_streams:
             self._begin_stream(job, request)
@@ -236,11 +237,6 @@ class Hooks:
         for watcher in self._watchers:
             watcher.on_hook(jobs, start)
 
-    def _forget(self, session: Session) -> None:
-        session.lost_state = False
-        for model in self._models:
-            model.forget(session.public)
-
     def _trim_models(self) -> None:
         for model in self._models:
             model.trim()
@@ -255,44 +251,12 @@ class Hooks:
     def _answer_other(self, job: Job) -> None:
         answer: Answer
         try:
-            answer = job.session.stage(self._run_other(job))
+            answer = job.session.stage(self._controls.run(job))
         except Exception as error:
             answer = failure_of(error)
         job.input.revoke()
         job.session.reply(job.call.id, answer)
         self._show_held()
-
-    def _run_other(self, job: Job) -> Response:
-        plugin, session, call = self._plugin, job.session, job.call
-        if (call.op is Op.PREPARE) == session.prepared:
-            raise InvalidInput("a session is prepared first, and once")
-        result: Data | Response | None = None
-        if call.op is Op.PREPARE:
-            result = plugin.prepare(session.public, job.input)
-            session.prepared = True
-            self._prepared.add(session)
-        elif call.op is Op.RESET:
-            plugin.reset(session.public)
-            self._forget(session)
-        elif call.op is Op.SET_OPTION:
-            plugin.set_option(session.public, call.option, job.input)
-        elif call.op is Op.GET_OPTION:
-            result = plugin.get_option(session.public, call.option, job.input)
-        elif call.op is Op.PROFILE:
-            from inferd.runtime.worker.profiling import Profiler  # few workers ever need it
-
-            profiler = Profiler.of(session, self._watchers, self._config, self._page)
-            result = profiler.collect(operators=bool(call.option))
-        else:
-            self._release(session, job.input)
-        return (
-            result if isinstance(result, Response) else Response(b"" if result is None else result)
-        )
-
-    def _release(self, session: Session, data: DataInfo) -> None:
-        session.prepared = False
-        self._prepared.remove(session)
-        self._plugin.release(session.public, data, not self._prepared)
 
     def _begin(self, job: Job, request: Request) -> None:
         once = [None]

@@ -41,15 +41,14 @@ class Watchers:
 
     def __init__(self) -> None:
         self._by_session: dict[Session, Watcher] = {}
+        # Every request asks for these two, and with cold caches a method of our own would show.
+        self.sessions, self.of = self._by_session.keys(), self._by_session.get
 
     def __bool__(self) -> bool:
         return bool(self._by_session)
 
     def __iter__(self) -> Iterator[Watcher]:
         return iter(self._by_session.copy().values())
-
-    def of(self, session: Session) -> Watcher | None:
-        return self._by_session.get(session)
 
     def add(self, watcher: W) -> W:
         self._by_session[watcher.session] = watcher

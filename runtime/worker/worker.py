@@ -151,7 +151,12 @@ class Worker:
     def _on_job(self, job: Job) -> None:
         idle, self._idle = self._idle, False
         session = job.session
-        if idle and self._accepting and not self._watchers and job.arrived < job.call.deadline:
+        if (
+            idle
+            and self._accepting
+            and not self._watchers.sessions
+            and job.arrived < job.call.deadline
+        ):
             self._run(job)
         elif self._accepting or session.streams:  # whose reader may wait for this call
             self._awaited = None if session is self._awaited else self._awaited

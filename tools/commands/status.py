@@ -108,7 +108,7 @@ def render(status: Status, width: int, before: Status | None = None, seconds: fl
         f"CPU {_cpu(status, before, seconds if before else None)}"
     )
     engines = _fitted(("engine", "state", "runs on", *columns), rows, width)
-    return Group(heading, engines, *_turns(status), *errors, *_holders(status))
+    return Group(heading, engines, *_streams(status), *_turns(status), *errors, *_holders(status))
 
 
 def _fitted(columns: tuple[str, ...], rows: list[list[Text]], width: int) -> Table:
@@ -133,6 +133,17 @@ def _turns(status: Status) -> list[Table]:
             table.add_row(
                 *map(Text, (engine["resource"] or "-", name, turns["state"], str(count), *times))
             )
+    return [table] if table.rows else []
+
+
+def _streams(status: Status) -> list[Table]:
+    """List the engines that have streamed, or have dropped requests for `latest_only`."""
+    table = _table("engine", "streams", "first chunk p50", "p99", "superseded")
+    for name, engine in status["engines"].items():
+        first = engine["first_chunk"]
+        if first["buckets"] or engine["streams"] or engine["superseded"]:
+            times = (duration(first[key]) if first[key] else "-" for key in ("p50", "p99"))
+            table.add_row(Text(name), str(engine["streams"]), *times, str(engine["superseded"]))
     return [table] if table.rows else []
 
 

@@ -20,7 +20,7 @@ from inferd.sdk import (
     dump,
     encode,
 )
-from tests.support import wait_until
+from tests.support import inferd, wait_until
 from tests.support.rig import answer, config, engine_status, script, submit
 
 STREAMER = {"plugin": "streamer"}
@@ -255,6 +255,7 @@ def test_status_has_the_time_to_the_first_chunk(client):
     ]
     assert count == 1
     assert edge >= 0.05
+    assert "first chunk p50" in inferd("status", "--dir", client.dir).stdout
 
 
 @pytest.mark.parametrize("engine", ["rig", "threaded"])

@@ -348,6 +348,10 @@ def test_metrics_count_every_client_of_an_engine(gateway, client):
     bucket = "inferd_engine_latency_seconds_bucket"
     assert gateway.metric(bucket, engine="add", le="33.554431") == after[0]
     assert gateway.metric("inferd_engine_state", engine="add", state="ready") == 1
+    with client.prepare("add") as session:
+        assert len(list(session.stream(X))) == 1
+    assert gateway.metric("inferd_engine_first_chunk_seconds_count", engine="add") == 1
+    assert gateway.metric("inferd_engine_superseded_total", engine="add") == 0
 
 
 def test_health_follows_the_service_and_a_token_guards_it(tmp_path):
