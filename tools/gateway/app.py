@@ -5,7 +5,7 @@ import json
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import PurePath
@@ -19,7 +19,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inferd import sdk
 from inferd.runtime.shared.log import log, start_logging
@@ -27,6 +27,7 @@ from inferd.tools.gateway import guard, metrics, tensors
 from inferd.tools.gateway.abandoning import to_its_end, unless_abandoned
 from inferd.tools.gateway.connections import Connection, most_connections
 from inferd.tools.gateway.engines import Engines, Status, served
+from inferd.tools.gateway.generate import Generation, event
 from inferd.tools.gateway.lists import PIECE
 from inferd.tools.gateway.protocol import JSON_LENGTH, Inference
 
@@ -35,6 +36,7 @@ KEEP_ALIVE = 120  # seconds; a load balancer must be the one that closes an idle
 _BULK = 2**18  # bytes that take a few milliseconds, and so are worth the way to a thread
 _USABLE = ("ready", "idle")  # an idle engine starts on its next request
 _PLATFORMS = {".onnx": "onnx_onnxv1", ".ort": "onnx_onnxv1", ".tflite": "tensorflow_lite"}
+_EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _CODES: dict[type[Exception], int] = {
     sdk.InvalidInput: 400,
     sdk.AccessDenied: 403,
@@ -53,6 +55,7 @@ _CODES: dict[type[Exception], int] = {
 class Gateway:
     def __init__(self, client: sdk.Client, max_body: int, priority: int) -> None:
         self._client = client
+        self._max_body = max_body
         self._engines = Engines(client, priority)
         self._memory = guard.Memory(max_body)
         self._bodies = guard.Bodies(max_body, client.timeout, self._memory)
@@ -105,6 +108,8 @@ class Gateway:
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
             routes += [
                 Route(f"{model}/infer", self._infer, methods=["POST"]),
+                Route(f"{model}/generate", self._generate, methods=["POST"]),
+                Route(f"{model}/generate_stream", self._generate_stream, methods=["POST"]),
                 Route(f"{model}/ready", self._model_ready),
                 Route(f"{model}/config", self._model_config),
                 Route(model, self._model_metadata),
@@ -162,6 +167,51 @@ class Gateway:
             inference.arrays = []
             with await session.process_async(data, timeout) as result:
                 return sdk.decode(result)
+
+    async def _generate(self, request: Request) -> Response:
+        whole = bytearray()
+        async with self._generating(request) as (generation, texts):
+            async for text in texts:
+                whole += text.encode()
+                if len(whole) > self._max_body:
+                    raise sdk.LimitExceeded("the text is over --max-body; use generate_stream")
+                self._memory.hold(request.scope["holder"], len(whole))
+        return _Pieces([generation.response(whole.decode())])
+
+    async def _generate_stream(self, request: Request) -> ASGIApp:
+        """The head waits for the first text, so that an error before it still gets its status."""
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            started, last = False, b""
+            try:
+                async with self._generating(request) as (generation, texts):
+                    text = await anext(texts, None)
+                    await send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
+                    started = True
+                    while text is not None:
+                        body = event(generation.response(text))
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                        text = await anext(texts, None)
+            except (sdk.InferdError, ClientDisconnect) as error:
+                if not started:
+                    raise
+                last = event(bytes(_failure(error).body))
+            await send({"type": "http.response.body", "body": last})
+
+        return respond
+
+    @asynccontextmanager
+    async def _generating(
+        self, request: Request
+    ) -> AsyncIterator[tuple[Generation, AsyncIterator[str]]]:
+        """A request and its texts. Leaving the block cancels it, and so does a hang-up."""
+        started, name = monotonic(), request.path_params["name"]
+        generation = Generation(await self._bodies.read(request, request.scope["holder"]))
+        async with unless_abandoned(request), self._engines.session(name) as session:
+            _check_version(request, session.info.version)
+            async with aclosing(generation.texts(session)) as texts:
+                yield generation, texts
+        self._metrics.latency.labels(name).observe(monotonic() - started)
 
     async def _model_metadata(self, request: Request) -> Response:
         return _json(await self._describe(request))
