@@ -12,14 +12,27 @@ import click
 from inferd.runtime.shared.log import log
 from inferd.sdk import Client, InvalidInput
 from inferd.tools.bridge.running import free_path, until_stopped
+from inferd.tools.bridge.wyoming.asr import SpeechToText
 from inferd.tools.bridge.wyoming.connection import Service, converse
 from inferd.tools.bridge.wyoming.events import library
+from inferd.tools.bridge.wyoming.speech import SpeechEngine
+from inferd.tools.bridge.wyoming.tts import TextToSpeech
 from inferd.tools.bridge.wyoming.wake import WakeWords
 from inferd.tools.commands.common import options
 
 
 @click.command()
-@click.argument("engines", nargs=-1, required=True, metavar="ENGINE...")
+@click.argument("engines", nargs=-1, metavar="[ENGINE]...")
+@click.option("--asr", metavar="ENGINE", help="The engine for speech to text.")
+@click.option("--tts", metavar="ENGINE", help="The engine for text to speech.")
+@click.option(
+    "--language",
+    "languages",
+    multiple=True,
+    default=["en"],
+    show_default=True,
+    help="What --asr and --tts are offered in, if their plugins do not say. It may be repeated.",
+)
 @click.option(
     "--uri",
     required=True,
@@ -36,12 +49,20 @@ from inferd.tools.commands.common import options
 @options.folder
 def command(
     engines: tuple[str, ...],
+    asr: str | None,
+    tts: str | None,
+    languages: tuple[str, ...],
     uri: str,
     idle_timeout: float,
     max_connections: int,
     folder: str | None,
 ) -> None:
-    """Serve keyword engines to Home Assistant, as its wake-word service."""
+    """Serve Home Assistant with wake words, speech to text and text to speech.
+
+    Each ENGINE is a keyword engine.
+    """
+    if not (engines or asr or tts):
+        raise click.UsageError("name a keyword engine, or give --asr or --tts")
     library("event")
     places = threading.Semaphore(max_connections)
 
@@ -54,10 +75,16 @@ def command(
                 places.release()
 
     with until_stopped("wyoming"), Client(folder) as client:
-        words = WakeWords(client, [*dict.fromkeys(engines)])
-        services: list[Service] = [words]
+        services, names = list[Service](), list[str]()
+        if engines:
+            services.append(words := WakeWords(client, [*dict.fromkeys(engines)]))
+            names += words.names or ["no word yet"]
+        for engine, kind in ((asr, SpeechToText), (tts, TextToSpeech)):
+            if engine:
+                services.append(kind(SpeechEngine(client, engine, languages)))
+                names.append(engine)
         with _listening(uri) as (listener, address):
-            click.echo(f"listening on {address} for {', '.join(words.names) or 'no word yet'}")
+            click.echo(f"listening on {address} for {', '.join(names)}")
             while True:
                 with suppress(ConnectionAbortedError):
                     peer, _ = listener.accept()

@@ -38,6 +38,9 @@ class Handler(Protocol):
 class Service(Protocol):
     """One thing that the bridge offers, such as wake words. All connections share it."""
 
+    #: The type of event with which a peer says that its audio is for this service, if it takes any.
+    audio_request: str | None
+
     def describe(self) -> dict[str, Any]:
         """Its fields of the library's `Info`."""
 
@@ -46,7 +49,10 @@ class Service(Protocol):
 
 
 def converse(peer: socket.socket, services: Sequence[Service]) -> None:
-    """Answer the peer until it leaves, or until an error has been sent to it."""
+    """Answer the peer until it leaves, or until an error has been sent to it.
+
+    Audio goes to the service that the peer has last asked for, and until then to the first.
+    """
 
     def send(message: Any) -> None:
         peer.sendall(events.written(message))
@@ -55,9 +61,12 @@ def converse(peer: socket.socket, services: Sequence[Service]) -> None:
         source = stack.enter_context(io.BufferedReader(socket.SocketIO(peer, "rb"), _BUFFER))
         try:
             handlers = [stack.enter_context(closing(each.connect(send))) for each in services]
+            asked_by = dict(zip((each.audio_request for each in services), handlers, strict=True))
+            listener = handlers[0]
             while True:
                 event = events.read(source)
-                for handler in handlers:
+                listener = asked_by.get(event.type, listener)
+                for handler in [listener] if event.type.startswith("audio-") else handlers:
                     handler.handle(event)
                 if event.type == "describe":
                     fields = {key: v for each in services for key, v in each.describe().items()}

@@ -4,6 +4,7 @@ The `wyoming` package writes them. Its reader takes as much as a header tells it
 chunks of audio it costs more than a wake word does, so they are read here.
 """
 
+import importlib.metadata
 import io
 from typing import Annotated, Any, BinaryIO
 
@@ -47,6 +48,17 @@ _header, _data = msgspec.json.Decoder(_Header).decode, msgspec.json.Decoder(dict
 def library(module: str) -> Any:
     """A module of `wyoming`. It is imported late, so that `--help` works without the extra."""
     return require(f"wyoming.{module}", "voice")
+
+
+def program(description: str) -> dict[str, Any]:
+    """The fields with which each of the bridge's services names itself."""
+    return {
+        "name": "inferd",
+        "attribution": library("info").Attribution("inferd", ""),
+        "installed": True,
+        "description": f"{description} of the inferd service",
+        "version": importlib.metadata.version("inferd"),
+    }
 
 
 def read(source: BinaryIO) -> Event:

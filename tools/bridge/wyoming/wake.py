@@ -4,7 +4,6 @@ A reload may change an engine's words, and any engine may stop loading. So words
 they are needed, and an engine that fails is left out for a while, and costs no other its words.
 """
 
-import importlib.metadata
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -27,7 +26,7 @@ from inferd.sdk import (
     kws,
 )
 from inferd.tools.bridge.wyoming.connection import Send
-from inferd.tools.bridge.wyoming.events import Event, Format, library, to_16_bit
+from inferd.tools.bridge.wyoming.events import Event, Format, library, program, to_16_bit
 from inferd.tools.commands.common.channels import on_best_channel
 
 SHORT, GATHERED = 0.03, 0.09  # seconds: chunks below the first are heard together, up to the second
@@ -41,6 +40,8 @@ About = dict[str, Any]  # the plugin's option "about"
 
 class WakeWords:
     """The engines that the bridge was given. A name that is no keyword engine's is an error."""
+
+    audio_request: str | None = "detect"
 
     def __init__(self, client: Client, engines: Sequence[str]) -> None:
         self.client, self.engines = client, engines
@@ -98,15 +99,7 @@ class WakeWords:
             for engine, about in ((each, self.known[each]) for each in self._answering())
             for word in about["words"]
         ]
-        program = info.WakeProgram(
-            name="inferd",
-            attribution=info.Attribution("inferd", ""),
-            installed=True,
-            description="Wake words of the inferd service",
-            version=importlib.metadata.version("inferd"),
-            models=models,
-        )
-        return {"wake": [program]}
+        return {"wake": [info.WakeProgram(**program("Wake words"), models=models)]}
 
     def connect(self, send: Send) -> "Listener":
         return Listener(self, send)
