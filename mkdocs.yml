@@ -63,6 +63,8 @@ nav:
       - gstreamer.md
       - frigate.md
       - keyword-spotting.md
+      - assistant.md
+      - wyoming.md
   - Writing plugins:
       - plugins.md
       - c-plugins.md
