@@ -74,6 +74,7 @@ nav:
       - install.md
       - operations.md
       - configuration.md
+      - turns.md
       - updating.md
       - failure.md
   - Using an NPU:
