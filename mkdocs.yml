@@ -75,6 +75,7 @@ nav:
       - operations.md
       - configuration.md
       - turns.md
+      - sharing.md
       - updating.md
       - failure.md
   - Using an NPU:
