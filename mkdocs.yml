@@ -76,6 +76,7 @@ nav:
       - configuration.md
       - turns.md
       - sharing.md
+      - turns.md
       - updating.md
       - failure.md
   - Using an NPU:
