@@ -51,6 +51,7 @@ class Context:
     on_accepted: Callable[[], None]  # what later servers start from has changed
     is_serving: Callable[[object], bool]  # says whether clients can reach an engine
     outdated: str | None = None  # why `config` is not what its source has now
+    proposed: Config | None = None  # what a reload is trying
     ask_for_room: AskForRoom = field(init=False)
     template: int | None = None  # its pid
     memory: SharedMemory = field(default_factory=SharedMemory)

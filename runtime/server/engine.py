@@ -93,6 +93,10 @@ class Engine:
         """Say whether no worker is left to wait for. One that is stuck may never exit."""
         return all(worker.state == "stuck" for worker in self.workers)
 
+    @property
+    def _title(self) -> str:
+        return f"the new version of {self}" if self.is_candidate else str(self)
+
     def start(self) -> None:
         self.life.on_wanted(monotonic())
         self._reconcile()
@@ -209,8 +213,8 @@ class Engine:
             failure = worker.load_error
             text = failure.message if failure else f"the worker {cause} while it loaded"
             repeated, self.error = life.last_load_failed and text == self.error, text
-            who = f"the new version of {self}" if self.is_candidate else self
-            log.error("%s cannot load: %s", who, "for the same reason" if repeated else text)
+            reason = "for the same reason" if repeated else text
+            log.error("%s cannot load: %s", self._title, reason)
             kind: LoadFailure = "error" if failure else "crash"
             life.on_load_failure(
                 "timeout" if worker.life.hang else kind, now, self.state == "ready"
@@ -245,7 +249,7 @@ class Engine:
             self._reconcile()
         elif not self.workers:
             self.error = f"there is no room to load it: {self.admission.refusal}"
-            log.error("%s cannot start: %s", self, self.error)
+            log.error("%s cannot start: %s", self._title, self.error)
             self.life.on_unwanted()
             while self.waiting:
                 self.waiting.pop().refuse(LimitExceeded(f"{self} cannot start: {self.error}"))

@@ -33,7 +33,7 @@ class Process:
         for worker in tuple(self.workers):
             worker.drain(reason)
 
-    def kill(self, why: str | None, culprit: WorkerRecord | None = None) -> None:
+    def kill(self, why: str | None, *suspects: WorkerRecord) -> None:
         """Kill it. That counts as a death of each engine that was not leaving anyway."""
         if not self._is_killed:
             self._is_killed, self._killed_for = True, self._killed_for or why

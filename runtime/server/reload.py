@@ -115,6 +115,7 @@ class Reload:
         except InferdError as error:
             log.error("the reload is refused: %s", error)
             summary, leaving = error, list(self._candidates.values())
+        self._context.proposed = None
         if not self._check_only:
             self._note_outcome(summary)
         for engine in leaving:
@@ -135,6 +136,7 @@ class Reload:
         if self._only:
             new = _with_engines(accepted, new, self._only)
         sockets.check_group(new.group)
+        self._context.proposed = new
         yield from self._compare(new)
         changed = [name for name in new.engines if self._is_due(name)]
         yield from self._try(changed, new)

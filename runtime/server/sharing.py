@@ -74,16 +74,18 @@ class SharedProcess(Process):
         self._is_open = False
         super().drain(reason)
 
-    def kill(self, why: str | None, culprit: WorkerRecord | None = None) -> None:
+    def kill(self, why: str | None, *suspects: WorkerRecord) -> None:
         if not self._is_killed:
-            self._is_open, self._suspects = False, {culprit} if culprit else set()
-            if self._hang and culprit and culprit.life.hang:
-                self._suspects = self._hang.suspects(culprit) or None
+            self._is_open, self._suspects = False, set(suspects)
+            if self._hang and suspects and suspects[0].life.hang:
+                self._suspects = self._hang.suspects(suspects[0]) or None
         super().kill(why)
 
     def share_of(self, worker: WorkerRecord) -> float:
         """By how much the process grew while each engine loaded."""
         sizes = {each: size for each, (size, _) in self._loaded.items()}
+        if self._loading:
+            sizes[self._loading[0]] = self._growth_of_load()
         return sizes.get(worker, 0) / sum(sizes.values()) if sizes else 1 / len(self.workers)
 
     def cpu_seconds_of(self, worker: WorkerRecord) -> float:
@@ -112,8 +114,10 @@ class SharedProcess(Process):
         if self.pid is None or self._is_killed or self._line.closed:
             return
         if self._loading and (worker := self._loading[0]).page is not None:
-            size = max(self._size() - self._loading[1], _LEAST_SIZE)
-            self._loaded[worker] = size, threads.of_worker(self.pid, worker.number)
+            self._loaded[worker] = (
+                self._growth_of_load(),
+                threads.of_worker(self.pid, worker.number),
+            )
             self._loading = None
         for worker in [each for each in self._queue if each.state == "leaving"]:
             self._queue.pop(worker).close()
@@ -190,6 +194,10 @@ class SharedProcess(Process):
             elif self._loading and worker is self._loading[0]:
                 work[worker] = "loading"
         return work
+
+    def _growth_of_load(self) -> int:
+        assert self._loading is not None
+        return max(self._size() - self._loading[1], _LEAST_SIZE)
 
     def _size(self) -> int:
         size = usage.size_of(self.pid) if self.pid else None

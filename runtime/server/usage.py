@@ -24,6 +24,7 @@ class Size(NamedTuple):
     mapped: int
     data: int
     table: int  # of descriptors. It doubles whenever it is full, and never shrinks.
+    swapped: int = 0  # of `private`
 
 
 class Pages(NamedTuple):
@@ -37,8 +38,8 @@ def size_of(pid: int) -> Size | None:
     """Cheap enough to ask all the time. None if the process is ending."""
     with suppress(OSError, ValueError):
         found = _SIZES.findall(read(f"/proc/{pid}/status"))
-        table, mapped, anonymous, shared, data, swapped = map(int, found)
-        return Size((anonymous + swapped) * 1024, shared * 1024, mapped * 1024, data * 1024, table)
+        mapped, anonymous, shared, data, swapped = (int(each) * 1024 for each in found[1:])
+        return Size(anonymous + swapped, shared, mapped, data, int(found[0]), swapped)
     return None
 
 

@@ -46,9 +46,14 @@ class MemoryOwner:
         self._measured: WeakSet[WorkerRecord] = WeakSet()
 
     def room(self) -> Room:
-        """Give what is left under the limit that the service would meet first."""
-        rooms, budget = hard_rooms(), self._context.config.memory
-        if budget is not None:
+        """Give what is left under the limit that the service would meet first.
+
+        A reload that raises `memory` has that room for its candidates.
+        """
+        rooms, present = hard_rooms(), self._context.config
+        limit, proposed = present.memory, (self._context.proposed or present).memory
+        if limit is not None and proposed is not None:
+            budget = max(limit, proposed)
             rooms.append(Room(budget - self._used(), budget, "the setting `memory`", hard=False))
         return min(rooms, key=lambda each: each.spare)
 
@@ -67,11 +72,12 @@ class MemoryOwner:
         demand = Demand(engine, rank, size, now, patience, insists)
         loading = [each for each in self._workers() if each.state == "loading"]
         promised = sum(_engine_of(each).admission.expected for each in loading)
-        if self.room().spare >= size + promised + sum(each.size for each, _ in self._demands):
-            return True
-        self._demands.append((demand, then))
-        self._wake()
-        return False
+        fits = self.room().spare >= size + promised + sum(each.size for each, _ in self._demands)
+        if not fits:
+            self._demands.append((demand, then))
+        if patience or not fits:  # a load that starts at once must be watched too
+            self._wake()
+        return fits
 
     def review(self, now: float) -> bool:
         """Measure, and act if need be. Say whether something is under way."""
@@ -109,14 +115,20 @@ class MemoryOwner:
         return {"total": room.total, "free": room.free, "set_by": room.name, "actions": actions}
 
     def _decide(self, now: float, room: Room) -> bool:
-        """The most important demand goes first, and one that has to wait holds up no other."""
+        """The most important demand goes first.
+
+        Loads stand in line, or small ones would take the room that is being made for a large one.
+        """
         waiting: list[tuple[Demand, OnRoom] | None] = []
         waiting += sorted(self._demands, key=lambda each: -each[0].importance)
         if not waiting and room.spare > room.total // 2:
             return False  # so a device with plenty of room counts no pages
-        acted = False
+        acted = a_load_waits = False
         for asked in waiting or [None]:
             demand = asked[0] if asked else None
+            if demand and demand.patience and a_load_waits:
+                demand.since = now
+                continue
             found = rules.plan(now, room, self._loaded(), self._growers(), demand)
             for action, key in found.remedies:
                 self._carry_out(action, key, room, demand)
@@ -127,6 +139,8 @@ class MemoryOwner:
                 asked[1](None if found.granted else refusal)
                 self._follow_processes()  # the next demand must count the load that has started
                 room = self.room()
+            elif demand and demand.patience:
+                a_load_waits = True
         return acted or bool(self._demands)
 
     def _carry_out(self, action: Do, key: Hashable, room: Room, demand: Demand | None) -> None:
@@ -152,7 +166,7 @@ class MemoryOwner:
             replace(sample.process, grew)
         else:
             self._note(workers, f"was killed, as it {grew}")
-            sample.process.kill(grew)
+            sample.process.kill(grew, *sample.at_work)
 
     def _note(self, workers: Collection[WorkerRecord], what: str) -> None:
         names = [each.order.name for each in workers]

@@ -54,7 +54,7 @@ class Grower:
     leaving: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Demand:
     """A load needs room, and may wait `patience` seconds for engines to fall idle.
 
@@ -105,9 +105,8 @@ def plan(
         regained = {each.key: each.growth.surplus for each in trimmable}
         regained |= {each.key: each.growth.grown for each in culprits}
         most = coming + sum(regained.values()) + sum(each.size for each in movable)
-        if demand.patience:  # those that are loading can give way once they have had their turn
-            others = (each for each in loading if _may_give_way(each, demand))
-            most += sum(max(each.size, each.expected) for each in others)
+        # Those that are loading can give way once they have had their turn.
+        most += sum(max(e.size, e.expected) for e in loading if _may_give_way(e, demand))
         if lack > most:  # so nobody gives way in vain
             if lack <= room.usable - room.spare:
                 return Plan(granted=True)
@@ -133,8 +132,10 @@ def plan(
     if lack > 0 and culprits and not (demand and now < demand.since + demand.patience / 2):
         found.remedies.append((Do.REPLACE, culprits[0].key))
     found.remedies += _last_resorts(now, room, loading, growers, coming + unloaded, lack)
-    if demand and now >= _end_of_wait(demand, loaded, bool(coming or found.remedies or loading)):
-        found.granted = demand.insists or promised + demand.size <= room.usable
+    if demand:
+        fits = demand.insists or promised + demand.size <= room.usable
+        if now >= _end_of_wait(demand, loaded, bool(coming or found.remedies or loading), fits):
+            found.granted = fits
     return found
 
 
@@ -144,15 +145,15 @@ def within_reach(now: float, room: Room, loaded: Sequence[Loaded]) -> int:
     return room.spare + sum(each.size for each in idle)
 
 
-def _end_of_wait(demand: Demand, loaded: Sequence[Loaded], under_way: bool) -> float:
-    """An engine that has loaded meanwhile gets its own time to fall idle."""
-    longest = demand.since + (LONGEST_WAIT if demand.patience else RESULT_WAIT)
-    if under_way:
-        return longest
-    if demand.insists:  # it displaces busy engines too, so it gains nothing by waiting
+def _end_of_wait(demand: Demand, loaded: Sequence[Loaded], under_way: bool, fits: bool) -> float:
+    """A demand waits for remedies, and rather than be refused, for engines to fall idle."""
+    if fits and not under_way:
         return demand.since
-    latest = max([demand.since, *(each.ready_since for each in loaded)])
-    return min(latest + demand.patience, longest)
+    if not demand.patience:
+        return demand.since + RESULT_WAIT
+    # An engine that has loaded meanwhile has had less time to fall idle.
+    latest = math.inf if under_way else max([demand.since, *(each.ready_since for each in loaded)])
+    return min(latest + demand.patience, demand.since + LONGEST_WAIT)
 
 
 def _is_extra(loaded: Sequence[Loaded], demand: Demand | None, loading: Sequence[Loaded]) -> bool:

@@ -45,9 +45,11 @@ class Sample:
         self.size = usage.Size(0, 0, 0, 0, 0)
         self.growth: Growth | None = None  # once an engine has loaded
         self.busy = False
+        self.at_work: list[WorkerRecord] = []  # busy, with no answer since the sample before
         self.beside = 0  # its plugin's shared memory, and its descendants
         self.active_at: dict[WorkerRecord, float] = {}
-        self._activity: dict[WorkerRecord, object] = {}
+        self._activity: dict[WorkerRecord, tuple[int, int]] = {}  # its requests and its sessions
+        self._answered = 0
         self._shared = 0, 0  # all its shared memory when that was last looked into, and its own
         self._pages = usage.Pages(0, 0), 0, -math.inf  # with the private memory and the time then
         self._trimming: list[WorkerRecord] = []
@@ -69,14 +71,16 @@ class Sample:
             self._shared = size.shared, usage.own_shared_of(pid)
         self.size = size
         self.beside = self._shared[1] + sum(usage.pages_of(each).own for each in descendants)
-        answered = self._note_activity(now)
+        self._note_activity(now)
+        if not self.at_work:  # or another engine's answers would cut one request into many steps
+            self._answered = sum(requests for requests, _ in self._activity.values())
         memory = size.private + self.beside
         if self.growth is None:
             self.growth = Growth(memory) if any(each.page for each in workers) else None
         elif len(self._activity) != self._engines or not all(each.page for each in workers):
             self.growth.on_loading(memory)
         else:
-            self.growth.on_sample(now, memory, answered, self.busy)
+            self.growth.on_sample(now, memory, self._answered, self.busy)
         self._engines = len(self._activity)
 
     def pages(self) -> usage.Pages:
@@ -84,6 +88,8 @@ class Sample:
         change, now = self.size.private - private, monotonic()
         is_old = now - taken > RECOUNT_AFTER or abs(change) > RECOUNT_CHANGE
         if is_old and self.process.pid and self._is_alive():
+            # Both at one moment, or a request's peak would count until the next time.
+            self.size = usage.size_of(self.process.pid) or self.size
             pages, change = usage.pages_of(self.process.pid), 0
             self._pages = pages, self.size.private, now
         return usage.Pages(*(max(each + change, 0) + self.beside for each in pages))
@@ -106,7 +112,8 @@ class Sample:
             return False
         self._trimming = []
         if left and self.growth:
-            self.growth.on_trimmed(self.size.private - min(left))
+            # A worker counts only what is resident.
+            self.growth.on_trimmed(self.size.private - self.size.swapped - min(left))
         return bool(left)
 
     def tell_the_kernel(self, total: int) -> None:
@@ -124,19 +131,17 @@ class Sample:
         """One that is stuck in a driver may hold the lock on its mappings, and we would wait."""
         return any(each.life.state in ALIVE for each in self.process.workers)
 
-    def _note_activity(self, now: float) -> int:
-        """Give the number of requests that it has answered."""
-        before, self._activity, self.busy, answered = self._activity, {}, False, 0
+    def _note_activity(self, now: float) -> None:
+        before, self._activity, self.busy, self.at_work = self._activity, {}, False, []
         for worker in self.process.workers:
             if page := worker.page:
-                requests, busy = (
-                    page.counts().requests,
-                    bool(page.running().session or page.queued() or page.streams()),
-                )
+                requests = page.counts().requests
+                busy = bool(page.running().session or page.queued() or page.streams())
                 self._activity[worker] = requests, len(worker.sessions)
                 joining = not all(each.introduced for each in worker.sessions.values())
                 if busy or joining or self._activity[worker] != before.get(worker):
                     self.active_at[worker] = now
-                answered, self.busy = answered + requests, self.busy or busy
+                if busy and requests == before.get(worker, (0, 0))[0]:
+                    self.at_work.append(worker)
+                self.busy = self.busy or busy
         self.active_at = {each: self.active_at[each] for each in self._activity}
-        return answered

@@ -75,6 +75,7 @@ def test_engines_run_at_once_in_one_process_and_updates_harm_no_other(client, fi
     with client.prepare("adds") as adds, client.prepare("slow", channel="lane") as slow:
         assert answer(submit(slow, SOME)) == SOME * (SOME - 1) // 2
         assert adds.infer(X).tolist() == [[1.0] * 4]
+        wait_until(lambda: engine_status(client, "adds")["requests"])  # counted after the reply
         engines = client.status()["engines"]
         assert [engines[name]["requests"] for name in before] == [1, 1, 0]
         assert engines["slow"]["cpu_seconds"] > engines["risky"]["cpu_seconds"]

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from inferd.sdk import EngineNotFound, LimitExceeded, Service, StateLost, WorkerDied
+from inferd.sdk import EngineNotFound, LimitExceeded, LoadFailed, Service, StateLost, WorkerDied
 from tests.support import inferd, onnx, wait_until, worker_pid
 from tests.support.plugins import algorithm
-from tests.support.rig import Listening, engine_status
+from tests.support.rig import Listening, answer, engine_status, submit
+from tests.support.served import write_config
 
 MB = 10**6
 BUDGET = 300 * MB  # of which the service and a few workers take about 80
@@ -21,6 +22,7 @@ PLUGIN = """
     def load(self, context):
         self.stateless = not context.options.get("state")
         self.kept, self.children = [b"x" * context.options.get("size", 0)], []
+        __import__("time").sleep(context.options.get("pause", 0))
 
     def sync_process(self, request):
         import os, subprocess, sys
@@ -148,6 +150,20 @@ def test_without_room_for_two_versions_a_check_says_so_and_a_reload_stops_the_ol
         assert client.status()["healthy"] and client.no_more_events()
 
 
+def test_a_reload_is_held_to_the_budget_and_may_raise_it(serve, tmp_path):
+    def configure(memory, **engines):
+        config = {"plugin_path": [str(tmp_path)], "memory": memory * MB, "engines": engines}
+        write_config(tmp_path / "inferd.toml", config)
+
+    configure(80, a=engine())
+    with Service(config=tmp_path / "inferd.toml") as service, Listening(service.dir) as client:
+        configure(80, a=engine(), b=engine(options={"size": 100 * MB, "pause": 10}))
+        with pytest.raises(LoadFailed, match="no room to load it"):
+            client.reload()
+        configure(400, a=engine(), b=engine(options={"size": 100 * MB, "pause": 0.1}))
+        assert client.reload()["added"] == ["b"]
+
+
 def test_no_request_of_a_model_with_inputs_of_any_size_is_lost(serve, tmp_path):
     model = onnx.save(
         tmp_path / "wide.onnx",
@@ -161,6 +177,30 @@ def test_no_request_of_a_model_with_inputs_of_any_size_is_lost(serve, tmp_path):
         for size in np.random.default_rng(0).integers(500, 3200, 30):  # at most 165 MB
             assert session.infer(np.ones((size, 1), "float32")) == 4
         assert client.no_more_events()
+
+
+def test_a_request_too_large_for_a_shared_worker_fails_once_and_moves_apart(serve, tmp_path):
+    model = onnx.save(
+        tmp_path / "piles.onnx",
+        """g (int64 n) => (int64 length) <bool yes = {1}, int64[1] size = {100000}> {
+            none = SequenceEmpty()
+            all = Loop (n, yes, none) <body = step (int64 i, bool on, seq(float) pile)
+                => (bool go, seq(float) more) {
+                    go = Identity(on) like = ConstantOfShape(size) noise = RandomUniformLike(like)
+                    more = SequenceInsert(pile, noise)
+                }>
+            length = SequenceLength(all)
+        }""",
+    )
+    with serve(**{name: {"model": model, "process": "all"} for name in "ab"}) as client:
+        session, other = client.prepare("a"), client.prepare("b")
+        large = submit(session, np.array(2000), timeout=30)
+        while not large.done():  # another engine's answers must not hide that this is one request
+            assert other.infer(np.array(0)) == 0
+        with pytest.raises(WorkerDied, match=r"grew from .* while it ran this request"):
+            answer(large)
+        assert engine_status(client, "a")["apart"] and not engine_status(client, "b")["apart"]
+        assert other.infer(np.array(3)) == 3
 
 
 def test_unload_gives_the_memory_back_until_the_next_call(serve):

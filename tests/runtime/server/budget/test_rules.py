@@ -114,6 +114,11 @@ def test_a_critical_load_does_not_wait_for_nothing():
     assert plan(NOW, room(100), [], [], demand(200, CRITICAL, insists=True)).granted
 
 
+def test_a_result_waits_a_moment_for_an_engine_to_fall_idle():
+    result = Demand("a", NORMAL, 50 * MB, NOW)
+    assert plan(NOW, room(40), [loaded("b", 120, idle=0)], [], result).granted is None
+
+
 def test_a_result_does_not_wait_for_its_own_worker_until_that_hangs():
     own = grower("a", [120], trimmed=False, busy=True)
     result = Demand("a", NORMAL, 50 * MB, NOW - RESULT_WAIT)
