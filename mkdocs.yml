@@ -74,7 +74,6 @@ nav:
       - install.md
       - operations.md
       - configuration.md
-      - turns.md
       - sharing.md
       - turns.md
       - updating.md
