@@ -205,6 +205,9 @@ def _arrays(
             else:
                 arrays[each.name] = tensors.from_binary(binary[:size], each.shape, dtype)
                 binary = binary[size:]
+            # A model takes a list of strings, but a list cannot hold an empty shape.
+            if dtype.kind in "SUO" and not (by_name and each.shape and arrays[each.name].size):
+                arrays[each.name] = tensors.padded(arrays[each.name], dtype)
     if not by_name and (missing := [name for name in dtypes if name not in arrays]):
         raise InvalidInput(f"the request lacks the inputs {missing}")
     if binary:

@@ -134,10 +134,15 @@ def _split(raw: memoryview, count: int) -> list[bytes]:
 def _text(values: Sequence[bytes], dtype: np.dtype[Any]) -> NDArray[Any]:
     if any(value.endswith(b"\0") for value in values):
         raise InvalidInput("an element ends in a zero byte, which an array of strings would drop")
+    return np.array([each.decode() for each in values] if dtype.kind == "U" else values, object)
+
+
+def padded(strings: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Give numpy's own type to what `from_json` or `from_binary` has read, as plugins expect."""
     unicode = dtype.kind == "U"
-    if len(values) * max(map(len, values), default=0) * (4 if unicode else 1) > MAX_TEXT:
+    if strings.size * max(map(len, strings.flat), default=0) * (4 if unicode else 1) > MAX_TEXT:
         raise InvalidInput(f"padded to the longest, its elements take more than {MAX_TEXT} bytes")
-    return np.array([each.decode() for each in values], str) if unicode else np.array(values, bytes)
+    return strings.astype(str if unicode else bytes)
 
 
 def _plain(value: object) -> Any:

@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferd.sdk import InvalidInput, PluginError, TensorSpec
+from inferd.sdk import InvalidInput, PluginError, TensorSpec, decode, encode
 from inferd.tools.gateway.protocol import MAX_JSON, Inference
 from inferd.tools.gateway.tensors import MAX_VALUES, datatype
+from tests.support import onnx
+from tests.support.opening import opened
 
 OUTPUTS = [TensorSpec("a", "int16", None), TensorSpec("b", "bytes", None)]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
@@ -155,3 +157,14 @@ def test_a_body_with_no_json_is_the_one_input():
     for inputs in ([x, x], [TensorSpec("x", "int16", (None, None))], OUTPUTS[1:]):
         with pytest.raises(InvalidInput, match="at most one free dimension"):
             Inference(body, "0", inputs, OUTPUTS)
+
+
+def test_a_model_gets_its_strings_with_no_padding(tmp_path):
+    graph = "g (string[N, 1] x) => (string[N, 1] a) { a = Identity(x) }"
+    words = ["a" * 20_000] + ["é"] * 999
+    x = {"name": "x", "datatype": "BYTES", "shape": [1000, 1], "data": words}
+    model = opened(onnx.save(tmp_path / "words.onnx", graph))
+    body = bytearray(json.dumps({"inputs": [x]}).encode())
+    request = encode(*Inference(body, None, model.inputs, model.outputs, by_name=True).arrays)
+    assert len(request) < 30_000
+    assert model.run(decode(request))[0].tolist() == [[each] for each in words]
