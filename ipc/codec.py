@@ -54,6 +54,10 @@ _FEW, _SHORT = 16, 1024  # the arrays, and the bytes of a header, whose layout i
 form_of = attrgetter("__class__", "dtype", "shape")
 
 _header = Decoder(list[Any])
+_Plain: Any = int | float | str | bool | None
+for _ in range(4):
+    _Plain = int | float | str | bool | None | list[_Plain] | dict[str, _Plain]
+_plain = Decoder(list[_Plain])  # what it takes is all in the header, and needs no other check
 _Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
 _form = Decoder(tuple[str, _Shape])
 _strings = Decoder(tuple[_Shape, list[Any]])
@@ -131,6 +135,8 @@ class InlineDecoder:
                 return arrays
         except IndexError:  # asking first would race with other threads
             pass
+        if (plain := _plain_values(data)) is not None:
+            return plain
         values = decode(Block.copy_of(data).memory)
         head = data[: _PREFIX.size + _PREFIX.unpack_from(data)[1]]
         repeated, self._head, self._spares = head == self._head, head, []
@@ -155,6 +161,8 @@ def decode(data: Data) -> tuple[Any, ...]:
     _check_header(size)
     # A copy, because the sender can change shared memory while the parser is in it.
     head = memory[: _PREFIX.size + size].tobytes()
+    if len(head) == length and len(spans) == 1 and (plain := _plain_values(head)) is not None:
+        return plain
     try:
         layout = _layout_of(head) if size <= _SHORT else None
         if layout is not None and layout.length == length:
@@ -165,7 +173,8 @@ def decode(data: Data) -> tuple[Any, ...]:
             return (*map(np.ndarray.view, arrays),)
         reader = _Reader(spans, _PREFIX.size + size)
         values = msgspec.msgpack.decode(head[_PREFIX.size :], type=list, ext_hook=reader.restore)
-        _check_nesting(values)
+        if size > _SHORT:  # `_layout_of` has checked a shorter header, once for a whole stream
+            _check_nesting(values)
     except InvalidInput:
         raise
     except RecursionError:
@@ -175,6 +184,16 @@ def decode(data: Data) -> tuple[Any, ...]:
     if reader.used != length:
         raise InvalidInput(f"the encoded values take {reader.used} bytes, not the {length} given")
     return tuple(values)
+
+
+def _plain_values(data: bytes) -> tuple[Any, ...] | None:
+    """Return None unless there are only numbers and short texts, perhaps in lists and maps."""
+    if data[: _PREFIX.size] != _PREFIX.pack(_MAGIC, max(len(data) - _PREFIX.size, 0)):
+        return None
+    try:
+        return tuple(_plain.decode(data[_PREFIX.size :]))
+    except (msgspec.DecodeError, UnicodeError):
+        return None
 
 
 class Layout(Struct):
@@ -207,6 +226,7 @@ def layout_for(*forms: tuple[type, np.dtype[Any], tuple[int, ...]]) -> Layout | 
 def _layout_of(head: bytes) -> Layout | None:
     """Return None unless this prefix and header have only a few arrays, all in this buffer."""
     values = _header.decode(head[_PREFIX.size :])
+    _check_nesting(values)
     if not 0 < len(values) <= _FEW or _PREFIX.unpack_from(head) != (_MAGIC, len(head) - 8):
         return None
     layout, lead = Layout([], [], len(head)), head
