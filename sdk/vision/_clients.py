@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 
 from inferd.sdk import Client, InvalidInput, ServiceDeadEvent, decode
+from inferd.sdk._channels import on_best_channel
 from inferd.sdk.vision._answer import Answer, Reader
 from inferd.sdk.vision._frames import Frame
 from inferd.sdk.vision._results import Detection, Prediction
@@ -33,7 +34,7 @@ class ImageEngine:
         engine: str,
         *,
         client: Client | None = None,
-        channel: Literal["zmq", "lane"] = "zmq",
+        channel: Literal["zmq", "lane"] | None = None,
         priority: int = 0,
         latest_only: bool = False,
         on_service_dead: Callable[[ServiceDeadEvent], object] | None = None,
@@ -43,7 +44,7 @@ class ImageEngine:
         Args:
             engine: The name of an engine with this task's plugin.
             client: By default it has one of its own, to the installed service.
-            channel: As for `Client.prepare`.
+            channel: As for `Client.prepare`. The default is the lane, if the engine allows it.
             priority: From -100 to 100. A worker serves the highest first.
             latest_only: A new picture takes the place of one that still waits for the worker,
                 whose call ends with `Superseded`.
@@ -51,14 +52,15 @@ class ImageEngine:
         """
         with ExitStack() as stack:
             self._client = client or stack.enter_context(Client())
-            session = self._client.prepare(
+            prepare = partial(
+                self._client.prepare,
                 engine,
                 ASK_RESIZING,
-                channel=channel,
                 priority=priority,
                 latest_only=latest_only,
                 on_service_dead=on_service_dead,
             )
+            session = on_best_channel(prepare) if channel is None else prepare(channel=channel)
             self._session = stack.enter_context(session)
             if (plugin := session.info.plugin) != self._PLUGIN:
                 raise InvalidInput(f"engine {engine!r} runs {plugin}, not {self._PLUGIN}")

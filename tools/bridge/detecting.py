@@ -4,12 +4,10 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import partial
 
 from inferd.runtime.shared.log import log
 from inferd.sdk import Client, DeadlineExceeded, Service
 from inferd.sdk.vision import ObjectDetector
-from inferd.tools.commands.common.channels import on_best_channel
 
 
 class Detecting:
@@ -33,7 +31,7 @@ class Detecting:
         if self._detector is None:
             client = self._client = self._client or Client(self._folder)
             client.timeout = time_until(deadline)
-            self._detector = on_best_channel(partial(ObjectDetector, self._engine, client=client))
+            self._detector = ObjectDetector(self._engine, client=client)
         return self._detector
 
     def close(self) -> None:

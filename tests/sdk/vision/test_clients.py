@@ -58,6 +58,7 @@ def service(tmp_path_factory):
     )
     engines = {"middle": {"plugin": "image-classification", "model": middle}}
     engines["box"] = {"plugin": "object-detection", "model": box}
+    engines["no-lane"] = {**engines["box"], "channels": ["zmq"]}
     for fit, antialias in FITS.items():
         options = {"range": [0, 255], "fit": fit, "antialias": antialias}
         engines[fit] = {"plugin": "image-classification", "model": mirror, "options": options}
@@ -180,3 +181,10 @@ def test_boxes_are_in_the_callers_pixels_however_few_were_sent(client, tmp_path)
 def test_a_client_that_does_not_ask_is_told_only_the_size_and_the_range(client):
     with client.prepare("box") as session:
         assert decode(session.prepared) == (32, 32, 0, 1)
+
+
+def test_a_client_takes_the_channel_that_its_engine_allows(client):
+    with ObjectDetector("no-lane", client=client) as detector:
+        assert len(detector.detect(NOISE)) == 1
+    with pytest.raises(InvalidInput, match="takes only the channel 'zmq'"):
+        ObjectDetector("no-lane", client=client, channel="lane")
