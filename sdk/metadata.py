@@ -5,7 +5,16 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-__all__ = ["Metadata"]
+__all__ = ["Calibration", "Metadata"]
+
+
+class Calibration(Struct):
+    """A score becomes `scale * sigmoid(slope * transform(score) + offset)`."""
+
+    transform: Literal["identity", "log", "logit"]
+    default: float  # for a class with no sigmoid, and for a score below its least
+    #: By class: nothing, or the scale, the slope, the offset and perhaps the least score.
+    sigmoids: Sequence[Sequence[float]]
 
 
 class Metadata(Struct, kw_only=True):
@@ -14,6 +23,7 @@ class Metadata(Struct, kw_only=True):
     #: The exporter's own table, such as ONNX's `metadata_props`, with its values decoded.
     notes: Mapping[str, Any] = {}
     labels: Sequence[str] = ()  # by class
+    calibration: Calibration | None = None  # of a classifier's or an SSD's scores
     #: The input takes `(pixel - mean) / std`, for pixels from 0 to 255. One value, or three.
     mean: Sequence[float] = ()
     std: Sequence[float] = ()

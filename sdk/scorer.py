@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.sdk import ops
+from inferd.sdk._calibration import Calibrator
 from inferd.sdk.kinds import Framework, LoadFailed, describe
 from inferd.sdk.labels import read_labels, scored
 from inferd.sdk.metadata import Metadata
@@ -56,7 +57,8 @@ class Scorer:
         if given.kind != "f" and given.itemsize > 2:
             raise LoadFailed(f"a classifier takes floats, or integers of 8 or 16 bits, not {given}")
         self.labels = choose_labels(context, labels, self.metadata.labels, _classes(self._output))
-        self._softmax = softmax
+        self._softmax, calibration = softmax, self.metadata.calibration
+        self._calibrator = Calibrator(calibration) if calibration else None
 
     def run(self, tensor: NDArray[Any], request: Request | None) -> NDArray[np.float32]:
         """`tensor` is as the model takes it, and the scores are real numbers."""
@@ -66,6 +68,8 @@ class Scorer:
             raise PluginError("the model gave a score that is not a finite number")
         if self._softmax:
             ops.softmax(scores, scores)
+        if self._calibrator:
+            return self._calibrator.apply(scores, np.arange(len(scores)))
         return scores
 
 

@@ -4,18 +4,20 @@ The metadata is a FlatBuffer in one of the model's buffers. The files that it na
 archive at the end of the model.
 """
 
+import math
 import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Final
 
 from inferd.plugins.formats import export_notes
 from inferd.plugins.formats.flat import Table
 from inferd.plugins.tflite import reader
 from inferd.sdk.kinds import Graph
 from inferd.sdk.labels import MAX_LABELS_FILE, embedded_labels, literal
-from inferd.sdk.metadata import Metadata
+from inferd.sdk.metadata import Calibration, Metadata
 
 POST_PROCESSING = "TFLite_Detection_PostProcess"
 
@@ -24,7 +26,10 @@ _INPUTS, _OUTPUTS = 2, 3  # of a subgraph
 _CONTENT, _PROCESS_UNITS, _FILES = 3, 4, 6  # of a tensor
 _NAME, _TYPE = 0, 2  # of a file
 _LABEL_FILES = (2, 3)  # the types TENSOR_AXIS_LABELS and TENSOR_VALUE_LABELS
-_NORMALISATION, _IMAGE = 1, 2  # members of the unions ProcessUnitOptions and ContentProperties
+_CALIBRATION_FILE = 4  # the type TENSOR_AXIS_SCORE_CALIBRATION
+_NORMALISATION, _CALIBRATION = 1, 2  # members of the union ProcessUnitOptions
+_IMAGE = 2  # a member of the union ContentProperties
+_TRANSFORMS: Final = ("identity", "log", "logit")  # by ScoreTransformationType
 
 _NOTES = ("metadata.json", "temp_meta.txt", "meta.txt")  # as Ultralytics has named them
 
@@ -48,6 +53,8 @@ def read(path: Path) -> Metadata:
                 files = [file for each in main.tables(_OUTPUTS) for file in each.tables(_FILES)]
                 names = [f.text(_NAME) for f in files if f.number(_TYPE, "b") in _LABEL_FILES]
                 metadata.labels = embedded_labels(_packed(path, names[:1]))
+                calibrations = (_calibration(path, each) for each in main.tables(_OUTPUTS))
+                metadata.calibration = next(filter(None, calibrations), None)
     except _DAMAGE as error:
         raise ValueError(str(error)) from None
     return metadata
@@ -74,6 +81,22 @@ def _image(tensor: Table, metadata: Metadata) -> None:
     image = _member(tensor.table(_CONTENT), _IMAGE)
     if size := image and image.table(1):
         metadata.size = size.number(0, "I"), size.number(1, "I")
+
+
+def _calibration(path: Path, tensor: Table) -> Calibration | None:
+    """Its file has a line for each class, with no numbers, or three, or four."""
+    units = (_member(each, _CALIBRATION) for each in tensor.tables(_PROCESS_UNITS))
+    files = tensor.tables(_FILES)
+    names = [each.text(_NAME) for each in files if each.number(_TYPE, "b") == _CALIBRATION_FILE]
+    if (options := next(filter(None, units), None)) is None or not names:
+        return None
+    lines = _packed(path, names[:1]).splitlines()
+    sigmoids = [[*map(float, line.split(","))] if line.strip() else [] for line in lines]
+    usable = (len(each) in (0, 3, 4) and all(map(math.isfinite, each)) for each in sigmoids)
+    if not sigmoids or not all(usable):
+        raise ValueError(f"{names[0]} is no table of sigmoids for its scores")
+    (default,) = struct.unpack("<f", struct.pack("<I", options.number(1, "I")))
+    return Calibration(_TRANSFORMS[options.number(0, "B")], default, sigmoids)
 
 
 def _member(table: Table | None, kind: int) -> Table | None:

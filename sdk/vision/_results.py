@@ -12,6 +12,7 @@ class Prediction(NamedTuple):
     """One label for a whole picture.
 
     Attributes:
+        score: As the model gives it, which may be a logit unless the engine has `softmax`.
         class_id: The place of the score in the model's output.
     """
 

@@ -153,8 +153,8 @@ def with_notes(path, **notes):
     return path
 
 
-def with_metadata(path, labels, mean=(), std=()):
-    """By the slots of tflite-support's metadata_schema.fbs."""
+def with_metadata(path, labels, mean=(), std=(), sigmoids="", transform=0):
+    """By the slots of tflite-support's metadata_schema.fbs. `sigmoids` calibrates the scores."""
     builder = flatbuffers.Builder()
 
     def table(offsets, numbers=()):
@@ -173,8 +173,10 @@ def with_metadata(path, labels, mean=(), std=()):
 
     scaling = {at: builder.CreateNumpyVector(np.float32(x)) for at, x in enumerate((mean, std))}
     given = table({4: vector(table({1: table(scaling)}, {0: 1}))})
-    files = [table({0: builder.CreateString(n)}, {2: t}) for n, t in (("a.md", 1), ("b.txt", 2))]
-    main = table({2: vector(given), 3: vector(table({6: vector(*files)}))})
+    kinds = {"a.md": 1, "b.txt": 2} | ({"c.csv": 4} if sigmoids else {})
+    files = [table({0: builder.CreateString(n)}, {2: t}) for n, t in kinds.items()]
+    units = [table({1: table({}, {0: transform})}, {0: 2})] if sigmoids else []
+    main = table({2: vector(given), 3: vector(table({4: vector(*units), 6: vector(*files)}))})
     builder.Finish(table({3: vector(main)}), b"M001")
 
     model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
@@ -188,4 +190,5 @@ def with_metadata(path, labels, mean=(), std=()):
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("a.md", "About this model")
         archive.writestr("b.txt", labels)
+        archive.writestr("c.csv", sigmoids)
     return path

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from inferd.sdk._calibration import Calibrator
 from inferd.sdk.scorer import real
 from inferd.sdk.vision._heads.head import (
     MOST_OF_A_FRACTION,
@@ -15,6 +16,8 @@ from inferd.sdk.vision._heads.head import (
     whole_input,
 )
 from inferd.sdk.vision._heads.subject import Outputs, Subject, Training
+
+_LEFT_FIRST = np.array([1, 0, 3, 2])
 
 
 class Ssd(Head):
@@ -32,7 +35,8 @@ class Ssd(Head):
         self.classes, self._unit = metadata.classes, whole_input(size)
         # With fewer classes than rows for a box, the operator leaves the other rows unwritten.
         self._rows_per_box = metadata.rows_per_box
-        self._written = np.arange(min(metadata.rows_per_box, self.classes or 1))
+        self._written = self.classes or 1
+        self._calibrator = Calibrator(metadata.calibration) if metadata.calibration else None
         boxes = self.decode(outputs, 0).boxes
         if len(boxes) and np.median(abs(boxes / self._unit).max(axis=1)) > MOST_OF_A_FRACTION:
             raise Unfit("its boxes are not fractions")
@@ -41,16 +45,16 @@ class Ssd(Head):
         boxes, classes, scores, count = (real(outputs[at], self._specs[at]) for at in self._order)
         if not 0 <= count.item() * self._rows_per_box < scores.size + 0.5:
             raise Unfit(f"it counted {count.item():g} boxes in {scores.size} rows")
-        starts = np.arange(round(count.item())) * self._rows_per_box
-        rows = np.add.outer(starts, self._written).ravel()
-        scores = as_scores(scores.ravel()[rows], self._specs[self._order[2]])
-        sure = scores >= threshold
-        rows = rows[sure]
-        return Found(
-            boxes.reshape(-1, 4)[rows][:, [1, 0, 3, 2]] * self._unit,
-            scores[sure],
-            as_classes(classes.ravel()[rows], self._specs[self._order[1]], self.classes),
-        )
+        rows = np.arange(round(count.item()) * self._rows_per_box)
+        if self._written < self._rows_per_box:
+            rows = rows[rows % self._rows_per_box < self._written]
+        scores = as_scores(scores.take(rows), self._specs[self._order[2]])
+        numbers = as_classes(classes.take(rows), self._specs[self._order[1]], self.classes)
+        if self._calibrator:
+            scores = self._calibrator.apply(scores, numbers)
+        (keep,) = (scores >= threshold).nonzero()
+        sides = boxes.reshape(-1, 4).take(rows[keep], axis=0).take(_LEFT_FIRST, axis=1)
+        return Found(sides * self._unit, scores[keep], numbers[keep])
 
 
 def _usual_order(shapes: Sequence[tuple[int, ...]]) -> Sequence[int]:

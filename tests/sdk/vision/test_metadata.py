@@ -6,7 +6,7 @@ from PIL import Image
 
 from inferd.sdk import LoadFailed
 from inferd.sdk.vision import to_frame
-from tests.support.detectors import constant_onnx, ssd, with_metadata
+from tests.support.detectors import constant_onnx, constant_tflite, ssd, with_metadata
 from tests.support.media import COLOURS, colour_model, mirror_model
 
 BLUE = to_frame(np.full((4, 4, 3), COLOURS["blue"], "uint8"))
@@ -87,3 +87,24 @@ def test_a_model_with_no_channel_axis_takes_a_picture(classifier, tmp_path):
     picture.putpixel((7, 0), 255)
     step = classifier(mirror_model(tmp_path / "a.tflite", [1, 28, 28]), range=[0, 1])
     assert step.classify(to_frame(picture), top_k=1) == [("7", pytest.approx(1), 7)]
+
+
+@pytest.mark.parametrize("transform", range(3))
+def test_a_classifiers_scores_are_calibrated_as_its_file_asks(classifier, tmp_path, transform):
+    model = constant_tflite(tmp_path / "a.tflite", [[0.4, 0.1, 0.3, 0.2]])
+    sigmoids = (
+        "1,1,0,0.5\n0.9,2,5\n\n0.5,1,0,0.1"  # the first is below its least, the third has none
+    )
+    step = classifier(with_metadata(model, "a\nb\nc\nd", [0], [255], sigmoids, transform))
+    b, d = ((x, np.log(x), np.log(x / (1 - x)))[transform] for x in (0.1, 0.2))
+    wanted = {"b": 0.9 / (1 + np.exp(-2 * b - 5)), "d": 0.5 / (1 + np.exp(-d)), "a": 0, "c": 0}
+    best = step.classify(BLUE)
+    assert [each.label for each in best] == [*wanted]
+    np.testing.assert_allclose([each.score for each in best], [*wanted.values()], atol=1e-6)
+
+
+def test_an_ssds_threshold_and_order_follow_its_calibrated_scores(detector, tmp_path):
+    model = ssd(tmp_path / "a.tflite", range(4))
+    step = detector(with_metadata(model, "a\nb", sigmoids="1,1,0\n0.5,1,0", transform=2))
+    found = [(each.label, round(each.score, 3)) for each in step.detect(BLUE)]
+    assert found == [("a", 0.6), ("b", 0.45)]
