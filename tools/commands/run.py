@@ -29,7 +29,7 @@ def model_options(function: F) -> F:
         "assignments",
         multiple=True,
         metavar="OPTION=VALUE",
-        help="An option or setting of a model file's plugins, such as labels=labels.txt.",
+        help="A model file's plugin, or an option or setting of it, such as labels=labels.txt.",
     )
     return options.device(options.accelerator(assignments(function)))
 
@@ -44,11 +44,12 @@ def model_settings(
 ) -> dict[str, Any]:
     """Those of the engine that a model file becomes."""
     assigned, declared = _options(assignments), installed().declared.settings
-    settings = {key: assigned.pop(key) for key in [*assigned] if key in declared}
+    settings = {key: assigned.pop(key) for key in [*assigned] if key in (*declared, "plugin")}
     given = {"device": device, "accelerator": accelerator, "options": assigned}
     settings.update({name: value for name, value in given.items() if value})
     if is_model(target) and not config:
-        settings["plugin"] = tasks.plugin_of(Path(target), inputs, assigned)
+        if "plugin" not in settings:
+            settings["plugin"] = tasks.plugin_of(Path(target), inputs, assigned)
     elif settings:
         raise click.UsageError(
             "--device, --accelerator and --set are for a model file without --config; "

@@ -150,4 +150,7 @@ def rising(columns: Floats, cells: Grid) -> NDArray[np.bool_]:
 def check_no_places(columns: Floats, cells: Grid) -> None:
     """Keypoints that are fractions of the input lie between 0 and 1, as scores do."""
     if np.isfinite(columns).all() and (count := np.count_nonzero(rising(columns, cells))):
-        raise Unfit(f"{count} of its scores follow its grid, as the keypoints of a pose do")
+        raise Unfit(
+            f"{count} of its scores follow its grid, as the keypoints of a pose do, which are for "
+            "the plugin pose-estimation"
+        )

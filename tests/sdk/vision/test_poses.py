@@ -1,10 +1,14 @@
 """Each pose head gives keypoints in the caller's pixels. The steps run in this process."""
 
+import json
+
 import numpy as np
 import pytest
+from PIL import Image
 
 from inferd.sdk import LoadFailed
 from inferd.sdk.vision import to_frame
+from tests.support import inferd
 from tests.support.detectors import (
     HEIGHT,
     PADDED,
@@ -103,3 +107,13 @@ def test_movenet_for_six(poser, tmp_path, dtype):
 def test_other_outputs_are_refused(poser, tmp_path, output, why):
     with pytest.raises(LoadFailed, match=why):
         poser(constant_tflite(tmp_path / "a.tflite", output))
+
+
+def test_run_takes_the_plugin_for_a_file_that_does_not_state_its_task(detector, tmp_path):
+    model = constant_tflite(tmp_path / "a.tflite", with_keypoints(yolo_output("yolov8"), OFFSETS))
+    with pytest.raises(LoadFailed, match="the plugin pose-estimation"):
+        detector(model)
+    Image.new("L", (320, 320)).save(picture := tmp_path / "a.png")
+    done = inferd("run", model, picture, "--json", "--set", "plugin=pose-estimation")
+    (result,) = json.loads(done.stdout)["results"]
+    assert [len(each["keypoints"]) for each in result["poses"]] == [21, 21]
