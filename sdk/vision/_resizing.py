@@ -89,6 +89,7 @@ class Resizer:
         """A turned region of the frame, with `fill` where it leaves the frame."""
         left, top, right, bottom = box = placement.source
         if left == right or top == bottom:
+            self._step = 0
             return Resized(np.full(placement.size[::-1], fill, np.uint8), "grey")
         # Turning reads four pixels for each that it writes, so antialiasing must shrink first.
         step = np.hypot(*placement.back[:2, :2]).min() if self.antialias else 1

@@ -1,5 +1,7 @@
 """What a model is given, for each frame, model and set of options."""
 
+import tracemalloc
+
 import cv2
 import msgspec
 import numpy as np
@@ -238,6 +240,18 @@ def test_only_a_tensor_that_is_reused_is_overwritten():
         assert np.shares_memory(step.tensor(frame, reuse=True), first)
         np.testing.assert_array_equal(first, wanted)
     np.testing.assert_array_equal(fresh[0][1:5], PICTURE)
+
+
+def test_regions_outside_the_frame_leave_no_memory_behind():
+    step = ImageInput(TensorSpec("x", "uint8", (1, 100, 100, 3)))
+    outside = to_frame(PICTURE).region((50, 50, 60, 60))
+    step.tensor(outside)
+    tracemalloc.start()
+    try:
+        assert not any(step.tensor(outside).any() for _ in range(20))
+        assert tracemalloc.get_traced_memory()[0] < 100_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_metadata_says_how_a_picture_is_fitted():
