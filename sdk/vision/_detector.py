@@ -55,10 +55,7 @@ class Detector:
         """The best first. The keywords replace the options of the same names."""
         wanted = self._classes if classes is None else self._wanted(classes)
         found = self._finder.find(frame, request, threshold, max_results, wanted)
-        if found is None:
-            return []
-        rows = zip(found.classes.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
-        return [Detection(self._label(n), score, n, tuple(box)) for n, score, box in rows]
+        return [Detection(self._label(n), score, n, box) for score, n, box, _ in found]
 
     def _label(self, number: int) -> str:
         return self.labels[number] if 0 <= number < len(self.labels) else str(number)

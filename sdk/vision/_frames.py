@@ -130,11 +130,9 @@ class Form(Struct, kw_only=True, frozen=True):
 def form_of(frame: Frame) -> Form:
     """Checks all that does not depend on the frame's buffer."""
     try:
-        form = msgspec.convert(_given({**vars(frame), "data": None}), Form)
-    except msgspec.ValidationError as error:
-        known = {"format": Format, "matrix": Matrix}
-        lists = [", ".join(get_args(it)) for key, it in known.items() if f"$.{key}" in str(error)]
-        raise InvalidInput("; it is one of ".join([f"bad frame: {error}", *lists])) from None
+        form = msgspec.convert(frame, Form, from_attributes=True)
+    except msgspec.ValidationError:
+        form = _form_of_any_types(frame)
     check_size("the frame", form.width, form.height)
     left, top, right, bottom = form.roi or (0, 0, form.width, form.height)
     if form.angle is not None:
@@ -151,6 +149,16 @@ def form_of(frame: Frame) -> Form:
         if form.angle is not None:
             raise InvalidInput("a frame that is reduced cannot have an angle")
     return form
+
+
+def _form_of_any_types(frame: Frame) -> Form:
+    """This also takes numpy's numbers and arrays."""
+    try:
+        return msgspec.convert(_given({**vars(frame), "data": None}), Form)
+    except msgspec.ValidationError as error:
+        known = {"format": Format, "matrix": Matrix}
+        lists = [", ".join(get_args(it)) for key, it in known.items() if f"$.{key}" in str(error)]
+        raise InvalidInput("; it is one of ".join([f"bad frame: {error}", *lists])) from None
 
 
 def buffer_of(frame: Frame) -> tuple[DataInfo | NDArray[Any], int | None]:

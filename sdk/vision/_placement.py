@@ -4,8 +4,9 @@ Coordinates are continuous: the first pixel reaches from 0 to 1, and has its cen
 """
 
 import math
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,8 @@ WholeBox = tuple[int, int, int, int]
 Affine = NDArray[np.float64]  # 3 x 3, for columns of x, y and 1
 
 
-class Placement(NamedTuple):
+@dataclass(frozen=True)
+class Placement:
     """The part of a frame that a model sees, and the part of its input which that fills."""
 
     source: WholeBox  # in the frame; for a turned region, the pixels around it, which may be none
@@ -36,13 +38,21 @@ class Placement(NamedTuple):
 
     def boxes(self, boxes: NDArray[Any]) -> NDArray[np.float64]:
         """From the input to the frame. A box that is turned becomes the upright one around it."""
+        scale, shift, low, high = self._for_boxes
         if self.turned:
             corners = self.points(boxes.reshape(-1, 4)[:, [[0, 1], [2, 1], [0, 3], [2, 3]]])
-            ends = np.stack([corners.min(axis=1), corners.max(axis=1)], axis=1)
+            placed = np.hstack([corners.min(axis=1), corners.max(axis=1)])
         else:
-            ends = self.points(boxes.reshape(-1, 2))
-        inside: NDArray[np.float64] = np.minimum(np.maximum(ends, self.bounds[:2]), self.bounds[2:])
-        return inside.reshape(-1, 4)
+            placed = boxes.reshape(-1, 4) * scale + shift
+        inside: NDArray[np.float64] = np.minimum(np.maximum(placed, low), high)
+        return inside
+
+    @cached_property
+    def _for_boxes(self) -> tuple[NDArray[np.float64], ...]:
+        """The scale, the shift and the two bounds, each with a value for every side of a box."""
+        (across, _, x), (_, down, y), _ = self.back.tolist()
+        pairs = (across, down), (x, y), self.bounds[:2], self.bounds[2:]
+        return tuple(np.array([[*pair, *pair] for pair in pairs], np.float64))
 
 
 @lru_cache(32)

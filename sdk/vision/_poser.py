@@ -1,5 +1,7 @@
 """The step that finds bodies in a frame, with their keypoints."""
 
+import numpy as np
+
 from inferd.sdk.plugin import Context, Request
 from inferd.sdk.vision._finder import Finder, FinderOptions
 from inferd.sdk.vision._frames import Frame
@@ -37,8 +39,9 @@ class Poser:
     ) -> list[Pose]:
         """The best first. The keywords replace the options of the same names."""
         found = self._finder.find(frame, request, threshold, max_results)
-        if found is None or found.points is None:
+        if not found:
             return []
-        found.points[..., :2] = self.input.points_to_frame(found.points[..., :2], frame)
-        rows = zip(found.scores.tolist(), found.boxes.tolist(), found.points.tolist(), strict=True)
-        return [Pose(score, tuple(box), [*map(Keypoint._make, at)]) for score, box, at in rows]
+        points = np.array([each.points for each in found])
+        points[..., :2] = self.input.points_to_frame(points[..., :2], frame)
+        rows = zip(found, points.tolist(), strict=True)
+        return [Pose(each.score, each.box, [*map(Keypoint._make, at)]) for each, at in rows]

@@ -20,12 +20,12 @@ def suppress(
     One goes if it overlaps a better one by more than `iou`, as intersection over union. With
     `classes`, only boxes of the same class count.
     """
-    order = np.argsort(-np.asarray(scores, np.float64), kind="stable")
+    order = np.negative(scores, dtype=np.float64).argsort(kind="stable")
     if not len(order) or limit == 0:
         return []
-    rectangles = np.asarray(boxes, np.float64).reshape(-1, 4)[order]
+    rectangles = np.asarray(boxes, np.float64).reshape(-1, 4).take(order, axis=0)
+    rectangles -= rectangles.min()  # OpenCV moves classes apart as if no place were negative
     rectangles[:, 2:] -= rectangles[:, :2]
-    rectangles[:, :2] -= rectangles.min()  # OpenCV moves classes apart as if no place were negative
     kinds = np.zeros(len(order), int) if classes is None else np.asarray(classes)[order]
     kinds = kinds if kinds.dtype.kind == "i" else np.unique(kinds, return_inverse=True)[1]
     ranks = np.arange(len(order), 0, -1, dtype=np.float32)  # it would drop scores of 0 or less

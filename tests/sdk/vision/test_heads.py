@@ -285,6 +285,13 @@ def test_boxes_in_a_region_are_in_the_pixels_of_the_whole_frame(detector, tmp_pa
     assert_finds(step.detect(part), np.add(PADDED, [300, 100, 300, 100]))
 
 
+def test_a_box_in_the_padding_takes_no_place_among_the_results(detector, tmp_path):
+    output = yolo_output("yolov8")
+    output[0, 4, 0] = 0.99  # the first cell, which is left of the picture
+    step = detector(constant_tflite(tmp_path / "a.tflite", output))
+    assert_finds(step.detect(SQUARE, max_results=2), PADDED)
+
+
 def one_by_one(boxes, scores, iou, classes):
     kept = []
     for at in np.argsort(-scores, kind="stable"):
