@@ -247,12 +247,11 @@ class Reload:
             candidate.files.replaces = old.files.holding
         if candidate.config.process and (self._check_only or not candidate.is_needed(old)):
             candidate.may_share = False
-        beside = old is not None and bool(old.workers)
-        candidate.admission.expected = old.admission.expected if old and beside else 0
+        candidate.admission.expected = old.admission.expected if old and old.workers else 0
         candidate.start()
         yield lambda: candidate.settled
-        if beside and candidate.admission.refusal and not candidate.workers:
-            refusal = candidate.admission.refusal
+        refusal = None if candidate.workers else candidate.admission.refusal
+        if refusal and old and old.workers:  # which a call may have started meanwhile
             raise LimitExceeded(f"there is no room for two versions of {candidate}: {refusal}")
         if candidate.state != "ready" and candidate.error:  # with none, `idle_unload` was quicker
             worked = old and old.files.version and name not in self._parked

@@ -181,20 +181,25 @@ class MemoryOwner:
         return int(self.samples[cast(Process, worker.process)].pages().own * worker.share)
 
     def _loaded(self) -> list[Loaded]:
-        found, active_at = [], {}
-        for sample in self.samples.values():
-            active_at.update(sample.active_at)
-        for worker in self._workers():
-            engine, state = _engine_of(worker), str(worker.state)
-            if state != "stuck":  # whose memory may never come back
-                rank = IMPORTANCE[worker.order.engine.importance]
-                has_state = bool(engine.sessions and worker.info and not worker.info.stateless)
-                idle_since = max(active_at.get(each, math.inf) for each in engine.workers)
-                facts = self._size_of(worker), state if state != "killed" else "leaving", has_state
-                more = idle_since, engine.admission.expected, engine.admission.insists
-                since = worker.life.ready_since or -math.inf
-                found.append(Loaded(worker, engine.name, rank, *facts, *more, since))
-        return found
+        """One that is stuck is left out, since its memory may never come back."""
+        active_at = {w: at for each in self.samples.values() for w, at in each.active_at.items()}
+        return [self._describe(w, active_at) for w in self._workers() if w.state != "stuck"]
+
+    def _describe(self, worker: WorkerRecord, active_at: Mapping[WorkerRecord, float]) -> Loaded:
+        engine = _engine_of(worker)
+        return Loaded(
+            key=worker,
+            engine=engine.name,
+            importance=IMPORTANCE[worker.order.engine.importance],
+            size=self._size_of(worker),
+            state="leaving" if worker.state == "killed" else str(worker.state),
+            has_state=bool(engine.sessions and worker.info and not worker.info.stateless),
+            idle_since=max(active_at.get(each, math.inf) for each in engine.workers),
+            expected=engine.admission.expected,
+            insists=engine.admission.insists,
+            ready_since=worker.life.ready_since or -math.inf,
+            is_candidate=engine.is_candidate,
+        )
 
     def _growers(self) -> list[Grower]:
         found = []
@@ -208,11 +213,13 @@ class MemoryOwner:
         return found
 
     def _learn_sizes(self, sample: Sample) -> None:
+        """What requests have taken is left out, since in a shared worker they are another's."""
         for worker in sample.process.workers:
-            if worker.state == "ready" and worker not in self._measured:
+            if worker.state == "ready" and sample.growth and worker not in self._measured:
                 self._measured.add(worker)
                 sample.recount()
-                _engine_of(worker).admission.expected = self._size_of(worker)
+                steady = max(sample.pages().own - sample.growth.grown, 0)
+                _engine_of(worker).admission.expected = int(steady * worker.share)
 
     def _follow_processes(self) -> None:
         present = [each for each in processes(self._context) if each.workers]

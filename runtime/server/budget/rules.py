@@ -41,6 +41,7 @@ class Loaded:
     expected: int = 0  # the size of one that is loading, when it has loaded
     insists: bool = False  # it loads whatever room there is
     ready_since: float = -math.inf
+    is_candidate: bool = False  # a reload is trying it
 
 
 @dataclass(frozen=True)
@@ -164,8 +165,8 @@ def _is_extra(loaded: Sequence[Loaded], demand: Demand | None, loading: Sequence
 
 
 def _may_give_way(worker: Loaded, *askers: Loaded | Demand) -> bool:
-    """No engine gives way to itself, or a check of its next version would stop this one."""
-    is_asking = any(each.engine == worker.engine for each in askers)
+    """An engine gives way to no version of itself, or a check would stop the one that serves."""
+    is_asking = not worker.is_candidate and any(each.engine == worker.engine for each in askers)
     return worker.importance < CRITICAL and not worker.has_state and not is_asking
 
 

@@ -150,6 +150,14 @@ def test_without_room_for_two_versions_a_check_says_so_and_a_reload_stops_the_ol
         assert client.status()["healthy"] and client.no_more_events()
 
 
+def test_a_call_and_a_reload_both_succeed_with_room_for_one_version(serve):
+    slow = engine(options={"size": 160 * MB, "pause": 0.2})
+    with serve(a=slow) as client, ThreadPoolExecutor() as pool:
+        reloaded = pool.submit(client.reload, engines=["a"])
+        assert client.prepare("a").infer(0)
+        assert reloaded.result()["replaced"] == ["a"]
+
+
 def test_a_reload_is_held_to_the_budget_and_may_raise_it(serve, tmp_path):
     def configure(memory, **engines):
         config = {"plugin_path": [str(tmp_path)], "memory": memory * MB, "engines": engines}

@@ -133,6 +133,12 @@ def test_nobody_is_replaced_for_the_next_version_of_an_engine_that_serves():
     assert remedies(5, [serving, candidate], [warm]) == [(Do.STOP_LOADING, "next")]
 
 
+def test_a_candidate_that_has_been_tried_gives_way_to_the_version_that_serves():
+    assert remedies(100, [loaded("new", 200)], asked=demand(200)) == []
+    tried = loaded("new", 200, is_candidate=True)
+    assert remedies(100, [tried], asked=demand(200)) == [(Do.UNLOAD, "new")]
+
+
 def test_the_room_of_idle_engines_is_within_reach():
     engines = [loaded("idle", 50), loaded("busy", 70, idle=None), loaded("wake", 9, CRITICAL)]
     assert within_reach(NOW, room(100), engines) == room(150).spare
