@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from inferd.runtime.config.declarations import installed
 from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
-from inferd.tools.commands.common.channels import on_best_channel
+from inferd.sdk._channels import on_best_channel
 from inferd.tools.commands.common.target import CONNECT_TIME
 from inferd.tools.gateway.abandoning import to_its_end
 from inferd.tools.gateway.connections import most_connections

@@ -19,8 +19,8 @@ from inferd.sdk import (
     Session,
     decode,
 )
+from inferd.sdk._channels import on_best_channel
 from inferd.tools.bridge.wyoming.events import library
-from inferd.tools.commands.common.channels import on_best_channel
 
 PATIENCE = 0.5  # seconds for a busy or loading engine to describe itself, while a peer waits
 

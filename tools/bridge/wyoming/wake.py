@@ -25,9 +25,9 @@ from inferd.sdk import (
     decode,
     kws,
 )
+from inferd.sdk._channels import on_best_channel
 from inferd.tools.bridge.wyoming.connection import Send
 from inferd.tools.bridge.wyoming.events import Event, Format, library, program, to_16_bit
-from inferd.tools.commands.common.channels import on_best_channel
 
 SHORT, GATHERED = 0.03, 0.09  # seconds: chunks below the first are heard together, up to the second
 RETRY_AFTER = 2.0  # seconds in which a stream leaves an engine alone that has failed it
