@@ -82,6 +82,11 @@ def parse_labels(text: str, classes: int | None, suffix: str = "") -> list[str]:
         r"^names:[ \t\xa0]*+([\[{#]|$)", text, re.MULTILINE
     ):
         return _from_yaml(text.replace("\xa0", " "), classes)
+    if re.search(r"^item\s*+:?\s*+\{", text, re.MULTILINE):
+        raise LoadFailed(
+            "it is a label map in TensorFlow's text format, whose ids may or may not be the "
+            "model's classes; write its names one to a line, in the order of the classes"
+        )
     stored = literal(text)
     if isinstance(stored, list):
         if not all(isinstance(each, str | int) for each in stored):

@@ -172,6 +172,7 @@ def test_a_background_that_the_model_does_not_score_is_left_out(first):
         ("0 N/A\n1 a\n2 b\n3 c\n4 d", "line 5 has the number 4, and the model's classes go"),
         ("0 background\n1 a\n2 b\n3 c\n4 d\n5 e", "line 6 has the number 5"),
         ("1 a\n2 b\n3 c\n4 d\n5 e", "line 1 has the lowest number, 1, which may mean"),
+        ('item {\n  id: 1\n  name: "cat"\n}', "TensorFlow's text format"),
         ("\n \n", "no labels"),
         ('{"a": "b"}', "'a', which is no class with a label"),
     ],
