@@ -6,6 +6,7 @@ which every tensor is an output.
 """
 
 import importlib
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,7 @@ from inferd.sdk.plugin import string_array
 
 _COPIED_ANYWAY = 4096  # a smaller output travels inside its message
 _XNNPACK = "litert-xnnpack"
+_LARGER_SIZES, _MOST_ELEMENTS = (64, 1024, 16384), 2**24  # to try for free dimensions
 
 _shape_of = attrgetter("shape")
 
@@ -120,10 +122,7 @@ class _Interpreter(Kernel):
     def _open(self, delegates: list[Any]) -> None:
         graph = self._graph
         try:
-            interpreter = library().Interpreter(
-                model_path=str(graph.path), experimental_delegates=delegates, **self._settings
-            )
-            interpreter.allocate_tensors()
+            interpreter = self._allocated(delegates)
             inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         except (ValueError, RuntimeError) as error:
             raise LoadFailed(f"LiteRT says: {one_line(error)}") from None
@@ -148,6 +147,23 @@ class _Interpreter(Kernel):
         sizes = [each["shape"].prod() * np.dtype(each["dtype"]).itemsize for each in outputs]
         small = all(0 < size <= _COPIED_ANYWAY for size in sizes) and not self._packed
         self._small = [each["index"] for each in outputs] if small else []
+
+    def _allocated(self, delegates: list[Any]) -> Any:
+        """A file stores 1 for each free size, which may be less than a model's window."""
+        failures = []
+        for shapes in [[], *([] if delegates else _larger_shapes(self._graph))]:
+            interpreter = library().Interpreter(
+                model_path=str(self._graph.path), experimental_delegates=delegates, **self._settings
+            )
+            try:
+                for detail, shape in zip(interpreter.get_input_details(), shapes, strict=False):
+                    interpreter.resize_tensor_input(detail["index"], shape)
+                interpreter.allocate_tensors()
+            except RuntimeError as error:
+                failures.append(str(error))
+            else:
+                return interpreter
+        raise RuntimeError(failures[0])
 
     def run(self, inputs: Sequence[Any], empty: Empty) -> list[NDArray[Any]]:
         interpreter = self._interpreter
@@ -283,6 +299,16 @@ class _Interpreter(Kernel):
         copy = empty(shape, dtype)
         copy[...] = view_of()
         return copy
+
+
+def _larger_shapes(graph: Graph) -> Iterator[list[list[int]]]:
+    """Give shapes for all inputs, with ever larger free sizes. A batch stays 1."""
+    stated = [tensor.spec.shape or () for tensor in graph.inputs]
+    single = [(1, *each[1:]) if each[1:] and each[0] is None else each for each in stated]
+    for size in _LARGER_SIZES if any(None in shape for shape in single) else ():
+        shapes = [[size if n is None else n for n in shape] for shape in single]
+        if sum(map(math.prod, shapes)) <= _MOST_ELEMENTS:
+            yield shapes
 
 
 def _output_shapes(interpreter: Any) -> list[list[int]]:

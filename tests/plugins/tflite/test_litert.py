@@ -104,6 +104,15 @@ def test_a_delegate_that_cannot_resize_gets_no_batch(tmp_path):
     assert model.run([np.zeros((1, 4), "float32")])[0].shape == (1, 4)
 
 
+def test_a_model_loads_although_its_stored_sizes_are_too_small(tmp_path):
+    graph = Graph()
+    x, y = graph.tensor("x", [None, None]), graph.tensor("y", [None, 512])
+    graph.operator("RESHAPE", [x, graph.tensor("frames", [2], "int32", [-1, 512])], [y])
+    model = opened(graph.save(tmp_path / "m.tflite", [x], [y]))
+    assert model.inputs[0].shape == (None, None)
+    assert model.run([np.ones((1, 1536), "float32")])[0].shape == (3, 512)
+
+
 def test_an_output_may_come_out_empty(tmp_path):
     graph = Graph()
     hit, places = graph.tensor("hit", [3], "bool"), graph.tensor("places", [None, 1], "int64")
