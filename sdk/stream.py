@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from inferd.ipc.block import Spans
-from inferd.ipc.errors import InferdError
+from inferd.ipc.errors import Cancelled, InferdError
 from inferd.ipc.interrupts import interrupted, interruptible
 from inferd.ipc.messages import Op
 from inferd.ipc.window import MAX_CHUNKS
@@ -80,6 +80,7 @@ class _Reader(Generic[T]):
         self._id, self._credit_due = ticket.call.id, 0.0
         self._cancel = weakref.finalize(self, driver.withdraw, ticket)
         self._cancel.atexit = False
+        self._broken_off = False
 
     def close(self) -> None:
         """Cancel the request, and drop the chunks that are unread. This never waits.
@@ -99,7 +100,14 @@ class _Reader(Generic[T]):
         if self._driver.connection.forked:
             self._driver.connection.check_open()
 
+    def _break_off(self) -> None:
+        """Close it after an interrupted wait. What was read must not pass for the whole answer."""
+        self._broken_off = True
+        self.close()
+
     def _open(self, item: _Item, end: type[Exception]) -> T:
+        if self._broken_off:
+            raise Cancelled("this stream was closed when a wait for its next chunk was interrupted")
         if not isinstance(item, _Chunk):
             if not self._inbox.closed:  # so the request has ended by itself
                 self._cancel.detach()
@@ -116,14 +124,25 @@ class Stream(_Reader[T]):
     """A stream iterates over the chunks of one request. `Session.stream` makes it.
 
     An error is raised after the chunks that came before it. Leaving a `with` block closes the
-    stream, and so does dropping it.
+    stream, and so does dropping it. If a signal's exception interrupts `next`, that may have taken
+    a chunk, so the stream closes and from then on raises `Cancelled`.
     """
 
     def __iter__(self) -> Self:
         return self
 
-    @interruptible
     def __next__(self) -> T:
+        try:
+            chunk = self._next_chunk()
+        except (StopIteration, InferdError):
+            raise
+        except BaseException:
+            self._break_off()
+            raise
+        return chunk
+
+    @interruptible
+    def _next_chunk(self) -> T:
         self._check_process()
         items = self._inbox.items
         if items.empty() and (interrupted(self) or self._driver.connection.stalled()):
@@ -132,7 +151,7 @@ class Stream(_Reader[T]):
 
 
 class AsyncStream(_Reader[T]):
-    """This is `Stream` for asyncio. Cancelling a task that waits for a chunk closes it."""
+    """This is `Stream` for asyncio. Cancelling a task that waits for a chunk acts like a signal."""
 
     def __aiter__(self) -> Self:
         return self
@@ -142,7 +161,7 @@ class AsyncStream(_Reader[T]):
         try:
             item = await self._next_item()
         except BaseException:
-            self.close()
+            self._break_off()
             raise
         return self._open(item, StopAsyncIteration)
 
