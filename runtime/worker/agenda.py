@@ -59,7 +59,7 @@ class Agenda:
         if not session.queue or session.dismissed or self.waits(session):
             return None
         job = session.queue[0]
-        if not self._life.starts_calls:
+        if not (self._life.starts_calls or session.streams):  # whose reader may wait for this call
             return None
         if session.running and job.call.op in (Op.RELEASE, Op.RESET):
             return None

@@ -4,9 +4,11 @@ Nothing here waits for the client. Half of the engine's `dump_memory` is the win
 `Outflow`, whose chunks are pieces of shared memory, and whose credit is their freeing. While a dump
 does not fit, that one session's queue stands still. The other half is for copies of the tensors of
 the session's requests, which the plugin may go on to change. A tensor past that is held as it is,
-with a checksum that shows the client any change.
+with a checksum that shows the client any change. A stream may never end, so its dump stops once it
+holds `dump_memory`.
 """
 
+import math
 import threading
 import time
 import weakref
@@ -23,7 +25,7 @@ from numpy.typing import NDArray
 from inferd.ipc.block import Block
 from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Loop
-from inferd.ipc.messages import Dump, TensorSpec, pack, sendable
+from inferd.ipc.messages import Dump, Op, TensorSpec, pack, sendable
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.model.runs import PartRun
 from inferd.runtime.shared.log import log
@@ -35,6 +37,7 @@ from inferd.sdk.plugin import Layer, Request
 
 MAX_PIECE = 2**20
 MIN_WINDOW = 2**16
+RECORD_SIZE = 1024  # about what a layer takes without its tensors
 MAX_PROBLEM = 800  # characters, so that a notice fits inside its message
 
 
@@ -63,6 +66,7 @@ class DumpedRequest(Request, kw_only=True):
     _room: Room
     _plugin: str
     _wanted: set[str] | None
+    _left: float  # bytes, after which it takes no further report
     records: list[LayerRecord] = []  # noqa: RUF012
     arrays: list[NDArray[Any]] = []  # noqa: RUF012
     copied: int = 0  # bytes
@@ -79,6 +83,9 @@ class DumpedRequest(Request, kw_only=True):
         with self._lock:
             if not self.dumping:
                 log.error("request %d has been answered, so it takes no more layers", self.id)
+                return
+            if self._left < 0:
+                self.problem = self.problem or "the layers of this stream are past `dump_memory`"
                 return
             try:
                 for layer in layers:
@@ -118,7 +125,9 @@ class DumpedRequest(Request, kw_only=True):
                 time=time.time_ns() // 1000,
             )
         )
-        self.arrays += [] if order.statistics else [array for _, array in inputs + outputs]
+        arrays = [] if order.statistics else [array for _, array in inputs + outputs]
+        self.arrays += arrays
+        self._left -= RECORD_SIZE + sum(array.nbytes for array in arrays)
 
     def _hold(
         self, name: str, spec: TensorSpec, array: NDArray[Any]
@@ -199,6 +208,7 @@ class Dumper(Watcher):
             _room=self._room,
             _plugin=self._config.plugin,
             _wanted=None if order.layers is None else set(order.layers),
+            _left=self._config.dump_memory if job.call.op is Op.STREAM else math.inf,
         )
 
     def on_part(self, run: PartRun) -> None:

@@ -23,6 +23,7 @@ from inferd.ipc.errors import InferdError
 from inferd.ipc.messages import MAX_INLINE, Call, Op, Ref, Reply
 from inferd.ipc.pool import Pool
 from inferd.ipc.segment import END_READING, START_READING, Segment
+from inferd.ipc.window import MAX_CHUNKS
 from inferd.ipc.wire import MAX_SEGMENTS, Wire
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.shared.control import Attach
@@ -130,6 +131,7 @@ class Session:
         self._results: dict[int, Span] = {}
         self._handles = itertools.count(1)
         self._latest_id, self._latest_deadline = 0, 0.0
+        self._taken_id = 0  # of the latest stream that had ended here when a chunk was taken
         # A stream names the same memory in each call, and the codec remembers what lies there.
         self._latest_payload: list[bytes | Ref] | None = None
         self._latest_spans: Spans = ()
@@ -174,7 +176,8 @@ class Session:
                 wire.send(kind(call_id, [self._hand_out(span) for span in answer]))
             except errors.LimitExceeded as error:
                 self.end(str(error))
-        if wire.outbox and len(wire.outbox) > 4 * self._limit + 2 * MAX_SEGMENTS:
+        # Each call in flight may be a stream with a whole window of chunks on their way.
+        if wire.outbox and len(wire.outbox) > (MAX_CHUNKS + 4) * self._limit + 2 * MAX_SEGMENTS:
             self.end("its client does not read its replies")
 
     def send_chunk(self, call_id: int, chunk: Spans | bytes) -> None:
@@ -275,10 +278,14 @@ class Session:
             case m.Recall() if message.id != self._latest_id:  # it was not sent
                 self._free(message.free)
                 self.reply(message.id, errors.Cancelled("the call was cancelled"))
+            case m.Cancel() if message.id == self._taken_id:
+                pass  # its caller has used the answer, so the request must not be undone
             case m.Cancel() | m.Recall():
                 self._cancel(message.id, isinstance(message, m.Recall) or message.abandoned)
             case m.Credit() if message.id in self.streams:
                 self.streams[message.id].credit(message.taken)
+            case m.Credit():
+                self._taken_id = message.id
             case m.Dump():
                 self.events.on_dump(self, message)
 

@@ -144,6 +144,13 @@ def test_a_request_that_times_out_or_fails_leaves_the_fed_back_state(client, cha
         assert session.infer(ONE, "") == 3
 
 
+def test_closing_a_stream_after_its_one_chunk_keeps_the_fed_back_state(client, channel):
+    with client.prepare("sum", channel=channel) as session:
+        for total in range(1, 100):
+            with session.stream(ONE, "") as stream:
+                assert next(stream) == total
+
+
 def test_a_request_that_others_have_built_on_cannot_be_taken_back(tmp_path):
     model = opened(onnx.save(tmp_path / "sum.onnx", SUM), feedback={"t": "s"})
     session = PluginSession(1, 0, 0)

@@ -1,12 +1,18 @@
 import asyncio
+import itertools
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from inferd.ipc.window import MAX_BYTES, MAX_CHUNKS
 from inferd.sdk import (
+    Cancelled,
     Client,
     Closed,
     DeadlineExceeded,
@@ -20,6 +26,7 @@ from inferd.sdk import (
     dump,
     encode,
 )
+from tests.sdk.client.interrupting import signal_at
 from tests.support import inferd, wait_until
 from tests.support.rig import answer, config, engine_status, script, submit
 
@@ -31,6 +38,7 @@ def service():
     engines = {
         "words": STREAMER,
         "strict": STREAMER | {"hang_timeout": 0.3, "reader_timeout": 0.3},
+        "small": STREAMER | {"memory_limit": "60 MB", "dump_memory": "1 MiB"},
         "pair": {"plugin": "two-streams"},
         "rig": {},
         "threaded": {"plugin": "threaded"},
@@ -220,6 +228,53 @@ def test_a_reload_lets_a_stream_finish_while_others_move_on(client, session):
     assert session.infer("state")["pid"] != old
 
 
+def test_a_worker_over_its_memory_limit_still_answers_the_reader_of_a_stream(client):
+    with client.prepare("small") as session:
+        stream = session.stream("count", 2 * MAX_CHUNKS)
+        assert next(stream) == 0
+        old = session.infer("hoard", 60_000_000)
+        assert session.infer("state")["pid"] == old
+        assert list(stream) == list(range(1, 2 * MAX_CHUNKS))
+        assert session.infer("state")["pid"] != old
+
+
+def test_a_signal_never_makes_a_part_pass_for_the_whole(client):
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with client.prepare("words", channel="lane") as session:
+            for point in itertools.count():
+                stream, found = session.stream("count", 2), []
+                reached = signal_at(point, partial(found.extend, stream))
+                with suppress(Cancelled):
+                    assert [*found, *stream] == [0, 1]
+                if not reached:
+                    break
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert point > 20
+
+
+def test_a_client_that_stands_still_keeps_all_its_streams(service, client, gate):
+    code = """
+import signal
+with Client(dir) as client, client.prepare("words", channel="lane") as session:
+    first = session.stream("then", 0, "gated", sys.argv[2])
+    streams = [session.stream("count", 60) for _ in range(40)]
+    client.status()
+    os.kill(os.getpid(), signal.SIGSTOP)
+    print(all(list(each) == list(range(60)) for each in streams))
+"""
+    before = engine_status(client, "words")["requests"]
+    with script(code, service.dir, gate.path) as child:
+        wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
+        gate.open()
+        try:
+            wait_until(lambda: engine_status(client, "words")["requests"] >= before + 41)
+        finally:
+            child.send_signal(signal.SIGCONT)
+        assert child.stdout.readline().strip() == "True"
+
+
 def test_a_reload_waits_only_so_long_for_a_stream(client):
     with client.prepare("words") as session:
         stream = session.stream("count", None, 0.01)
@@ -244,6 +299,13 @@ def test_a_stream_is_dumped(session):
     with dump.capture(session) as layers:
         assert list(session.stream("layers")) == [0, 1, 2]
     assert [layer.name for layer in layers] == ["step0", "step1", "step2"]
+
+
+def test_the_dump_of_a_stream_is_bounded(client):
+    with client.prepare("small") as session:
+        with pytest.raises(dump.DumpError, match="dump_memory"), dump.capture(session):
+            found = list(session.stream("layers", 2**17))
+        assert found == [0, 1, 2]
 
 
 def test_status_has_the_time_to_the_first_chunk(client):
@@ -284,6 +346,8 @@ def test_streams_for_asyncio(service, channel, gate):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(anext(stream), 0.01)
             await asyncio.to_thread(wait_for_the_cancel, gate)
+            with pytest.raises(Cancelled):
+                await anext(stream)
             with pytest.raises(EngineNotFound):
                 await client.prepare_async("none")
 

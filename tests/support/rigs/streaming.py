@@ -44,6 +44,10 @@ class Streamer(Plugin):
     def state(self, request):
         return {"made": self.made, "open": self.open, "endings": self.endings, "pid": os.getpid()}
 
+    def hoard(self, request, size):
+        self.kept = np.ones(size, np.uint8)
+        return os.getpid()
+
     def until_cancelled(self, request, path, in_thread=False):
         Path(f"{path}.reached").touch()
         waiter = threading.Thread(target=wait_for, args=[lambda: request.cancelled])
@@ -70,9 +74,9 @@ class Streamer(Plugin):
     def rivals(self, request, stop):
         return (self.open for _ in self.count(request, stop, 0.001))
 
-    def layers(self, request):
+    def layers(self, request, size=2):
         for number in range(3):
-            request.publish(f"step{number}", np.full(2, number))
+            request.publish(f"step{number}", np.full(size, number))
             yield number
 
     def then(self, request, chunks, how, path=""):
@@ -84,6 +88,8 @@ class Streamer(Plugin):
         elif how == "segfault":
             wait_for(Path(path).exists)
             ctypes.string_at(0)
+        elif how == "gated":
+            wait_for(Path(path).exists)
         elif how == "hang":
             time.sleep(1000)
         elif how == "wait":
