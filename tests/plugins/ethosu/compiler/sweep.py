@@ -1,6 +1,6 @@
 """Runs folders of public models on the emulator, and compares every output with an oracle.
 
-    python -m tests.plugins.codegen.sweep --oracle PYTHON FOLDER_OR_MODEL...
+    python -m tests.plugins.ethosu.compiler.sweep --oracle PYTHON FOLDER_OR_MODEL...
 
 PYTHON has `ai-edge-litert==1.2.0` and `tflite-micro`. Later versions of LiteRT round a fully
 connected layer otherwise than the NPU. TFLite Micro takes the models that have state, and those
