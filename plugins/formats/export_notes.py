@@ -21,7 +21,8 @@ def add(notes: Mapping[str, Any], metadata: Metadata) -> None:
             metadata.size = width, height
     if task := notes.get("task"):  # which YOLOv5 does not state
         metadata.task, metadata.mean, metadata.std = str(task), [0.0], [255.0]
-    if task == "classify":
+    # YOLOv5's classifiers see the middle too, and only they have nothing but a row for an output.
+    if task == "classify" or (not task and [*map(len, metadata.output_shapes)] == [2]):
         metadata.fit = "crop"
     match notes.get("kpt_shape"):
         case [int(count), 2 | 3 as values] if count > 0:

@@ -24,6 +24,13 @@ def test_a_tflite_file_carries_labels_and_normalisation(classifier, tmp_path):
     assert (step.labels, step.input.range) == (list("abcd"), (-1, 1))
 
 
+@pytest.mark.parametrize(("notes", "blue"), [({"stride": 32}, 1), ({}, 0)])
+def test_a_classifier_of_yolov5_sees_the_middle(classifier, tmp_path, notes, blue):
+    model = constant_onnx(tmp_path / "a.onnx", np.eye(1, 2), names={0: "a", 1: "b"}, **notes)
+    wide = np.pad(np.full((32, 64, 3), (0, 0, 255), "uint8"), [(0, 0), (64, 64), (0, 0)])
+    assert classifier(model, range=[0, 1]).input.tensor(to_frame(wide))[0, 2].min() == blue
+
+
 def test_normalisation_for_each_channel(classifier, tmp_path):
     model = mirror_model(tmp_path / "a.tflite", [1, 2, 2, 3])
     step = classifier(with_metadata(model, "", [10, 20, 100], [3, 4, 50]))
