@@ -47,11 +47,12 @@ class DetrLogits(Head):
             raise Unfit("its scores are not logits")
         check_queries(boxes)
         # Most queries find nothing. The first DETR says so with a last class, and a softmax. Later
-        # ones have a sigmoid for each class, and say so with logits below 0.
-        self._softmax = bool(np.median(logits[:, -1]) > 0)
+        # ones have a sigmoid for each class, and say so with logits well below 0. Just below 0 is
+        # where the logarithm of a softmax has its last class.
+        self._softmax = bool(np.median(logits[:, -1]) > -0.5)
         self.classes, self.certain = logits.shape[1] - self._softmax, bool(named)
         check_labels(self.classes, ())
-        check_mostly_empty(self._scores(logits).max(axis=1), 0.5)
+        check_mostly_empty(self._scores(logits).max(axis=1), self.threshold)
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         logits, boxes = self._read(outputs)

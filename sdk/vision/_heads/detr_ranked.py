@@ -3,7 +3,16 @@
 import numpy as np
 
 from inferd.sdk.scorer import real
-from inferd.sdk.vision._heads.head import Found, Head, Unfit, as_classes, as_scores, inverted
+from inferd.sdk.vision._heads.head import (
+    MOST_OF_A_FRACTION,
+    Found,
+    Head,
+    Unfit,
+    as_classes,
+    as_scores,
+    check_inside,
+    inverted,
+)
 from inferd.sdk.vision._heads.subject import SIZES, Outputs, Subject, Training
 
 _OUTPUTS = ("labels", "boxes", "scores")
@@ -23,12 +32,16 @@ class DetrRanked(Head):
         # DEIMv2's larger models have these same outputs, and take pixels as their backbone did.
         if any("dino" in each.name.lower() for each in model.plan.operators):
             self.training = self.training._replace(white=None)
-        outputs, _ = subject.trial(self.training)
+        outputs, size = subject.trial(self.training)
         labels, boxes, scores = (outputs[at].shape for at, _ in self._outputs)
         if labels != scores or boxes != (*scores, 4) or len(scores) != 2:
             raise Unfit
-        if inverted(self.decode(outputs, 0).boxes).mean() > 0.2:
+        placed = self.decode(outputs, 0).boxes
+        if inverted(placed).mean() > 0.2:
             raise Unfit("its boxes end before they start")
+        if 0 < placed.max(initial=0) <= MOST_OF_A_FRACTION:
+            raise Unfit("its boxes are not in pixels")
+        check_inside(placed, size)
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         labels, boxes, scores = (real(outputs[at][0], spec) for at, spec in self._outputs)

@@ -45,9 +45,14 @@ class DetrTable(Head):
         if (cells or not rows.any()) and subject.head != self.name:
             raise Unfit
         check_queries(rows[:, :4])
+        if _follows_a_grid(subject, self.training):
+            raise Unfit("its boxes follow a grid, as no DETR's do")
         # A row with the scores of two classes is as long as one with a score and its class.
         unlike_two = (np.diff(rows[:, 4]) <= 0).all() or len(metadata.labels) not in (0, 2)
-        self._ranked = rows.shape[1] == 6 and are_whole(rows[:, 5], self._spec) and unlike_two
+        numbered = rows.shape[1] == 6 and are_whole(rows[:, 5], self._spec)
+        self._ranked = numbered and unlike_two
+        if numbered and not unlike_two and rows[:, 5].max() > 0.5:
+            raise Unfit("its last column could be a class, or the score of a second class")
         self.classes = len(metadata.labels) or None
         if not self._ranked:
             self.classes = rows.shape[1] - 4
@@ -65,9 +70,17 @@ class DetrTable(Head):
         return Found(corners(rows[keep]) * self._unit, best[keep], classes[keep])
 
 
+def _follows_a_grid(subject: Subject, training: Training) -> bool:
+    try:
+        grid.fit(subject, training)
+    except Unfit:
+        return False
+    return True
+
+
 def check_queries(boxes: Floats) -> None:
     """A DETR's boxes are centres and sizes as fractions, and its queries cover the picture."""
-    fractions = boxes.size and boxes.min() > -0.5 and boxes.max() < 2
+    fractions = boxes.size and boxes.min() > -0.5 and boxes.max() < 2 and boxes[:, 2:].min() > -0.02
     # Only if they are sizes can the last two be less than the first two.
     if not fractions or (boxes.any(axis=1).sum() >= 10 and not inverted(boxes).any()):
         raise Unfit("its boxes are not centres and sizes as fractions")

@@ -12,6 +12,7 @@ from inferd.sdk.vision._heads.head import (
     Unfit,
     as_classes,
     as_scores,
+    check_inside,
     check_steps,
     inverted,
     whole_input,
@@ -37,16 +38,19 @@ class EndToEnd(Head):
         check_steps(self._spec)
         rows = real(output[0], self._spec)
         boxes, scores = rows[:, :4], as_scores(rows[:, 4], self._spec)
-        self._decode(rows, 0)
+        placed = self._decode(rows, 0).boxes
         # YOLO26 does turn a few of its faintest boxes inside out.
         if np.count_nonzero(inverted(boxes)) > 0.2 * np.count_nonzero(boxes.any(axis=1)):
             raise Unfit("its boxes end before they start")
-        if grid.followed(boxes, list(grid.grids(self._size, len(rows))), self._size, "corners"):
+        ranked, grids = (np.diff(scores) <= 0).all(), list(grid.grids(self._size, len(rows)))
+        if not (follows := grid.followed(boxes, grids, self._size, "corners")):
+            check_inside(placed, self._size)
+        if follows or (grids and not ranked):
             self.iou = YOLO_IOU  # it has a row for each cell, so nothing has been suppressed
         self.certain = bool(
             np.count_nonzero(boxes[:, 2] > boxes[:, 0]) >= 10
             and not inverted(boxes).any()
-            and (np.diff(scores) <= 0).all()
+            and ranked
             and scores.any()
             and self.iou is None
         )
@@ -56,14 +60,16 @@ class EndToEnd(Head):
 
     def _decode(self, rows: Floats, threshold: float) -> Found:
         scores = as_scores(rows[:, 4], self._spec)
-        fractions = rows[:, :4].max(initial=0) <= MOST_OF_A_FRACTION
-        unit = whole_input(self._size if fractions else (1, 1))
+        unit = self._unit(rows[:, :4])
         (keep,) = np.nonzero(scores >= threshold)
         rows, scores = rows[keep], scores[keep]
         if inverted(rows[scores > 0.5]).any():
             raise Unfit("its boxes end before they start")
         classes = as_classes(rows[:, 5], self._spec, self.classes)
-        return Found(rows[:, :4] * unit, scores, classes, self._points(rows, scores, unit))
+        return Found(rows[:, :4] * unit, scores, classes, self._points(rows, scores))
 
-    def _points(self, rows: Floats, scores: Floats, unit: Floats) -> Floats | None:
+    def _unit(self, places: Floats) -> Floats:
+        return whole_input(self._size if places.max(initial=0) <= MOST_OF_A_FRACTION else (1, 1))
+
+    def _points(self, rows: Floats, scores: Floats) -> Floats | None:
         return None

@@ -19,5 +19,7 @@ class EndToEndPose(EndToEnd):
         self._columns = 6 + count * values
         super().__init__(subject)
 
-    def _points(self, rows: Floats, scores: Floats, unit: Floats) -> Floats:
-        return keypoints(rows[:, 6:].reshape(len(rows), *self._shape), unit[:2], scores, self._spec)
+    def _points(self, rows: Floats, scores: Floats) -> Floats:
+        values = rows[:, 6:].reshape(len(rows), *self._shape)
+        # Keypoints need not have the unit of their boxes.
+        return keypoints(values, self._unit(values[..., :2])[:2], scores, self._spec)

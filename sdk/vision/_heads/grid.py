@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 
 from inferd.sdk.plugin import TensorSpec
 from inferd.sdk.scorer import real
-from inferd.sdk.vision._heads.head import Floats, Unfit, check_steps, corners, whole_input
+from inferd.sdk.vision._heads.head import (
+    MOST_OF_A_FRACTION,
+    Floats,
+    Unfit,
+    check_steps,
+    corners,
+    whole_input,
+)
 from inferd.sdk.vision._heads.subject import Outputs, Subject, Training, Trial
 
 #: The picture as Ultralytics prepares it, and most others with these heads.
@@ -43,6 +50,11 @@ class Table(NamedTuple):
         """Still quantised, and not copied."""
         table: NDArray[Any] = outputs[self.at][0]
         return table.T if self.by_column else table
+
+    def is_split(self, outputs: Outputs) -> bool:
+        """Whether another output also has values for each candidate."""
+        count, others = len(self.rows(outputs)), [*outputs[: self.at], *outputs[self.at + 1 :]]
+        return any(each.ndim < 4 and count in each.shape[1:] for each in others)
 
 
 class Fitted(NamedTuple):
@@ -133,7 +145,10 @@ def followed(
     # Boxes that all cover the picture are around their cells, and have not followed anything.
     unmoved = abs(best.centres - best.centres.mean(axis=0)).mean()
     follows = name == reading and around.mean() > 0.9 and error < 0.75 * unmoved
-    return (best, unit) if follows else None
+    # A model may decode the centres and leave the sizes to its caller, or give them another unit.
+    sides = placed[:, 2:] - placed[:, :2]
+    sized = not 0 < sides.max() <= MOST_OF_A_FRACTION and np.median(sides) < 4 * max(size)
+    return (best, unit) if follows and sized else None
 
 
 def rising(columns: Floats, cells: Grid) -> NDArray[np.bool_]:

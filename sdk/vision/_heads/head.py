@@ -101,6 +101,19 @@ def check_mostly_empty(scores: Floats, low: float) -> None:
         raise Unfit("most of its candidates find something in a picture of nothing")
 
 
+def shows_objectness(scores: Floats) -> bool:
+    """Whether the first column is high for most of the candidates that have another high."""
+    others = scores[:, 1:].max(axis=1, initial=0) > 0.5
+    return bool(others.any() and np.mean(scores[others, 0] > 0.5) > 0.5)
+
+
+def check_inside(boxes: Floats, size: tuple[int, int]) -> None:
+    """Boxes in pixels may reach over the input's edge, but most have their centres within it."""
+    outside = abs((boxes[:, :2] + boxes[:, 2:]) / size - 1) > 1.1
+    if np.count_nonzero(outside.any(axis=1)) > 0.2 * len(boxes):
+        raise Unfit("its boxes lie outside the picture")
+
+
 def corners(boxes: NDArray[Any]) -> Floats:
     """Rows that start with a centre and a size, as left, top, right and bottom."""
     centres, halves = boxes[:, :2], boxes[:, 2:4] / 2

@@ -37,6 +37,8 @@ class MaskHead:
             self._read, self.classes = self._numbered, None
         else:
             self._read = self._likely
+        if count == 1 and (spec.scale or 0) > 1:
+            raise Unfit(f"its steps of {spec.scale:.3g} are too large for classes or probabilities")
         self.decode(output)
 
     def decode(self, output: NDArray[Any]) -> Mask:
@@ -87,7 +89,9 @@ def _axis_of_classes(shape: tuple[int, ...], size: tuple[int, int]) -> int | Non
     if len(shape) == 3:
         planes = {0: shape[1:], 2: shape[:2]}
     misses = {axis: _miss(plane, size) for axis, plane in planes.items()}
-    axes = [axis for axis, miss in misses.items() if miss == min(misses.values()) and miss < 1]
+    # Rounding makes a miss of less than a cell, so a smaller one is no better, unless it is none.
+    exact = [axis for axis, miss in misses.items() if miss == 0]
+    axes = exact or [axis for axis, miss in misses.items() if miss < 1]
     if not axes:
         raise Unfit("its rows and columns are not those of the input, or a whole part of them")
     if len(axes) > 1:

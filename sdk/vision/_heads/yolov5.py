@@ -14,6 +14,7 @@ from inferd.sdk.vision._heads.head import (
     as_scores,
     check_labels,
     corners,
+    shows_objectness,
 )
 from inferd.sdk.vision._heads.subject import Outputs, Subject
 from inferd.sdk.vision._suppression import YOLO_IOU
@@ -26,7 +27,8 @@ class YoloV5(Head):
 
     def __init__(self, subject: Subject) -> None:
         self._table, cells, self._unit, rows = grid.fit(subject, self.training)
-        if cells.anchors == 1 and self._table.by_column:  # as only heads with no objectness lie
+        # Heads that have a column for each cell seldom have an objectness.
+        if cells.anchors == 1 and self._table.by_column and not shows_objectness(rows[:, 4:]):
             raise Unfit
         self._check_scores(subject, rows, cells)
         # With one candidate for a cell it could be YOLOX, which takes other pixels, or YOLOv8.

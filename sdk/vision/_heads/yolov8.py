@@ -12,6 +12,7 @@ from inferd.sdk.vision._heads.head import (
     check_labels,
     check_mostly_empty,
     corners,
+    shows_objectness,
 )
 from inferd.sdk.vision._heads.subject import Outputs, Subject
 from inferd.sdk.vision._suppression import YOLO_IOU
@@ -30,10 +31,17 @@ class YoloV8(Head):
         check_labels(self.classes, labels)
         grid.check_no_places(rows[:, 4:], cells)
         scores = as_scores(rows[:, 4:], self._table.spec)
-        if not labels:  # then a column may be the angle of an oriented box, or an objectness of 1
+        if not labels:  # then nothing says that each column is a class
             check_mostly_empty(scores.max(axis=1), self.threshold)
+            if np.median(scores.max(axis=1)) > max(10 * np.median(scores, axis=0).min(), 0.05):
+                raise Unfit(
+                    "some of its scores are seldom faint, like the angle of a turned box, or "
+                    "classes that count only with an objectness"
+                )
+            if self.classes == 1 and self._table.is_split(subject.trial(self.training).outputs):
+                raise Unfit("it has one score, and another output that may hold its classes")
         # Those that have a row for each cell mostly start their scores with an objectness.
-        self.certain = self._table.by_column or bool(labels)
+        self.certain = bool(labels) or (self._table.by_column and not shows_objectness(scores))
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         table, spec = self._table.rows(outputs), self._table.spec

@@ -45,6 +45,8 @@ class YoloV8Pose(Head):
         width, height = subject.trial(self.training).size
         fractions = across < width**-0.5
         self._point_unit = np.array((width, height) if fractions else (1, 1), np.float32)
+        if not 2 / 3 < across * self._point_unit[0] < 3 / 2:
+            raise Unfit("its keypoints are neither pixels nor fractions")
         self._keypoints(rows, rows[:, 4])
         self.certain = self._table.by_column or bool(metadata.labels)
 

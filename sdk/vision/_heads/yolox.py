@@ -34,21 +34,28 @@ class YoloX(YoloV5):
         if len(matches) != 1:
             raise Unfit
         ((self._table, cells),) = matches
+        if self._table.is_split(trial.outputs):  # then this one may hold nothing but scores
+            raise Unfit
         check_steps(self._table.spec)
         rows = real(self._table.rows(trial.outputs), self._table.spec)
-        self._check_scores(subject, rows, cells)
-        self._cells: grid.Grid | None = None
+        self._cells: grid.Grid | None = cells
         with suppress(Unfit):  # it was exported with --decode_in_inference
-            self._unit, self.certain = grid.fit(subject, self.training).unit, False
+            self._table, cells, self._unit, rows = grid.fit(subject, self.training)
+            self._cells, self.certain = None, False
+        if self._table.by_column:
+            raise Unfit
+        self._check_scores(subject, rows, cells)
+        if self._cells is None:
             return
         boxes = rows[:, :4]
         near = (abs(boxes[:, :2] - 0.5) < 3).all(axis=1) & (abs(boxes[:, 2:]) < 6).all(axis=1)
         centred = (abs(np.median(boxes[:, :2], axis=0) - 0.5) < 0.6).all()
         if near.mean() < 0.9 or not centred or not rows.any() or grid.rising(boxes, cells).any():
             raise Unfit("its boxes are not small offsets from their cells")
-        self._cells = cells
-        # Offsets that have all been through a sigmoid are decoded in other ways.
-        self.certain = bool(boxes.min() <= 0 or boxes.max() > 1 + (self._table.spec.scale or 0))
+        # Offsets that have all been through a sigmoid are decoded in other ways. Quantising can
+        # round those to 0.
+        step = self._table.spec.scale or 0
+        self.certain = bool(boxes.min() <= -2 * step or boxes.max() > 1 + step)
 
     def _boxes(self, rows: Floats, candidates: NDArray[np.intp]) -> Floats:
         if self._cells is None:

@@ -51,6 +51,28 @@ def test_corners_are_not_taken_for_centres(detector, tmp_path):
         detector(model)
 
 
+@pytest.mark.parametrize(
+    ("table", "why"),
+    [
+        (yolo_output("yolov5", fractions=True), "follow a grid"),
+        (yolo_output("yolox") * [1, 1, -0.1, -0.1, 1, 1, 1], "not centres and sizes as fractions"),
+        (ROWS[:, ::-1], "could be a class, or the score of a second class"),
+    ],
+)
+def test_other_tables_are_refused_though_named(detector, tmp_path, table, why):
+    with pytest.raises(LoadFailed, match=why):
+        detector(constant_onnx(tmp_path / "a.onnx", table), head="detr-table")
+
+
+@pytest.mark.parametrize(("unit", "why"), [(1, "not in pixels"), (640, "outside the picture")])
+def test_ranked_boxes_must_be_in_the_pixels_that_were_asked_for(detector, tmp_path, unit, why):
+    boxes = np.float32(yolo_output("end-to-end", fractions=True)[..., :4] * unit)
+    inputs = {**PICTURE, "orig_target_sizes": ("int64", (1, 2))}
+    outputs = {"labels": CLASSES, "boxes": boxes, "scores": SCORES}
+    with pytest.raises(LoadFailed, match=why):
+        detector(onnx_of(tmp_path / "a.onnx", inputs, outputs))
+
+
 def ranked(path, backbone="backbone"):
     """It scales its boxes by its second input, as its publishers' exports do."""
     fractions = np.float32(yolo_output("end-to-end", fractions=True)[..., :4])
@@ -98,6 +120,12 @@ def test_logits_with_a_sigmoid_or_with_a_last_class_for_nothing(detector, tmp_pa
     with pytest.raises(LoadFailed, match='set the option `head` to "detr-logits" only'):
         detector(nameless, range=[0, 1])
     assert_finds(detector(nameless, head="detr-logits", range=[0, 1]).detect(SQUARE), STRETCHED)
+
+
+def test_the_logarithms_of_a_softmax_are_logits_too(detector, tmp_path):
+    logits = np.log(np.dstack([by_class(3), 1 - by_class(3).sum(axis=2)]))
+    model = onnx_of(tmp_path / "a.onnx", PICTURE, {"logits": logits, "pred_boxes": BOXES})
+    assert_finds(detector(model, range=[0, 1]).detect(SQUARE), STRETCHED)
 
 
 def test_probabilities_are_not_taken_for_logits(detector, tmp_path):

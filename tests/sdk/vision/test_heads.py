@@ -143,6 +143,13 @@ def test_one_decoded_box_for_a_cell_could_be_several_families(detector, tmp_path
     assert_finds(step.detect(SQUARE), PADDED)
 
 
+def test_an_objectness_in_columns_is_not_taken_for_a_class(detector, tmp_path):
+    model = constant_onnx(tmp_path / "a.onnx", yolo_output("yolov5", anchors=1).transpose(0, 2, 1))
+    with pytest.raises(LoadFailed, match="several families"):
+        detector(model)
+    assert_finds(detector(model, head="yolov5").detect(SQUARE), PADDED)
+
+
 def changed(output, columns, values):
     output[0, :, columns] = values
     return output
@@ -155,6 +162,12 @@ UNFIT = {
     "keypoints": with_keypoints(yolo_output("yolov8", 1), np.zeros((21, 2))),
     "keypoints as fractions": with_keypoints(yolo_output("yolov8", 1, True), np.zeros((21, 2))),
     "an angle": np.concatenate([V8, np.full((1, 1, CELLS), 0.4)], axis=1),
+    "a small angle": np.concatenate([V8, np.full((1, 1, CELLS), 0.2)], axis=1),
+    "classes that need an objectness": np.insert(V8, [6] * 2, 0.15, axis=1),
+    "undecoded sizes": changed(V5.copy(), slice(2, 4), 0.5),
+    "fractions with sizes in pixels": V5 / [WIDTH, HEIGHT, 1, 1, 1, 1, 1],
+    "finished boxes with y first": yolo_output("end-to-end")[..., [1, 0, 3, 2, 4, 5]]
+    + [0, 30, 0, 30, 0, 0],
     "logits": np.concatenate([V8[:, :4], V8[:, 4:] - 8], axis=1),
     "percentages": V5 * [1, 1, 1, 1, 100, 100, 100],
     "not a number": V8 * np.nan,
@@ -178,6 +191,27 @@ def test_outputs_that_fail_their_trial_are_refused_whatever_is_named(detector, t
             detector(model, head=head)
 
 
+@pytest.mark.parametrize("head", [None, "yolox"])
+def test_scores_in_an_output_of_their_own_are_not_yolox(detector, tmp_path, head):
+    output = yolo_output("yolov8", 80, fractions=True).transpose(0, 2, 1)
+    model = constant_tflite(tmp_path / "a.tflite", output[..., :4], output[..., 4:], scale=1 / 255)
+    with pytest.raises(LoadFailed, match=r"no value of the option `head` fits|not the yolox"):
+        detector(model, head=head)
+
+
+def test_classes_in_an_output_of_their_own_are_not_dropped(detector, tmp_path):
+    model = constant_tflite(tmp_path / "a.tflite", yolo_output("yolov8", 1), V8[:, 4:].argmax(1))
+    with pytest.raises(LoadFailed, match="another output that may hold its classes"):
+        detector(model)
+
+
+def test_a_sigmoid_that_is_rounded_to_0_does_not_prove_yolox(detector, tmp_path):
+    output = changed(yolo_output("yolox"), slice(4), 0.5)
+    output[0, 0, 0] = 0.001
+    with pytest.raises(LoadFailed, match="neither its file nor a trial run shows for certain"):
+        detector(constant_tflite(tmp_path / "a.tflite", output, scale=1 / 255))
+
+
 def test_faint_scores_that_drift_across_the_grid_are_no_keypoints(detector, tmp_path):
     output = np.concatenate([V8, V8[:, :1] / 1000], axis=1)
     assert_finds(detector(constant_tflite(tmp_path / "a.tflite", output)).detect(SQUARE), PADDED)
@@ -188,10 +222,13 @@ def test_each_value_of_the_option_is_a_head():
         assert sorted(get_args(family)) == sorted(each.name for each in heads)
 
 
-def test_rows_of_corners_for_each_cell_are_suppressed_once_named(detector, tmp_path):
+@pytest.mark.parametrize("blank", [False, True])
+def test_rows_of_corners_for_each_cell_are_suppressed_once_named(detector, tmp_path, blank):
     """DeepStream's exports have them."""
     centres, halves, scores = V5[0, :, :2], V5[0, :, 2:4] / 2, V5[0, :, 4:5] * V5[0, :, 5:]
     rows = np.column_stack([centres - halves, centres + halves, scores.max(1), scores.argmax(1)])
+    if blank:
+        rows[rows[:, 4] == 0] = 0
     model = constant_tflite(tmp_path / "a.tflite", rows[None])
     with pytest.raises(LoadFailed, match='set the option `head` to "end-to-end" only if'):
         detector(model)

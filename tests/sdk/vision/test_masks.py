@@ -101,6 +101,17 @@ def test_other_outputs_are_refused(segmenting, output, why):
         segmenting(np.float32(output))
 
 
+def test_a_quantised_depth_map_is_refused(segmenter, tmp_path):
+    with pytest.raises(LoadFailed, match="too large for classes"):
+        segmenter(constant_tflite(tmp_path / "a.tflite", MASK[None] * 300, scale=6.5))
+
+
+def test_the_nearer_of_two_rounded_sizes_does_not_show_the_axis_of_classes(segmenter, tmp_path):
+    inputs, scores = {"x": ("float32", (1, 3, 66, 130))}, np.zeros((1, 4, 9, 17), np.float32)
+    with pytest.raises(LoadFailed, match="could each be the classes"):
+        segmenter(onnx_of(tmp_path / "a.onnx", inputs, {"y": scores}), range=[0, 1])
+
+
 def test_a_report_counts_the_pixels_of_each_class():
     report = reports.segments((0, 1), Segmentation(np.uint8(MASK) * 2, list("abcdef")))
     rows = [tuple(each.values()) for each in report["segments"]]

@@ -55,9 +55,10 @@ def test_a_keypoint_with_no_score_takes_that_of_its_pose(poser, tmp_path):
     assert_poses(poser(constant_onnx(tmp_path / "a.onnx", output)).estimate(SQUARE), 21, (0.9, 0.6))
 
 
-def test_finished_poses_need_the_number_of_their_keypoints(poser, tmp_path):
+@pytest.mark.parametrize("box_unit", [(1, 1), (WIDTH, HEIGHT)])
+def test_finished_poses_need_the_number_of_their_keypoints(poser, tmp_path, box_unit):
     points = np.dstack([CENTRES[:, None] + OFFSETS, np.full((2, 21), 0.8)]).reshape(2, -1)
-    output = np.hstack([THINGS[:2], points])[None]
+    output = np.hstack([THINGS[:2] / (*box_unit * 2, 1, 1), points])[None]
     notes = {"stride": 32, "task": "pose", "end2end": True}
     model = constant_onnx(tmp_path / "a.onnx", output, kpt_shape=[21, 3], **notes)
     assert_poses(poser(model).estimate(SQUARE))
@@ -100,6 +101,7 @@ def test_movenet_for_six(poser, tmp_path, dtype):
         (yolo_output("yolov8", 52), "no keypoints that follow its grid"),
         (with_keypoints(yolo_output("yolov8", 1), OFFSETS, (-3,)), "gave a score of -3"),
         (with_keypoints(yolo_output("yolov8", 1), OFFSETS, (0, 0)), "not each an x, a y and"),
+        (with_keypoints(yolo_output("yolov8", 1), OFFSETS, unit=0.25), "neither pixels nor"),
         (movenet_points()[None, :1] * [192, 192, 1], "its keypoints are not fractions"),
         (np.zeros((1, 9, 9, 17)), "no value of the option `head` fits"),
     ],
