@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 OVERDRAFT = 0.1  # of the setting `memory`, for the length of a request
 
+_MACHINE = re.compile(rb"Mem(?:Total|Available): +(\d+)")
 _NUMBERS = re.compile(rb"^(\w+):?\s+(\d+)", re.MULTILINE)
 
 # For each version of cgroups: its folder, the limit, the use, and the prefix in `memory.stat`.
@@ -41,9 +43,8 @@ class Room(NamedTuple):
 
 
 def hard_rooms() -> list[Room]:
-    machine = numbers("/proc/meminfo")
-    total = machine["MemTotal"] * 1024
-    return [Room(machine["MemAvailable"] * 1024, total, "the machine"), *_cgroup_rooms(total)]
+    total, free = (1024 * int(each) for each in _MACHINE.findall(read("/proc/meminfo")))
+    return [Room(free, total, "the machine"), *_cgroup_rooms(total)]
 
 
 def kernel_score(importance: int, steady: int = 0, total: int = 1) -> int:
@@ -56,24 +57,31 @@ def kernel_score(importance: int, steady: int = 0, total: int = 1) -> int:
 
 
 def _cgroup_rooms(machine: int) -> Iterator[Room]:
-    """A limit may be on any ancestor. In a container, the root of the mount is our own group."""
-    lines: list[str] = []
+    membership = b""
     with suppress(OSError):
-        lines = os.fsdecode(read("/proc/self/cgroup")).splitlines()
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, limits, current, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        for group in (Path(path), *Path(path).parents):
-            folder = f"{root}{group}"
-            with suppress(OSError, KeyError):
-                texts = (read(f"{folder}/{name}").strip() for name in limits)
-                limit = min((int(text) for text in texts if text.isdigit()), default=machine)
-                if limit < machine:
-                    stat = numbers(f"{folder}/memory.stat")
-                    cache = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
-                    used = int(read(f"{folder}/{current}")) - cache
-                    yield Room(limit - used, limit, "the service's cgroup")
+        membership = read("/proc/self/cgroup")
+    for folder, limits, current, prefix in _cgroups(membership):
+        with suppress(OSError, KeyError):
+            texts = (read(f"{folder}/{name}").strip() for name in limits)
+            limit = min((int(text) for text in texts if text.isdigit()), default=machine)
+            if limit < machine:
+                stat = numbers(f"{folder}/memory.stat")
+                cached = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
+                used = int(read(f"{folder}/{current}")) - cached
+                yield Room(limit - used, limit, "the service's cgroup")
+
+
+@lru_cache(1)
+def _cgroups(membership: bytes) -> list[tuple[str, tuple[str, ...], str, str]]:
+    """A limit may be on any ancestor. In a container, the root of the mount is our own group."""
+    found: list[tuple[str, tuple[str, ...], str, str]] = []
+    for line in os.fsdecode(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            root, limits, current, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+            groups = Path(path), *Path(path).parents
+            found += [(f"{root}{group}", limits, current, prefix) for group in groups]
+    return found
 
 
 def read(path: str | Path) -> bytes:

@@ -46,7 +46,7 @@ class EngineConfig(Struct, kw_only=True):
         dict[str, str], _doc("Outputs, each with the input that it becomes in the next request.")
     ] = {}
     max_batch: Annotated[
-        int, _doc("Run up to this many requests that are already queued as one.", ge=1, le=1024)
+        int, _doc("Run queued requests as one, up to this many, or this many rows.", ge=1, le=1024)
     ] = 1
     device: Annotated[str, _doc("Where the model runs.")] = "cpu"
     heuristics: Annotated[

@@ -86,11 +86,12 @@ class Watch:
         self._counted = {each: cpu for each, cpu in self._counted.items() if each.state != "gone"}
         for name in self._cpu_seconds.keys() - self._engines.keys():
             del self._cpu_seconds[name]
-        under_way, samples = self.memory.review(self._sampled), [*self.memory.samples.values()]
+        under_way = self.memory.review(self._sampled, hard := hard_rooms())
+        samples = [*self.memory.samples.values()]
         self._find_leaks(samples)
         if under_way or any(each.is_growing(self._sampled) for each in samples):
             self._interval = SHORTEST
-        self._spare = min(each.spare for each in hard_rooms())
+        self._spare = min(each.spare for each in hard)
         self._timer.cancel()
         if under_way or samples or any(each.admission.refusal for each in self._engines.values()):
             self._wait()

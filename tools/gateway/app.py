@@ -284,7 +284,7 @@ class Gateway:
         return _json([{"name": name, "state": words.get(it, "UNAVAILABLE")} for name, it in states])
 
     async def _server_metadata(self, request: Request) -> Response:
-        extensions = ["binary_tensor_data", "model_configuration"]
+        extensions = ["binary_tensor_data", "generate", "model_configuration"]
         return _json({"name": "inferd", "version": self._version, "extensions": extensions})
 
     async def _scrape(self, request: Request) -> Response:

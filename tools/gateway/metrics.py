@@ -56,7 +56,7 @@ class Metrics(Collector):
         status = self._status
         yield Gauge("inferd_up", "Whether the service answers.", status is not None)
         healthy = status is not None and status["healthy"]
-        yield Gauge("inferd_healthy", "Whether it answers, and no engine is down.", healthy)
+        yield Gauge("inferd_healthy", "Whether it answers, and its status is healthy.", healthy)
         if status is not None:
             restarts, buffers = status["server"]["restarts"], status["buffers"]
             yield Total("inferd_server_restarts", "Restarts of the server.", restarts)

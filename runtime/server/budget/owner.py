@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from time import monotonic
 from typing import Any, cast
 from weakref import WeakSet
@@ -45,12 +45,12 @@ class MemoryOwner:
         self._asked_clients = -math.inf
         self._measured: WeakSet[WorkerRecord] = WeakSet()
 
-    def room(self) -> Room:
+    def room(self, hard: Sequence[Room] = ()) -> Room:
         """Give what is left under the limit that the service would meet first.
 
         A reload that raises `memory` has that room for its candidates.
         """
-        rooms, present = hard_rooms(), self._context.config
+        rooms, present = [*hard] or hard_rooms(), self._context.config
         limit, proposed = present.memory, (self._context.proposed or present).memory
         if limit is not None and proposed is not None:
             budget = max(limit, proposed)
@@ -79,17 +79,17 @@ class MemoryOwner:
             self._wake()
         return fits
 
-    def review(self, now: float) -> bool:
+    def review(self, now: float, hard: Sequence[Room]) -> bool:
         """Measure, and act if need be. Say whether something is under way."""
         descendants = self._descendants.find()
         self._follow_processes()
-        total, before = min(each.total for each in hard_rooms()), {}
+        total, before = min(each.total for each in hard), {}
         for process, sample in self.samples.items():
             before[sample] = sample.size.private
             sample.take(now, descendants.get(process.pid or 0, []))
             sample.tell_the_kernel(total)
             self._learn_sizes(sample)
-        room = self.room()
+        room = self.room(hard)
         for sample in self.samples.values():
             if sample.collect_trim() and (freed := before[sample] - sample.size.private) >= NOTICED:
                 self._note(sample.process.workers, f"gave back {_mb(freed)}, {_left(room)}")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from inferd.runtime.config.room import kernel_score
+from inferd.runtime.config.room import kernel_score, read
 from inferd.runtime.config.settings import IMPORTANCE
 from inferd.runtime.server import usage
 from inferd.runtime.server.budget.growth import NOTICED, Growth
@@ -26,14 +26,20 @@ class Descendants:
 
     def __init__(self) -> None:
         self._workers: dict[str, int | None] = {}
+        self._newest, self._found = b"", dict[int, list[int]]()
 
     def find(self) -> dict[int, list[int]]:
+        """The list of processes is read only when one has started, or there are some to follow."""
+        newest, self._newest = self._newest, read("/proc/loadavg").split()[-1]
+        if newest == self._newest and not self._found:
+            return self._found
         names = filter(str.isdecimal, os.listdir("/proc"))  # noqa: PTH208
         known, found = self._workers, defaultdict(list)
         self._workers = {n: known[n] if n in known else marks.worker_of(int(n)) for n in names}
         for name, worker in self._workers.items():
             if worker not in (None, int(name)):
                 found[worker or 0].append(int(name))
+        self._found = found
         return found
 
 

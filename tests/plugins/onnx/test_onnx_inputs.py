@@ -99,7 +99,7 @@ def test_large_weights_are_read_in_place_wherever_they_lie(tmp_path, padding):
     own = library().InferenceSession(path).run(None, {"at": at})
     served = opened(path)
     np.testing.assert_array_equal(served.run([at]), own)
-    with path.open("r+b") as file:  # which no one can do to a sealed copy
+    with path.open("r+b") as file:  # which no one can do to the store's copy
         file.seek(path.read_bytes().index(weights["table"][777].tobytes()))
         file.write(bytes(64 * 4))
     assert not served.run([at])[0][2].any()
