@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from time import monotonic
 
-from inferd.runtime.config.room import hard_rooms
 from inferd.runtime.server import usage
 from inferd.runtime.server.budget.growth import NOTICED
 from inferd.runtime.server.budget.owner import MemoryOwner, replace
@@ -31,22 +30,22 @@ class _Leaks:
         self._frames = Frames(sample.size.private, usage.page_faults(pid))
         self._files = OpenFiles(usage.descriptors_of(pid)[1], usage.descriptor_limit(pid))
 
-    def find(self) -> str | None:
+    def find(self, free: int) -> str | None:
         pid, size, workers = self._pid, self._sample.size, self._sample.process.workers
         sessions, found = sum(len(each.sessions) for each in workers), None
         if abs(size.private - self._frames.size) >= NOTICED:
             found = self._frames.on_change(size.private, usage.page_faults(pid), sessions)
         if not found and self._files.is_large(size.table):
             found = self._files.on_count(*usage.descriptors_of(pid), sessions)
-        return found or self._out_of_memory()
+        return found or self._out_of_memory(free)
 
-    def _out_of_memory(self) -> str | None:
+    def _out_of_memory(self, free: int) -> str | None:
         """Where an allocation fails instead of calling the kernel's killer, growth just stops."""
         sample = self._sample
         pages = [each.page for each in sample.process.workers if each.page]
         before, self._errors = self._errors, sum(each.errors() for each in pages)
         if self._errors > before and any("MemoryError" in each.last_error() for each in pages):
-            left = min(usage.address_room(self._pid, sample.size), min(hard_rooms()).free)
+            left = min(usage.address_room(self._pid, sample.size), free)
             if sample.growth and sample.growth.grown > left:  # so a fresh worker would do better
                 return f"grew by {sample.growth.grown / 1e6:.0f} MB, and ran out of memory"
         return None
@@ -86,9 +85,9 @@ class Watch:
         self._counted = {each: cpu for each, cpu in self._counted.items() if each.state != "gone"}
         for name in self._cpu_seconds.keys() - self._engines.keys():
             del self._cpu_seconds[name]
-        under_way = self.memory.review(self._sampled, hard := hard_rooms())
+        under_way = self.memory.review(self._sampled, hard := self.memory.hard_rooms())
         samples = [*self.memory.samples.values()]
-        self._find_leaks(samples)
+        self._find_leaks(samples, min(hard).free)
         if under_way or any(each.is_growing(self._sampled) for each in samples):
             self._interval = SHORTEST
         self._spare = min(each.spare for each in hard)
@@ -105,17 +104,17 @@ class Watch:
             self._timer = self._loop.call_later(left, self._tick)
 
     def _glance(self) -> None:
-        if min(each.spare for each in hard_rooms()) < self._spare - 4 * NOTICED:
+        if min(each.spare for each in self.memory.hard_rooms()) < self._spare - 4 * NOTICED:
             self._tick()
         else:
             self._wait()
 
-    def _find_leaks(self, samples: list[Sample]) -> None:
+    def _find_leaks(self, samples: list[Sample], free: int) -> None:
         known, self._leaks = self._leaks, {}
         for sample in samples:
             process = sample.process
             if process.pid and sample.growth and any(w.state == "ready" for w in process.workers):
                 leaks = self._leaks[sample] = known.get(sample) or _Leaks(process.pid, sample)
-                if reason := leaks.find():
+                if reason := leaks.find(free):
                     log.warning("%s %s; replacing it", process.workers[0], reason)
                     replace(process, reason)

@@ -4,6 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any, cast
 from weakref import WeakSet
@@ -38,6 +39,7 @@ class MemoryOwner:
     ) -> None:
         self.samples: dict[Process, Sample] = {}
         self._context, self._engines, self._clients, self._wake = context, engines, clients, wake
+        self._hard = hard_rooms()
         self._descendants = Descendants()
         self._demands: deque[tuple[Demand, OnRoom]] = deque()
         self._actions: deque[tuple[float, list[str], str]] = deque(maxlen=REMEMBERED)
@@ -45,12 +47,18 @@ class MemoryOwner:
         self._asked_clients = -math.inf
         self._measured: WeakSet[WorkerRecord] = WeakSet()
 
+    def hard_rooms(self) -> list[Room]:
+        """A server with no descriptor to spare goes by what it has read last."""
+        with suppress(OSError):
+            self._hard = hard_rooms()
+        return self._hard
+
     def room(self, hard: Sequence[Room] = ()) -> Room:
         """Give what is left under the limit that the service would meet first.
 
         A reload that raises `memory` has that room for its candidates.
         """
-        rooms, present = [*hard] or hard_rooms(), self._context.config
+        rooms, present = [*(hard or self.hard_rooms())], self._context.config
         limit, proposed = present.memory, (self._context.proposed or present).memory
         if limit is not None and proposed is not None:
             budget = max(limit, proposed)

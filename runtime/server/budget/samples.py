@@ -30,16 +30,18 @@ class Descendants:
 
     def find(self) -> dict[int, list[int]]:
         """The list of processes is read only when one has started, or there are some to follow."""
-        newest, self._newest = self._newest, read("/proc/loadavg").split()[-1]
-        if newest == self._newest and not self._found:
-            return self._found
+        with suppress(OSError):  # the server may have no descriptor to spare
+            if (newest := read("/proc/loadavg").split()[-1]) != self._newest or self._found:
+                self._found, self._newest = self._look(), newest
+        return self._found
+
+    def _look(self) -> dict[int, list[int]]:
         names = filter(str.isdecimal, os.listdir("/proc"))  # noqa: PTH208
         known, found = self._workers, defaultdict(list)
         self._workers = {n: known[n] if n in known else marks.worker_of(int(n)) for n in names}
         for name, worker in self._workers.items():
             if worker not in (None, int(name)):
                 found[worker or 0].append(int(name))
-        self._found = found
         return found
 
 

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from inferd.runtime.server.watch import LONGEST
 from inferd.sdk import Client, DeadlineExceeded, LimitExceeded, Service, ServiceDead
 from tests.support import is_gone, wait_until, worker_pid
 from tests.support.rig import PLUGINS, Listening, answer, config, engine_status, submit
@@ -18,6 +20,8 @@ from tests.support.tflite import add_constant
 OUTER = """
 import time
 from pathlib import Path
+import time
+from inferd.runtime.server.watch import LONGEST
 from inferd.sdk import Client
 from inferd.sdk.plugin import *
 
@@ -119,6 +123,7 @@ def test_a_server_that_is_short_of_descriptors_refuses_and_goes_on(tmp_path, cap
         with Client(service.dir) as late, ThreadPoolExecutor(1) as pool:
             asking = pool.submit(late.status)
             wait_until(lambda: "cannot accept a client" in capfd.readouterr().err)
+            time.sleep(LONGEST + 0.1)  # the span in which it takes a sample
             leave(100)
             assert asking.result()["healthy"]
         assert client.prepare("add").inputs
