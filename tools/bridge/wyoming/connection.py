@@ -6,6 +6,7 @@ sender that is too fast, or that does not read, holds up only itself, and nothin
 
 import io
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from inferd.runtime.shared.log import log
 from inferd.sdk import InferdError
 from inferd.tools.bridge.wyoming import events
 
+_LINGER = 1.0  # seconds for a peer to stop sending after an error
 _BUFFER = 2**16  # bytes that are read at a time
 
 #: Sends one of the library's messages to the peer.
@@ -76,3 +78,13 @@ def converse(peer: socket.socket, services: Sequence[Service]) -> None:
         except (InferdError, msgspec.ValidationError) as error:
             log.warning("closing a connection: %s", error)
             send(events.library("error").Error(str(error), type(error).__name__))
+            _let_it_arrive(peer)
+
+
+def _let_it_arrive(peer: socket.socket) -> None:
+    """Closing with unread input resets the connection, and the peer may then lose the error."""
+    peer.shutdown(socket.SHUT_WR)
+    give_up = time.monotonic() + _LINGER
+    peer.settimeout(_LINGER)
+    while peer.recv(_BUFFER) and time.monotonic() < give_up:
+        pass
