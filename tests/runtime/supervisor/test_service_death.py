@@ -139,8 +139,12 @@ def test_a_supervisor_exits_when_no_server_can_start_any_more(impatient, folder)
     with Client(folder) as client:
         client.prepare("rig").close()
         server = client.status()["server"]["pid"]
-    shutil.rmtree(folder)
+    impatient.suspend()
     os.kill(server, signal.SIGKILL)
+    wait_until(lambda: is_gone(psutil.Process(server)))
+    (folder / "server.sock").unlink()
+    (folder / "server.sock").mkdir()  # which no socket can replace
+    impatient.resume()
     assert impatient.wait(30) == 1
 
 
