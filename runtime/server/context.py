@@ -1,6 +1,7 @@
 """What the parts of the server share, and their line to the supervisor."""
 
 import itertools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +60,11 @@ class Context:
     children: dict[int, Child] = field(default_factory=dict)
     suspicions: dict[str, Suspicions[tuple[str, str]]] = field(default_factory=dict)  # by process
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    @property
+    def own_pids(self) -> list[int]:
+        """These are the service's processes that are no workers."""
+        return [pid for pid in (os.getppid(), os.getpid(), self.template) if pid]
 
     def spawn(
         self,

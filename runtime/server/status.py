@@ -65,13 +65,10 @@ class Reporter:
             asker.answer(question, reports[asker])
 
     def _totals(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
-        others = [pid for pid in (os.getppid(), os.getpid(), self._context.template) if pid]
-        copies: dict[str, int] = {}
-        for engine in self._engines.values():
-            copies |= engine.files.sizes()[1]
-        shared = sum(copies.values()) + self._context.memory.reserved
-        memory = [shared, *map(usage.share_of, others), *(each["memory"] for each in workers)]
-        times = map(usage.cpu_seconds, {*others, *(each["pid"] for each in workers)})
+        context = self._context
+        memory = [self._watch.memory.overhead(), context.memory.reserved]
+        memory += [each["memory"] for each in workers]
+        times = map(usage.cpu_seconds, {*context.own_pids, *(each["pid"] for each in workers)})
         # A process that has just ended is in neither list for a moment.
         reaped = usage.cpu_seconds_of_reaped(os.getppid())
         self._cpu_seconds = max(self._cpu_seconds, sum(times) + reaped)
@@ -114,9 +111,7 @@ class Reporter:
 def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
     pages = [worker.page for worker in engine.workers if worker.page is not None]
     totals = engine.tally.totals()
-    workers = [_worker(worker, worker.pid) for worker in engine.workers if worker.pid is not None]
-    for worker, shown in zip((w for w in engine.workers if w.pid), workers, strict=True):
-        shown["memory"] += watch.memory.beside(worker)
+    workers = [_worker(each, each.pid, watch) for each in engine.workers if each.pid is not None]
     stored, sealed = (sum(each.values()) for each in engine.files.sizes())
     digests = engine.files.snapshot.digests if engine.files.snapshot else {}
     problem = engine.problem
@@ -167,12 +162,13 @@ def _times(histogram: Sequence[int]) -> dict[str, Any]:
     return {"p50": p50, "p99": p99, "buckets": buckets}
 
 
-def _worker(worker: WorkerRecord, pid: int) -> dict[str, Any]:
+def _worker(worker: WorkerRecord, pid: int, watch: Watch) -> dict[str, Any]:
     live, size = worker.page.results() if worker.page else (0, 0)
+    # One that is stuck in a driver may hold the lock on its mappings, and we would wait for it.
+    own = round(usage.share_of(pid) * worker.share) if worker.life.state in ALIVE else 0
     return {
         "pid": pid,
-        # One that is stuck in a driver may hold the lock on its mappings, and we would wait for it.
-        "memory": round(usage.share_of(pid) * worker.share) if worker.life.state in ALIVE else 0,
+        "memory": own + watch.memory.beside(worker),
         "cpu_seconds": worker.cpu_seconds(),
         "state": str(worker.state),
         "sessions": len(worker.sessions),

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from inferd.runtime.server.usage import stat_of
+
 _WAKES = re.compile(rb"\nvoluntary_ctxt_switches:\s+(\d+)")
 _TIME = slice(11, 13)  # of the fields in `stat` that follow the name
 
@@ -36,5 +38,5 @@ def cpu_seconds(tasks: Iterable[Path]) -> float:
     ticks = 0
     for task in tasks:
         with suppress(OSError):
-            ticks += sum(map(int, (task / "stat").read_bytes().rpartition(b")")[2].split()[_TIME]))
+            ticks += sum(map(int, stat_of(task)[_TIME]))
     return ticks / os.sysconf("SC_CLK_TCK")

@@ -91,7 +91,7 @@ def cpu_seconds(pid: int) -> float:
 def cpu_seconds_of_reaped(pid: int) -> float:
     """Of the children that it has waited for."""
     with suppress(OSError):
-        return sum(map(int, _stat(f"/proc/{pid}")[_CHILDREN_TIME])) / os.sysconf("SC_CLK_TCK")
+        return sum(map(int, stat_of(f"/proc/{pid}")[_CHILDREN_TIME])) / os.sysconf("SC_CLK_TCK")
     return 0.0
 
 
@@ -102,8 +102,8 @@ def page_faults(pid: int) -> tuple[int, int]:
         for task in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):  # a plugin's thread may end meanwhile
                 if read(task / "comm").startswith(b"ZMQbg/IO"):
-                    theirs += int(_stat(task)[_MINOR_FAULTS])
-        return theirs, int(_stat(f"/proc/{pid}")[_MINOR_FAULTS])
+                    theirs += int(stat_of(task)[_MINOR_FAULTS])
+        return theirs, int(stat_of(f"/proc/{pid}")[_MINOR_FAULTS])
     return 0, 0
 
 
@@ -117,5 +117,5 @@ def address_room(pid: int, size: Size) -> int:
     return min(left)
 
 
-def _stat(folder: str | Path) -> list[bytes]:
+def stat_of(folder: str | Path) -> list[bytes]:
     return read(f"{folder}/stat").rpartition(b")")[2].split()

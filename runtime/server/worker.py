@@ -119,10 +119,6 @@ class WorkerRecord:
         self.size_after_trim = None
         self._control.send(c.Trim())
 
-    def kill(self, why: str) -> None:
-        """Kill its process, for its own fault. That is a death, unless it was leaving anyway."""
-        self.process.kill(why, self)
-
     def on_killed(self) -> None:
         self.life.on_kill_order(monotonic())
         self._act()

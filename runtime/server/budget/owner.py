@@ -1,7 +1,6 @@
 """This describes the service to the rules of its memory, and carries out their plan."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -111,6 +110,13 @@ class MemoryOwner:
         """Give the memory of its descendants, and the shared memory that its plugin has made."""
         sample = self.samples.get(cast(Process, worker.process))
         return int(sample.beside * worker.share) if sample else 0
+
+    def overhead(self) -> int:
+        """Count the memory of all but the workers and the results, with each stored file once."""
+        copies: dict[str, int] = {}
+        for engine in self._engines.values():
+            copies |= engine.files.sizes()[1]
+        return sum(map(usage.share_of, self._context.own_pids)) + sum(copies.values())
 
     def report(self, engines: Collection[str]) -> dict[str, Any]:
         """Describe the budget, and what was done to these engines to keep it."""
@@ -249,11 +255,7 @@ class MemoryOwner:
         context, now = self._context, monotonic()
         is_loading = any(each.state == "loading" for each in self._workers())
         if is_loading or now - self._others[1] > RECOUNT_AFTER:  # the template imports meanwhile
-            copies: dict[str, int] = {}
-            for engine in self._engines.values():
-                copies |= engine.files.sizes()[1]
-            pids = filter(None, (os.getppid(), os.getpid(), context.template))
-            self._others = sum(map(usage.share_of, pids)) + sum(copies.values()), now
+            self._others = self.overhead(), now
         results = context.memory.reserved + sum(each.kept for each in self._clients)
         return self._others[0] + results + sum(each.pages().share for each in self.samples.values())
 
