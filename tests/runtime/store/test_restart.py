@@ -46,8 +46,11 @@ def added(client, engine="add"):
 
 
 def kill(client, pid):
+    is_server = pid == client.status()["server"]["pid"]
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not psutil.pid_exists(pid))
+    if is_server:  # a call that starts before the client has noticed fails with ServiceDead
+        wait_until(lambda: client.next_event().scope == "server")
 
 
 def overwrite(path, data):
@@ -172,7 +175,7 @@ def on_a_small_disk(device, then):
         {then.format(disk=disk)}; STATE_DIRECTORY={disk} exec "$@" """
     prefix = ["unshare", "-m", "sh", "-c", steps, "sh"]
     with socket_folder() as folder, serve(folder, device.file, prefix) as supervisor:
-        with Client(folder) as client:
+        with Listening(folder) as client:
             yield client, f"/proc/{supervisor.pid}/root{disk}"
         supervisor.terminate()
 
