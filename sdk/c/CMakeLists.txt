@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.16)
-project(aie VERSION 0.2.0 DESCRIPTION "The C client of inferd" LANGUAGES C)
+project(aie VERSION 0.3.0 DESCRIPTION "The C client of inferd" LANGUAGES C)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
