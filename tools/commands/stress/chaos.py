@@ -61,6 +61,7 @@ class Chaos:
         self.dealt = Counter(dict.fromkeys(later, 0))
         self._supervisor = supervisor
         self.problems: list[str] = []
+        self.evictions = 0  # at least: a server that is killed takes its account with it
         self._client, self._crowd = client, crowd
         self._engines = [target.engine for target in plan.engines]
         self._reloading = threading.Thread()
@@ -160,10 +161,16 @@ class Chaos:
         """For a moment, give the service a budget of this share of what it uses."""
         assert self._own_files is not None
         with suppress(ServiceDead, LoadFailed, LimitExceeded):
+            start = time.monotonic()
             self._own_files.set_budget(int(self._client.status()["memory"] * share))
             self._client.reload(timeout=RELOAD_TIME)
             self.dealt["tighten budget"] += 1
             time.sleep(TIGHT_TIME)
+            self.evictions += sum(
+                "was unloaded" in action["text"]
+                for action in self._client.status()["budget"]["actions"]
+                if action["age"] < time.monotonic() - start
+            )
         self._own_files.set_budget(None)
         for _ in range(10):  # a kill may hit any of them
             with suppress(ServiceDead, LoadFailed, LimitExceeded):

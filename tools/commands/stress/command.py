@@ -16,6 +16,7 @@ from inferd.tools.commands.stress.run import Run
 from inferd.tools.commands.stress.workload import SHARING, Plan
 
 _file = click.Path(exists=True, dir_okay=False)
+_model = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _seconds = options.Number(0, 10**7, min_open=True)
 
 
@@ -23,6 +24,9 @@ _seconds = options.Number(0, 10**7, min_open=True)
 @click.argument("targets", nargs=-1, metavar="[MODEL_OR_ENGINE]...")
 @click.option("--input", "inputs", multiple=True, metavar="FILE", help="As for `inferd run`.")
 @click.option("--expect", multiple=True, type=_file, help="Each output, as .npy or raw bytes.")
+@click.option(
+    "--beside", multiple=True, type=_model, help="A model to add to the built-in engines."
+)
 @click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
 @click.option("--duration", default=30.0, type=_seconds, show_default=True, help="Seconds.")
 @click.option("--chaos", is_flag=True, help="Kill, stop, reload, unload, damage files.")
@@ -37,6 +41,7 @@ def command(
     targets: tuple[str, ...],
     inputs: tuple[str, ...],
     expect: tuple[str, ...],
+    beside: tuple[Path, ...],
     clients: int,
     duration: float,
     chaos: bool,
@@ -59,6 +64,8 @@ def command(
         raise click.UsageError("several targets must be engines, with no --input or --expect")
     if target is None and (inputs or expect or config):
         raise click.UsageError("--input, --expect and --config need a MODEL_OR_ENGINE")
+    if target is not None and beside:
+        raise click.UsageError("--beside is for the built-in engines: give no MODEL_OR_ENGINE")
     if chaos and target is not None and not (config or is_model(target)):
         raise click.UsageError("--chaos needs a service of its own: give a model, or --config")
     if plot is not None:
@@ -71,12 +78,13 @@ def command(
     with ExitStack() as stack:
         own = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-stress-"))
         damage = Damage(Path(own), seed)
+        models = {f"model{number}": path for number, path in enumerate(beside, 1)}
         if target is None:
-            config = damage.make_probe()
+            config = damage.make_built_in(models)
         private = connect(target or "probe", config, folder, state_dir=str(damage.state_dir))
         client, engine = stack.enter_context(private)
         run = Run(client, Plan(str(client.dir), target is None, seed, timeout, chaos), clients)
-        for each in (engine, *(SHARING if chaos and not targets else targets[1:])):
+        for each in (engine, *(SHARING if chaos and not targets else targets[1:]), *models):
             run.add(each, inputs, expect)
         result = run.execute(duration, interval, damage)
     if as_json:

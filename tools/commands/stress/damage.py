@@ -1,8 +1,9 @@
 """Damaging files, as failing flash and cut-off copies do. All are in the run's own folder."""
 
 import hashlib
+import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,11 +17,9 @@ _ENGINES = {
     "probe": f'model = "weights.bin", sha256 = "{hashlib.sha256(_WEIGHTS).hexdigest()}"',
     **{name: f'model = "{name}.bin", process = "shared"' for name in SHARING},
 }
-# As one line, so that no part of it is a valid file.
-_TABLES = (
+_TABLES = [
     f'{n} = {{plugin = "probe", hang_timeout = 2.0, {more}}}' for n, more in _ENGINES.items()
-)
-_PROBE = f"engines = {{{', '.join(_TABLES)}}}\n"
+]
 
 
 class Damage:
@@ -34,10 +33,16 @@ class Damage:
         self._originals: dict[Path, bytes] = {}
         self._damaged: set[Path] = set()
 
-    def make_probe(self) -> str:
-        """Write the built-in engines' files, and return the path of their configuration."""
-        config = self._config
-        self._originals = {config: _PROBE.encode(), self._folder / "weights.bin": _WEIGHTS}
+    def make_built_in(self, models: Mapping[str, Path]) -> str:
+        """Write the built-in engines' files, and return the path of their configuration.
+
+        It also has an engine for each of these models, and they share a worker.
+        """
+        paths = {name: json.dumps(str(path), ensure_ascii=False) for name, path in models.items()}
+        more = [f'{name} = {{model = {path}, process = "models"}}' for name, path in paths.items()]
+        # As one line, so that no part of it is a valid file.
+        config, text = self._config, f"engines = {{{', '.join(_TABLES + more)}}}\n"
+        self._originals = {config: text.encode(), self._folder / "weights.bin": _WEIGHTS}
         for path, data in self._originals.items():
             self._replace(path, data)
         for engine in SHARING:
@@ -50,7 +55,8 @@ class Damage:
 
     def set_budget(self, memory: int | None) -> None:
         """Set `memory` in the built-in configuration."""
-        self._replace(self._config, f"{_PROBE}{f'memory = {memory}' if memory else ''}".encode())
+        line = f"memory = {memory}" if memory else ""
+        self._replace(self._config, self._originals[self._config] + line.encode())
 
     def in_store(self) -> bool:
         """Damage the record or an accepted copy. Say whether there was one."""

@@ -25,6 +25,8 @@ def as_dict(result: Result) -> dict[str, Any]:
         "seconds": result.seconds,
         "requests": sum(result.counts.values()),
         "endings": result.counts,
+        "streams": result.streams,
+        "evictions": result.evictions,
         "kills": sum(count for blow, count in result.blows.items() if blow.startswith("kill")),
         "blows": result.blows,
         "idle_service": {"before": result.before._asdict(), "after": result.after._asdict()},
@@ -34,6 +36,10 @@ def as_dict(result: Result) -> dict[str, Any]:
 def as_text(result: Result) -> str:
     endings = ", ".join(f"{count:,} {kind}" for kind, count in result.counts.items())
     lines = [f"{sum(result.counts.values()):,} requests in {result.seconds:.0f} s: {endings}"]
+    if any(result.streams.values()):
+        lines.append("streams: " + ", ".join(f"{n:,} {k}" for k, n in result.streams.items()))
+    if result.evictions:
+        lines.append(f"engines unloaded for lack of memory: {result.evictions:,} or more")
     if result.blows:
         lines.append(", ".join(f"{blow}: {n}" for blow, n in sorted(result.blows.items())))
     for label, idle in (("before", result.before), ("after", result.after)):

@@ -25,12 +25,15 @@ SAMPLES = 400
 SETTLE_TIME = 5.0
 
 _BAD = {"wrong": "wrong answers", "lost": "lost requests", "failed": "unexpected errors"}
+_ENDINGS = ("right", "interrupted", *_BAD)
 
 
 @dataclass
 class Result:
     seconds: float
     counts: dict[str, int]
+    streams: dict[str, int]  # of the right answers
+    evictions: int
     blows: dict[str, int]
     before: usage.Usage
     after: usage.Usage
@@ -101,8 +104,12 @@ class Run:
             if time.monotonic() > give_up:
                 break
             time.sleep(0.1)
-        counts = {kind: crowd.counts[kind] for kind in ("right", "interrupted", *_BAD)}
-        return Result(seconds, counts, dict(+chaos.dealt), before, after, history, problems + left)
+        counts = {kind: crowd.counts[kind] for kind in _ENDINGS}
+        streams = {kind: crowd.counts[kind] for kind in ("whole", "cancelled")}
+        blows, problems = dict(+chaos.dealt), problems + left
+        return Result(
+            seconds, counts, streams, chaos.evictions, blows, before, after, history, problems
+        )
 
     def _load(
         self, crowd: Crowd, chaos: Chaos, history: usage.History, duration: float, calm_at: float
@@ -125,7 +132,7 @@ class Run:
                 sampled = now
                 clients = [("client", each.process) for each in crowd.members if each.answered]
                 history.add(now, usage.measure(usage.service_processes(self._supervisor) + clients))
-                counts = ", ".join(f"{count:,} {kind}" for kind, count in crowd.counts.items())
+                counts = ", ".join(f"{crowd.counts[k]:,} {k}" for k in _ENDINGS if crowd.counts[k])
                 line = f"{now:.0f} s: {counts}, {chaos.dealt.total()} blows"
                 progress.update(task, completed=now, description=line)
                 if not console.is_terminal and now - logged >= 10:

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -41,6 +42,7 @@ from inferd.sdk import (
 
 GRACE = 10.0  # a request with no ending this long after its deadline has none
 SHARING = ("first", "second", "third")  # the built-in engines that share a worker
+BUILT_IN = ("probe", *SHARING)
 LONGEST_STOP = 3.0  # seconds, for which the chaos stops a process
 _SIZES = {0: 2, 64: 40, 4096: 15, 4097: 15, 30_000: 20, 150_000: 7, 2_000_000: 1}  # and weights
 
@@ -61,7 +63,7 @@ class Plan(msgspec.Struct):
 
 
 class Progress(msgspec.Struct):
-    """Endings since the last line, by kind, and an example of each bad kind."""
+    """Endings and streams since the last line, by kind, and an example of each bad kind."""
 
     counts: dict[str, int]
     examples: dict[str, str]
@@ -78,9 +80,11 @@ def flatten(result: DataInfo) -> bytes:
     return encode(*values)
 
 
-class Question:
-    def __init__(self, data: DataInfo | bytes, operation: int, expected: bytes) -> None:
-        self.data, self.operation, self.expected = data, operation, expected
+class Question(NamedTuple):
+    data: DataInfo | bytes
+    operation: int
+    expected: bytes
+    read: Callable[[DataInfo], bytes] = bytes
 
 
 class Workload:
@@ -96,24 +100,27 @@ class Workload:
         self._asyncio = asyncio.Runner()
 
     def run(self) -> None:
-        styles = [self._one_by_one, self._burst, self._awaited, self._threaded, self._abandoned]
-        styles.append(self._streamed if self._plan.built_in else self._one_by_one)
+        calls = [self._one_by_one, self._burst, self._awaited, self._threaded, self._abandoned]
         prepare = partial(self._client.prepare, on_service_dead=self._on_death)
         with self._buffers, self._threads, self._asyncio:
             while not select.select([sys.stdin], [], [], 0)[0]:
                 target = self._random.choice(self._plan.engines)
                 channel = self._random.choice(target.channels)
                 with self._ending(), prepare(target.engine, channel=channel) as session:
+                    last = self._streamed if self._is_built_in(session) else self._one_by_one
                     until = time.monotonic() + self._random.uniform(0.1, 1)
                     while time.monotonic() < until:
-                        self._random.choices(styles, (8, 6, 2, 2, 1, 4))[0](session)
+                        self._random.choices([*calls, last], (8, 6, 2, 2, 1, 4))[0](session)
                         self._report()
                 self._report()
+
+    def _is_built_in(self, session: Session) -> bool:
+        return self._plan.built_in and session.engine in BUILT_IN
 
     def _question(self, case: tuple[bytes, bytes]) -> Question:
         buffer = self._buffers.enter_context(self._client.alloc(len(case[0])))
         buffer.data[:] = case[0]
-        return Question(buffer, 0, case[1])
+        return Question(buffer, 0, case[1], flatten)
 
     def _one_by_one(self, session: Session) -> None:
         with self._questions(session, 24) as questions:
@@ -178,6 +185,7 @@ class Workload:
                         self._compare(bytes(got), whole[: len(got)])
                     raise
             self._compare(bytes(got), expected)
+            self._endings.append(("whole" if wanted is None else "cancelled", ""))
             data = question.data
             if isinstance(data, DataInfo) and not data.wait_returned(self._plan.timeout + GRACE):
                 self._endings.append(("lost", "a stream's buffer stayed lent"))
@@ -188,7 +196,7 @@ class Workload:
     @contextmanager
     def _questions(self, session: Session, count: int) -> Iterator[list[Question]]:
         with ExitStack() as stack:
-            if self._plan.built_in:
+            if self._is_built_in(session):
                 yield [self._invent(stack) for _ in range(count)]
             else:
                 yield self._random.choices(self._own[session.engine], k=count)
@@ -210,9 +218,8 @@ class Workload:
             self._check(question, session.process(question.data, operation=question.operation))
 
     def _check(self, question: Question, result: DataInfo) -> None:
-        read: Callable[[DataInfo], bytes] = bytes if self._plan.built_in else flatten
         with result:
-            self._compare(read(result), question.expected)
+            self._compare(question.read(result), question.expected)
 
     def _compare(self, got: bytes, expected: bytes) -> None:
         self._endings.append(("right", "") if got == expected else ("wrong", differ(got, expected)))
