@@ -14,7 +14,7 @@ from inferd.ipc.errors import ConfigError
 from inferd.ipc.messages import pack
 from inferd.runtime.config import resources, sharing
 from inferd.runtime.config.declarations import installed, plugin_of
-from inferd.runtime.config.repository import model_files
+from inferd.runtime.config.repository import model_files, models_of_folder
 from inferd.runtime.config.room import hard_rooms
 from inferd.runtime.config.settings import Config, EngineConfig, Size
 from inferd.runtime.config.tables import check_table, suggest
@@ -66,18 +66,28 @@ def _assemble(source: ConfigSource) -> Config:
         config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
     except ConfigError as error:
         raise ConfigError(f"{source.file or 'configuration'}: {error}") from None
+    named = [(engine.model, *engine.models.values()) for engine in config.engines.values()]
+    taken = {os.path.realpath(path) for paths in named for path in paths if path}
+    for folder in config.model_path:
+        for name, model in models_of_folder(Path(folder)):
+            if os.path.realpath(model) not in taken:
+                _add_engine(config, name, model, source)
     for name, model in model_files(source.models):
-        if name in config.engines:
-            other = config.engines[name].model or source.file
-            raise ConfigError(f"{model} and {other} would both be the engine {name!r}")
-        _check_name(name)
-        config.engines[name] = EngineConfig(
-            plugin=plugin_of(model), model=str(model), heuristics=config.heuristics
-        )
-        config.engines[name].process = source.process
+        _add_engine(config, name, model, source).process = source.process
     resources.settle(config.engines)
     sharing.check(config.engines)
     return config
+
+
+def _add_engine(config: Config, name: str, model: Path, source: ConfigSource) -> EngineConfig:
+    if name in config.engines:
+        other = config.engines[name].model or source.file
+        raise ConfigError(f"{model} and {other} would both be the engine {name!r}")
+    _check_name(name)
+    config.engines[name] = EngineConfig(
+        plugin=plugin_of(model), model=str(model), heuristics=config.heuristics
+    )
+    return config.engines[name]
 
 
 def _read(file: str) -> dict[str, Any]:
@@ -105,10 +115,8 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
         checked = {name: _check_engine(name, each, folder) for name, each in engines.items()}
         table = {**table, "engines": checked}
     config = check_table(_gather_heuristics(table), Config, "", folder)
-    config.plugin_path = tuple(str(folder / each) for each in config.plugin_path)
-    for path in config.plugin_path:
-        if not Path(path).is_dir():
-            raise ConfigError(f"plugin_path: {path} is not a folder")
+    config.model_path = _folders("model_path", config.model_path, folder)
+    config.plugin_path = _folders("plugin_path", config.plugin_path, folder)
     config.cache_dir = config.cache_dir and str(folder / config.cache_dir)
     config.state_dir = config.state_dir and str(folder / config.state_dir)
     if isinstance(config.group, str):
@@ -128,6 +136,13 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
     if preloaded > config.max_workers:
         raise ConfigError(f"{preloaded} workers preload, and max_workers is {config.max_workers}")
     return config
+
+
+def _folders(setting: str, paths: tuple[str, ...], start: Path) -> tuple[str, ...]:
+    for path in paths:
+        if not (start / path).is_dir():
+            raise ConfigError(f"{setting}: {start / path} is not a folder")
+    return tuple(str(start / path) for path in paths)
 
 
 def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:

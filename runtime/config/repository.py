@@ -1,4 +1,4 @@
-"""Finding the models that a command line names: files, folders of them, and repositories.
+"""Finding the models that a command line or `model_path` names.
 
 A repository, as Triton and OpenVINO have it, keeps each model as NAME/VERSION/FILE.
 """
@@ -20,7 +20,11 @@ def model_files(paths: Sequence[str]) -> Found:
         raise ConfigError(f"{paths[0]}: no such model file or folder")
     found: Found = []
     for path in map(Path, paths):
-        found += _in_folder(path) if path.is_dir() else [(path.stem, path)]
+        models = models_of_folder(path) if path.is_dir() else [(path.stem, path)]
+        if not models:
+            kinds = " or ".join(installed().formats)
+            raise ConfigError(f"{path} holds no {kinds} file, and none as NAME/VERSION/FILE")
+        found += models
     return found
 
 
@@ -35,14 +39,14 @@ def earlier(paths: Sequence[str], model: str | None) -> str | None:
     return None
 
 
-def _in_folder(path: Path) -> Found:
+def models_of_folder(path: Path) -> Found:
+    """List the models that lie in a folder, and those that it keeps as a repository."""
     found = [(each.stem, each) for each in _models_in(path)]
     for folder in filter(Path.is_dir, _visible(path)):
         found += _latest(folder)
     found = found or _latest(path)
     if all(not model.exists() and _has_other_format(model.parent) for _, model in found):
-        kinds = " or ".join(installed().formats)
-        raise ConfigError(f"{path} holds no {kinds} file, and none as NAME/VERSION/FILE")
+        return []
     return found
 
 

@@ -113,6 +113,9 @@ class EngineConfig(Struct, kw_only=True):
 
 
 class Config(Struct, kw_only=True):
+    model_path: Annotated[
+        tuple[str, ...], _doc("Folders of models. Each that no engine names gets an engine.")
+    ] = ()
     plugin_path: Annotated[tuple[str, ...], _doc("Folders of plugin files.")] = ()
     cache_dir: Annotated[str | None, _doc("A folder that plugins may write to.")] = None
     state_dir: Annotated[

@@ -130,10 +130,11 @@ class EngineFiles:
         """Turn to the last good version, or to a repository's earlier one. Say whether it did."""
         if self.holding.in_use:
             return False
+        folders = [*self.service.model_path, *self._context.source.models]
         if self.version is not None:
             self._use(self.version)
             older = "its last good version"
-        elif model := repository.earlier(self._context.source.models, self.setup.engine.model):
+        elif model := repository.earlier(folders, self.setup.engine.model):
             self.setup = replace(self.setup, engine=replace(self.setup.engine, model=model))
             older = model
         else:

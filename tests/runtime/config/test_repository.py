@@ -44,3 +44,25 @@ def test_the_paths_of_named_models_start_at_the_configuration(tmp_path):
     (tmp_path / "c.toml").write_text('engines.a = { plugin = "p", models = { b = "m/b.onnx" } }')
     config = load(ConfigSource.of(str(tmp_path / "c.toml"), {}, []))
     assert config.engines["a"].models == {"b": str(tmp_path / "m/b.onnx")}
+
+
+def from_model_path(root, **settings):
+    table = {"model_path": ["models"], **settings}
+    found = load(ConfigSource(str(root), table=table)).engines
+    return {name: Path(e.model).name for name, e in found.items() if e.model}
+
+
+def test_model_path_may_be_empty_but_not_missing(tmp_path):
+    with pytest.raises(ConfigError, match=r"model_path: .*/models is not a folder"):
+        from_model_path(tmp_path)
+    (tmp_path / "models").mkdir()
+    assert from_model_path(tmp_path) == {}
+
+
+def test_a_file_of_model_path_gets_an_engine_unless_a_table_names_it(tmp_path):
+    engines(tmp_path, "models/a.onnx models/b.onnx models/c.onnx models/d/1/model.onnx", "models")
+    tables = {"x": {"model": "models/b.onnx", "models": {"part": "models/../models/c.onnx"}}}
+    expected = {"a": "a.onnx", "x": "b.onnx", "d": "model.onnx"}
+    assert from_model_path(tmp_path, engines=tables) == expected
+    with pytest.raises(ConfigError, match="would both be the engine 'a'"):
+        from_model_path(tmp_path, engines={"a": {"model": "other.onnx"}})
