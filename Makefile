@@ -8,8 +8,14 @@ triton = nvidia-pytriton==0.7.0 $(RUNTIMES)
 mosec = mosec==0.9.8 $(RUNTIMES)
 iceoryx2 = iceoryx2==0.10.0 numpy
 export ORT_DISABLE_TELEMETRY = 1
+# docs/install.md explains these.
+ARCH = $(shell dpkg --print-architecture)
+EXTRAS = tflite,onnx,vision
+LIBAIE = yes
+REQUIREMENTS =
+UV = $(CURDIR)/.venv-uv/bin/uv
 
-.PHONY: demo test test-tutorial test-board lint docs bench bench-peers clean
+.PHONY: demo test test-tutorial test-board lint docs bench bench-peers deb pins clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits/demo.py
@@ -42,6 +48,16 @@ bench-peers: .venv/installed $(PEERS:%=.venv-peers/%/installed)
 	.venv/bin/python -m compileall -q $(SOURCE)
 	.venv/bin/python benchmarks/peers/compare.py .venv-peers build/peers $(ARGS)
 
+deb: .venv-uv/installed
+	ARCH=$(ARCH) EXTRAS=$(EXTRAS) LIBAIE=$(LIBAIE) REQUIREMENTS="$(REQUIREMENTS)" UV="$(UV)" \
+	    packaging/build
+
+# setuptools is there because it builds inferd's own wheel.
+pins: .venv-uv/installed
+	echo setuptools | "$(UV)" pip compile --quiet --upgrade --universal --python-version 3.11 \
+	    --extra all --no-annotate --custom-compile-command "make pins" \
+	    --output-file packaging/pins.txt setup.cfg -
+
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
@@ -60,6 +76,11 @@ build/typed/inferd/__init__.py:
 .venv-demo/installed: setup.cfg
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable '.[demo]'
+	touch $@
+
+.venv-uv/installed:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv==0.14.0
 	touch $@
 
 .venv-peers/%/installed: .venv/installed
