@@ -350,15 +350,19 @@ int aie_client_stream(uint64_t *request, aie_session *session, const aie_data *s
     return submit(request, session, src, operation, timeout, on_chunk, tag);
 }
 
-int aie_client_cancel(aie_session *session, uint64_t request)
+void aie__withdraw(aie_session *session, uint64_t request, int code, bool lacks_chunk)
 {
-    TRY(check_session(session));
     struct call *call = aie__find_call(session, request);
-    int code = aie__fail(AIE_CANCELLED, "the call was cancelled");
-    aie__drop_chunks(session, request);
+    aie__drop_chunks(session, request, code, lacks_chunk);
     if (call && call->ending)
         abandon(session, call, code);
     aie__advance(session);
+}
+
+int aie_client_cancel(aie_session *session, uint64_t request)
+{
+    TRY(check_session(session));
+    aie__withdraw(session, request, aie__fail(AIE_CANCELLED, "the call was cancelled"), false);
     aie__signal_events(session->client);
     return AIE_SUCCESS;
 }

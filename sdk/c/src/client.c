@@ -52,20 +52,6 @@ void aie__signal_events(aie_client *client)
         aie__wake_by(&client->loop, 0);
 }
 
-/* A stream must not go on without one of its chunks, nor end well if its end has come already. */
-static void break_off(aie_client *client, const struct event *lost, int code)
-{
-    aie_client_cancel(lost->session, lost->request);
-    for (struct event *end = client->events; end; end = end->next) {
-        if (end->session == lost->session && end->request == lost->request && !end->is_chunk &&
-            !end->code) {
-            aie__block_drop(client, end->result);
-            end->result = NULL;
-            end->code = code;
-        }
-    }
-}
-
 static void deliver_result(aie_client *client, struct event *event)
 {
     aie_session *session = event->session; /* which the callback may release */
@@ -80,8 +66,8 @@ static void deliver_result(aie_client *client, struct event *event)
         result.error = event->text ? event->text : "out of memory";
     else if ((result.code = aie__publish(&result.output, client, event->result)))
         result.error = "out of memory";
-    if (result.code && event->is_chunk)
-        break_off(client, event, result.code);
+    if (result.code && event->is_chunk) /* a stream must not go on without one of its chunks */
+        aie__withdraw(session, event->request, result.code, true);
     else if (!client->loop.forked)
         callback(&result, session->config.user);
     if (result.output.data)

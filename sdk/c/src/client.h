@@ -168,6 +168,9 @@ void aie__end(aie_client *client, struct call *call, int code, struct block *res
 /* Ends a call that no worker has any more, and frees it. */
 void aie__finish(aie_session *session, struct call *call, int code, struct block *result);
 struct call *aie__find_call(const aie_session *session, uint64_t id);
+
+/* Ends a request early. `lacks_chunk` says that a chunk of it has been lost already. */
+void aie__withdraw(aie_session *session, uint64_t request, int code, bool lacks_chunk);
 void aie__cancel_streams(aie_session *session, int code);
 void aie__expire_calls(aie_session *session, double now);
 int aie__call_sync(aie_data *dst, aie_session *session, enum op op, aie_option option,
@@ -196,8 +199,9 @@ int aie__on_chunk(aie_session *session, struct call *call, struct block *chunk);
 /* Gives the worker credit for a chunk whose callback is next. */
 void aie__on_taken(const struct event *chunk);
 
-/* Drops the chunks that wait for their callback. The text is that of the latest error. */
-void aie__drop_chunks(aie_session *session, uint64_t request);
+/* Drops the chunks that wait for their callback. If the stream then lacks one, a good ending that
+ * waits too becomes `code`, with the text of the latest error. */
+void aie__drop_chunks(aie_session *session, uint64_t request, int code, bool lacks_chunk);
 
 /* session.c */
 

@@ -51,23 +51,22 @@ void aie__on_taken(const struct event *chunk)
     aie__peer_send(&session->link->peer, -1);
 }
 
-void aie__drop_chunks(aie_session *session, uint64_t request)
+void aie__drop_chunks(aie_session *session, uint64_t request, int code, bool lacks_chunk)
 {
     aie_client *client = session->client;
-    bool dropped = false;
     for (struct event **at = &client->events, *event; (event = *at);) {
         bool is_its = event->session == session && event->request == request;
         if (is_its && event->is_chunk) {
             *at = event->next;
             aie__block_drop(client, event->result);
             free(event);
-            dropped = true;
+            lacks_chunk = true;
             continue;
         }
-        if (is_its && dropped && !event->code) { /* or a part would pass for the whole */
+        if (is_its && lacks_chunk && !event->code) { /* or a part would pass for the whole */
             aie__block_drop(client, event->result);
             event->result = NULL;
-            event->code = AIE_CANCELLED;
+            event->code = code;
             event->text = strdup(aie_last_error());
         }
         client->last_event = event;

@@ -81,7 +81,8 @@ def do(client, config, what, *numbers):
 @pytest.mark.parametrize(("file", "case"), CASES, ids=[name for _, name in CASES])
 def test_case(library, service, config, tmp_path_factory, file, case):
     scratch = tmp_path_factory.mktemp("case") / "x"
-    command = [*library.program(HERE / file), case, service.dir, scratch]
+    flags = ["-Wl,--wrap=realloc"] if file == "streams.c" else []
+    command = [*library.program(HERE / file, *flags), case, service.dir, scratch]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, env=c.ENVIRONMENT, **pipes) as program:
         try:
