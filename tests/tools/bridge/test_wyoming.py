@@ -7,9 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import psutil
 import pytest
 import soundfile
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
@@ -27,14 +28,14 @@ from tests.support.media import TONE_OPTIONS, tone_model, tones
 
 
 @contextmanager
-def bridging(service, *arguments, uri="tcp://127.0.0.1:0"):
+def bridging(service, *arguments, uri="tcp://127.0.0.1:0", stop=subprocess.Popen.terminate):
     command = [sys.executable, "-P", "-m", "inferd.tools", "bridge", "wyoming", *arguments]
     command += [f"--uri={uri}", f"--dir={service.dir}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bridge:
         try:
             yield bridge.stdout.readline().split()[2]
         finally:
-            bridge.terminate()
+            stop(bridge)
     assert bridge.returncode == 0
 
 
@@ -319,3 +320,20 @@ def test_published_models_hear_their_own_word_alone(data):
     assert names(eight_bit) == ["okay_nabu"]
     model = Info.from_event(info).wake[0].models[0]
     assert (model.phrase, model.languages) == ("Okay Nabu", ["en"])
+
+
+def test_a_sigterm_that_another_thread_takes_ends_it(service):
+    def stop(bridge):
+        process = psutil.Process(bridge.pid)
+        try:
+            wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
+            newest = max(each.id for each in process.threads())
+            os.kill(newest, signal.SIGTERM)  # Linux prefers the thread whose id is given
+            bridge.wait(10)
+        finally:
+            bridge.kill()
+
+    with ExitStack() as later, bridging(service, "tones", stop=stop) as uri:
+        peer = later.enter_context(socket.create_connection(uri[6:].split(":")))
+        peer.sendall(events.written(Ping()))
+        assert b"pong" in peer.recv(100)

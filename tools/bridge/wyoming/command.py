@@ -1,5 +1,6 @@
 """The command, which listens, and gives each connection a thread."""
 
+import select
 import socket
 import threading
 from collections.abc import Iterator
@@ -74,7 +75,7 @@ def command(
             finally:
                 places.release()
 
-    with until_stopped("wyoming"), Client(folder) as client:
+    with until_stopped("wyoming") as stopped, Client(folder) as client:
         services, names = list[Service](), list[str]()
         if engines:
             services.append(words := WakeWords(client, [*dict.fromkeys(engines)]))
@@ -85,7 +86,7 @@ def command(
                 names.append(engine)
         with _listening(uri) as (listener, address):
             click.echo(f"listening on {address} for {', '.join(names)}")
-            while True:
+            while stopped not in select.select([listener, stopped], [], [])[0]:
                 with suppress(ConnectionAbortedError):
                     peer, _ = listener.accept()
                     if places.acquire(blocking=False):
