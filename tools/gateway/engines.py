@@ -30,7 +30,15 @@ T = TypeVar("T")
 def served(status: Status) -> dict[str, str]:
     """The state of each engine that HTTP may reach: not the service's own, such as the compiler."""
     built_in = installed().declared.engines
-    return {name: it["state"] for name, it in status["engines"].items() if name not in built_in}
+    return {name: _state(it) for name, it in status["engines"].items() if name not in built_in}
+
+
+def _state(engine: Status) -> str:
+    """An idle engine may lack room, or its model. One that only has older files still answers."""
+    state, problem = engine["state"], engine["problem"]
+    if state == "idle" and problem and (problem == engine["error"] or not engine["files"]):
+        return "unable to start"
+    return str(state)
 
 
 class _Shared:

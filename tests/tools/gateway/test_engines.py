@@ -1,11 +1,15 @@
 """How the gateway holds its sessions, with the gateway's event loop in this process."""
 
 import asyncio
+import os
 from pathlib import Path
 
-from inferd.sdk import Client, Service
+import pytest
+
+from inferd.sdk import Client, LimitExceeded, Service
 from inferd.tools.gateway import engines
 from tests.support import inferd
+from tests.support.tflite import add_constant
 
 PLUGINS = Path(__file__).parent / "plugins"
 
@@ -26,3 +30,15 @@ def test_workers_that_a_reload_adds_get_sessions_under_traffic(tmp_path, monkeyp
     configure(1)
     with Service(config=tmp_path / "inferd.toml") as service, Client(service.dir) as client:
         asyncio.run(overlapping_requests(engines.Engines(client, 0)))
+
+
+def test_an_idle_engine_that_cannot_start_does_not_count_as_ready(tmp_path):
+    models = {name: add_constant(tmp_path / f"{name}.tflite") for name in ("fine", "gone", "huge")}
+    os.truncate(models["huge"], 2**28)
+    config = {"memory": "200 MiB", "engines": {name: {"model": it} for name, it in models.items()}}
+    with Service(config=config) as service, Client(service.dir) as client:
+        models["gone"].unlink()
+        with pytest.raises(LimitExceeded, match="no room"):
+            client.prepare("huge")
+        unable = dict.fromkeys(["gone", "huge"], "unable to start")
+        assert engines.served(client.status()) == {"fine": "idle", **unable}
