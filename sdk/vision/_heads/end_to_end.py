@@ -17,7 +17,7 @@ from inferd.sdk.vision._heads.head import (
     inverted,
     whole_input,
 )
-from inferd.sdk.vision._heads.subject import Outputs, Subject
+from inferd.sdk.vision._heads.subject import Outputs, Subject, trial_picture
 from inferd.sdk.vision._suppression import YOLO_IOU
 
 
@@ -53,10 +53,24 @@ class EndToEnd(Head):
             and ranked
             and scores.any()
             and self.iou is None
+            and (subject.head or not self._has_y_first(subject))
         )
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         return self._decode(real(outputs[0][0], self._spec), threshold)
+
+    def _has_y_first(self, subject: Subject) -> bool:
+        """Whether the boxes go to the bottom left when the trial picture goes to the top right.
+
+        A detector's boxes, however faint, gather where a picture has something to see.
+        """
+        given, picture = subject.input(self.training), trial_picture(self._size)
+        (width, height), leanings = self._size, []
+        for around in ((-width, 0, width, 2 * height), (0, -height, 2 * width, height)):
+            boxes, scores, *_ = self.decode(subject.run(given, picture.region(around)), 0)
+            x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2 / self._size).T
+            leanings.append(scores @ (x - y) / (scores.sum() or 1))
+        return bool(leanings[1] - leanings[0] > 0.25)  # it is about 1 with y first, and else -1
 
     def _decode(self, rows: Floats, threshold: float) -> Found:
         scores = as_scores(rows[:, 4], self._spec)

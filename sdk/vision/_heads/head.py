@@ -107,6 +107,15 @@ def shows_objectness(scores: Floats) -> bool:
     return bool(others.any() and np.mean(scores[others, 0] > 0.5) > 0.5)
 
 
+def seldom_faint(scores: Floats) -> bool:
+    """Whether most candidates have a score that training has not pushed down to nothing.
+
+    Classes that count only with an objectness are trained only where there is a thing. On the trial
+    picture, the median of their best is 0.06 or more in public models, and YOLOv8's is 0.00001.
+    """
+    return bool(np.median(scores.max(axis=1)) > 0.01)
+
+
 def check_inside(boxes: Floats, size: tuple[int, int]) -> None:
     """Boxes in pixels may reach over the input's edge, but most have their centres within it."""
     outside = abs((boxes[:, :2] + boxes[:, 2:]) / size - 1) > 1.1

@@ -14,6 +14,7 @@ from inferd.sdk.vision._heads.head import (
     as_scores,
     check_labels,
     corners,
+    seldom_faint,
     shows_objectness,
 )
 from inferd.sdk.vision._heads.subject import Outputs, Subject
@@ -27,10 +28,9 @@ class YoloV5(Head):
 
     def __init__(self, subject: Subject) -> None:
         self._table, cells, self._unit, rows = grid.fit(subject, self.training)
-        # Heads that have a column for each cell seldom have an objectness.
-        if cells.anchors == 1 and self._table.by_column and not shows_objectness(rows[:, 4:]):
-            raise Unfit
         self._check_scores(subject, rows, cells)
+        if cells.anchors == 1:
+            self._check_objectness(subject, rows[:, 4:])
         # With one candidate for a cell it could be YOLOX, which takes other pixels, or YOLOv8.
         self.certain = cells.anchors > 1
 
@@ -41,6 +41,12 @@ class YoloV5(Head):
         as_scores(rows[:, 4:], self._table.spec)
         if self.classes == 1 and _are_numbers(rows[:, 5], self._table.spec):
             raise Unfit("its last column holds the numbers of classes, and not the score of one")
+
+    def _check_objectness(self, subject: Subject, scores: Floats) -> None:
+        """A table without one is YOLOv8's. Those with a column for each cell seldom have one."""
+        likely = subject.metadata.labels or seldom_faint(scores)
+        if not shows_objectness(scores) and (self._table.by_column or not likely):
+            raise Unfit("its first score does not act as an objectness")
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         table, spec = self._table.rows(outputs), self._table.spec

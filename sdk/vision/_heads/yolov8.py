@@ -12,6 +12,7 @@ from inferd.sdk.vision._heads.head import (
     check_labels,
     check_mostly_empty,
     corners,
+    seldom_faint,
     shows_objectness,
 )
 from inferd.sdk.vision._heads.subject import Outputs, Subject
@@ -41,7 +42,8 @@ class YoloV8(Head):
             if self.classes == 1 and self._table.is_split(subject.trial(self.training).outputs):
                 raise Unfit("it has one score, and another output that may hold its classes")
         # Those that have a row for each cell mostly start their scores with an objectness.
-        self.certain = bool(labels) or (self._table.by_column and not shows_objectness(scores))
+        doubtful = not self._table.by_column or shows_objectness(scores) or seldom_faint(scores)
+        self.certain = bool(labels) or not doubtful
 
     def decode(self, outputs: Outputs, threshold: float) -> Found:
         table, spec = self._table.rows(outputs), self._table.spec

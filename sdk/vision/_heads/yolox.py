@@ -46,6 +46,7 @@ class YoloX(YoloV5):
             raise Unfit
         self._check_scores(subject, rows, cells)
         if self._cells is None:
+            self._check_objectness(subject, rows[:, 4:])
             return
         boxes = rows[:, :4]
         near = (abs(boxes[:, :2] - 0.5) < 3).all(axis=1) & (abs(boxes[:, 2:]) < 6).all(axis=1)

@@ -150,6 +150,43 @@ def test_an_objectness_in_columns_is_not_taken_for_a_class(detector, tmp_path):
     assert_finds(detector(model, head="yolov5").detect(SQUARE), PADDED)
 
 
+@pytest.mark.parametrize("head", ["yolov5", "yolox"])
+def test_a_class_is_not_taken_for_an_objectness_in_rows(detector, tmp_path, head):
+    rows = yolo_output("yolov8", 3).transpose(0, 2, 1)
+    with pytest.raises(LoadFailed, match="its first score does not act as an objectness"):
+        detector(constant_onnx(tmp_path / "a.onnx", rows), head=head)
+    rows[..., 4:] = 0.001, 0.2, 0.1  # as an objectness and its classes are where nothing is found
+    assert detector(constant_onnx(tmp_path / "b.onnx", rows), head=head).detect(SQUARE) == []
+
+
+def test_a_column_that_is_never_faint_leaves_yolov8_in_doubt(detector, tmp_path):
+    """It may be a small angle, or a class after an objectness."""
+    output = np.concatenate([yolo_output("yolov8"), np.full((1, 1, CELLS), 0.03)], axis=1)
+    with pytest.raises(LoadFailed, match='set the option `head` to "yolov8" only if'):
+        detector(model := constant_onnx(tmp_path / "a.onnx", output))
+    assert_finds(detector(model, head="yolov8").detect(SQUARE), PADDED)
+
+
+def test_finished_boxes_must_not_move_across_a_picture_that_moves(detector, tmp_path):
+    top_right, bottom_left = [0.6, 0.1, 0.9, 0.4, 0.5, 0], [0.1, 0.6, 0.4, 0.9, 0.5, 0]
+    nodes = [
+        make_node("Slice", ["x", "start", "end", "axis"], ["top"]),
+        make_node("ReduceMax", ["top"], ["most"], keepdims=0),
+        make_node("Greater", ["most", "bright"], ["above"]),
+        make_node("Where", ["above", "one", "other"], ["y"]),
+    ]
+
+    def model(one, other):
+        constants = {"start": [0], "end": [HEIGHT // 2], "axis": [2], "bright": np.float32(0.9)}
+        constants |= {"one": np.float32([[one] * 11]), "other": np.float32([[other] * 11])}
+        outputs = {"y": ("float32", (1, 11, 6))}
+        return onnx_of(tmp_path / f"{one[0]}.onnx", PICTURE, constants, nodes, outputs)
+
+    assert detector(model(top_right, bottom_left)).family == "end-to-end"
+    with pytest.raises(LoadFailed, match="only if it has rows of left, top"):
+        detector(model(bottom_left, top_right))
+
+
 def changed(output, columns, values):
     output[0, :, columns] = values
     return output
@@ -213,7 +250,7 @@ def test_a_sigmoid_that_is_rounded_to_0_does_not_prove_yolox(detector, tmp_path)
 
 
 def test_faint_scores_that_drift_across_the_grid_are_no_keypoints(detector, tmp_path):
-    output = np.concatenate([V8, V8[:, :1] / 1000], axis=1)
+    output = np.concatenate([V8, V8[:, :1] / 10000], axis=1)
     assert_finds(detector(constant_tflite(tmp_path / "a.tflite", output)).detect(SQUARE), PADDED)
 
 
