@@ -57,6 +57,8 @@ class Scorer:
         if given.kind != "f" and given.itemsize > 2:
             raise LoadFailed(f"a classifier takes floats, or integers of 8 or 16 bits, not {given}")
         self.labels = choose_labels(context, labels, self.metadata.labels, _classes(self._output))
+        if softmax and len(self.labels) == 1:
+            raise LoadFailed("the model gives one score, which `softmax` would always make 1")
         self._softmax, calibration = softmax, self.metadata.calibration
         self._calibrator = Calibrator(calibration) if calibration else None
 

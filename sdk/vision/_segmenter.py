@@ -8,7 +8,7 @@ from inferd.sdk.vision._heads.grid import YOLO
 from inferd.sdk.vision._heads.head import Unfit
 from inferd.sdk.vision._heads.masks import MaskHead
 from inferd.sdk.vision._heads.subject import Subject, Training
-from inferd.sdk.vision._input import InputOptions
+from inferd.sdk.vision._options import InputOptions
 from inferd.sdk.vision._results import Segmentation
 
 
@@ -36,13 +36,20 @@ class Segmenter:
         outputs, size = subject.trial(training)
         subject.forget_trials()
         try:
-            self._head = MaskHead(subject.specs[at], outputs[at], size)
+            self._head = MaskHead(spec := subject.specs[at], outputs[at], size)
         except Unfit as unfit:
             raise LoadFailed(f"{subject}, and {names[at]!r} is no mask: {unfit}") from None
         self.input, embedded = subject.input(training), subject.metadata.labels
         if self._head.classes == 2 and len(embedded) == 1:
             embedded = ["background", *embedded]
         self.labels = choose_labels(context, options.labels, embedded, self._head.classes)
+        # Bytes could also be a matte, which says from 0 to 255 how much of a pixel is covered.
+        self._could_be_matte = self._head.classes is None and spec.dtype in ("uint8", "int8")
+        if self._could_be_matte and not self.labels:
+            raise LoadFailed(
+                f"{subject}, whose bytes could be classes or the levels of a matte; set the option "
+                "`labels` if they are classes"
+            )
 
     def segment(self, frame: Frame, request: Request | None = None) -> Segmentation:
         """What the model does not see of the frame, as outside its region, has the class 0."""
@@ -51,5 +58,10 @@ class Segmenter:
             mask = self._head.decode(output)
         except Unfit as unfit:
             raise PluginError(f"the model does not answer with a mask: {unfit}") from None
-        unnamed = map(str, range(len(self.labels), int(mask.max()) + 1))
+        unnamed = [*map(str, range(len(self.labels), int(mask.max()) + 1))]
+        if unnamed and self._could_be_matte:
+            raise PluginError(
+                f"the model gave {unnamed[-1]}, and has {len(self.labels)} labels, so its bytes "
+                "may be the levels of a matte and not classes"
+            )
         return Segmentation(self.input.mask_to_frame(mask, frame), [*self.labels, *unnamed])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferd.sdk import LoadFailed
+from inferd.sdk import LoadFailed, PluginError
 from inferd.sdk.vision import Segmentation, reports, to_frame
 from tests.support.detectors import HEIGHT, PICTURE, SQUARE, WIDTH, constant_tflite, onnx_of
 
@@ -30,7 +30,7 @@ def segmenting(segmenter, tmp_path):
         SCORES.transpose(2, 0, 1),
         MASK,
         np.float32(MASK),
-        np.uint8(MASK)[None],
+        np.uint16(MASK)[None],
         np.int32(MASK)[..., None],
     ],
     ids=lambda output: f"{output.dtype}{output.shape}",
@@ -51,6 +51,15 @@ def test_one_probability_is_two_classes(segmenting):
     classes, labels = step.segment(SQUARE)
     assert labels == ["room", "person"]
     np.testing.assert_array_equal(classes, STRETCHED == 1)
+
+
+def test_bytes_are_classes_only_as_far_as_there_are_labels(segmenting):
+    output, labels = np.uint8(MASK)[None, None], ["room", "cat", "dog"]
+    np.testing.assert_array_equal(segmenting(output, labels=labels).segment(SQUARE)[0], STRETCHED)
+    with pytest.raises(LoadFailed, match="classes or the levels of a matte; set the option"):
+        segmenting(output * 127)
+    with pytest.raises(PluginError, match="gave 254, and has 3 labels"):
+        segmenting(output * 127, labels=labels).segment(SQUARE)
 
 
 def test_more_classes_than_a_byte_holds(segmenting):

@@ -89,6 +89,12 @@ def test_numbered_labels_go_by_their_numbers(classifier, tmp_path):
     assert best(classifier(model, labels="labels.txt", range=[0, 1])) == "blue"
 
 
+def test_a_softmax_of_one_score_is_refused(classifier, tmp_path):
+    model = constant_onnx(tmp_path / "a.onnx", np.array([[-3]]))
+    with pytest.raises(LoadFailed, match="one score, which `softmax` would always make 1"):
+        classifier(model, range=[0, 1], softmax=True)
+
+
 def test_a_model_with_no_channel_axis_takes_a_picture(classifier, tmp_path):
     picture = Image.new("L", (28, 28))
     picture.putpixel((7, 0), 255)
