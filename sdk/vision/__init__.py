@@ -6,22 +6,17 @@ add `inferd.sdk.vision.steps`.
 """
 
 from inferd.sdk.vision._clients import (
-    DETECTION_PLUGIN,
-    PLUGIN,
     ImageClassifier,
+    ImageSegmenter,
     ObjectDetector,
+    PoseEstimator,
 )
 from inferd.sdk.vision._frames import Box, Format, Frame, Matrix
-from inferd.sdk.vision._images import MAX_PIXELS, is_picture
-from inferd.sdk.vision._mask_client import ImageSegmenter
-from inferd.sdk.vision._pose_client import PoseEstimator
+from inferd.sdk.vision._images import is_picture
 from inferd.sdk.vision._results import Detection, Keypoint, Pose, Prediction, Segmentation
 from inferd.sdk.vision._sending import to_frame
 
 __all__ = [
-    "DETECTION_PLUGIN",
-    "MAX_PIXELS",
-    "PLUGIN",
     "Box",
     "Detection",
     "Format",

@@ -12,16 +12,13 @@ from inferd.sdk import Client, InvalidInput, ServiceDeadEvent, decode
 from inferd.sdk._channels import on_best_channel
 from inferd.sdk.vision._answer import Answer, Reader
 from inferd.sdk.vision._frames import Frame
-from inferd.sdk.vision._results import Detection, Prediction
+from inferd.sdk.vision._results import Detection, Keypoint, Pose, Prediction, Segmentation
 from inferd.sdk.vision._sending import ASK_RESIZING, Picture, Wanted, frame_for
-
-PLUGIN = "image-classification"
-DETECTION_PLUGIN = "object-detection"
 
 T = TypeVar("T")
 
 
-class ImageEngine:
+class _ImageEngine:
     """What the clients of all image tasks share.
 
     A task names its `_PLUGIN`, and has a method for each of `_ask`, `_ask_async` and `_submit`.
@@ -112,10 +109,10 @@ class ImageEngine:
         return frame_for(image, _wanted(self._session.prepared))
 
 
-class ImageClassifier(ImageEngine):
+class ImageClassifier(_ImageEngine):
     """Names what pictures show, with an engine of the plugin `image-classification`."""
 
-    _PLUGIN = PLUGIN
+    _PLUGIN = "image-classification"
 
     def classify(
         self, image: Picture, top_k: int = 5, timeout: float | None = None
@@ -136,10 +133,10 @@ class ImageClassifier(ImageEngine):
         return self._submit(_predictions, image, timeout, top_k=top_k)
 
 
-class ObjectDetector(ImageEngine):
+class ObjectDetector(_ImageEngine):
     """Finds the things in pictures, with an engine of the plugin `object-detection`."""
 
-    _PLUGIN = DETECTION_PLUGIN
+    _PLUGIN = "object-detection"
 
     def detect(
         self,
@@ -181,6 +178,64 @@ class ObjectDetector(ImageEngine):
         return self._submit(_detections, image, timeout, **search)
 
 
+class PoseEstimator(_ImageEngine):
+    """Finds the poses in pictures, with an engine of the plugin `pose-estimation`."""
+
+    _PLUGIN = "pose-estimation"
+
+    def estimate(
+        self,
+        image: Picture,
+        timeout: float | None = None,
+        *,
+        threshold: float | None = None,
+        max_results: int | None = None,
+    ) -> list[Pose]:
+        """The best first. The keywords replace the engine's options of the same names."""
+        return self._ask(_poses, image, timeout, threshold=threshold, max_results=max_results)
+
+    async def estimate_async(
+        self,
+        image: Picture,
+        timeout: float | None = None,
+        *,
+        threshold: float | None = None,
+        max_results: int | None = None,
+    ) -> list[Pose]:
+        """`estimate` for asyncio. Cancelling the task withdraws the request."""
+        search = {"threshold": threshold, "max_results": max_results}
+        return await self._ask_async(_poses, image, timeout, **search)
+
+    def submit(
+        self,
+        image: Picture,
+        timeout: float | None = None,
+        *,
+        threshold: float | None = None,
+        max_results: int | None = None,
+    ) -> Future[list[Pose]]:
+        """`estimate` without waiting. Cancelling the future withdraws the request."""
+        return self._submit(_poses, image, timeout, threshold=threshold, max_results=max_results)
+
+
+class ImageSegmenter(_ImageEngine):
+    """Gives each pixel a class, with an engine of the plugin `image-segmentation`."""
+
+    _PLUGIN = "image-segmentation"
+
+    def segment(self, image: Picture, timeout: float | None = None) -> Segmentation:
+        """The class of each pixel, and the labels of the classes."""
+        return self._ask(_segmentation, image, timeout)
+
+    async def segment_async(self, image: Picture, timeout: float | None = None) -> Segmentation:
+        """`segment` for asyncio. Cancelling the task withdraws the request."""
+        return await self._ask_async(_segmentation, image, timeout)
+
+    def submit(self, image: Picture, timeout: float | None = None) -> Future[Segmentation]:
+        """`segment` without waiting. Cancelling the future withdraws the request."""
+        return self._submit(_segmentation, image, timeout)
+
+
 @lru_cache(32)
 def _wanted(prepared: bytes) -> Wanted:
     return Wanted(*decode(prepared))
@@ -192,3 +247,13 @@ def _predictions(values: tuple[Any, ...]) -> list[Prediction]:
 
 def _detections(values: tuple[Any, ...]) -> list[Detection]:
     return [Detection(label, score, at, tuple(box)) for label, score, at, box in values[0]]
+
+
+def _poses(values: tuple[Any, ...]) -> list[Pose]:
+    return [Pose(score, tuple(box), [*map(Keypoint._make, at)]) for score, box, at in values[0]]
+
+
+def _segmentation(values: tuple[Any, ...]) -> Segmentation:
+    """With a copy, since a mask that the caller keeps would otherwise fill the session's pool."""
+    classes, labels = values
+    return Segmentation(classes.copy(), labels)

@@ -64,7 +64,7 @@ def draw_mask(picture: Any, segmentation: Segmentation, path: Path) -> bytes:
 class _Canvas:
     def __init__(self, picture: Any) -> None:
         frame, self.pillow = to_frame(picture), require("PIL.Image", "vision")
-        pixels = np.broadcast_to(np.asarray(frame.data)[..., :3], (frame.height, frame.width, 3))
+        pixels = np.broadcast_to(np.asarray(frame.data), (frame.height, frame.width, 3))
         self.image = self.pillow.fromarray(np.ascontiguousarray(pixels))
         self.pen = require("PIL.ImageDraw", "vision").Draw(self.image)
         self.line = max(max(self.image.size) // 400, 1)

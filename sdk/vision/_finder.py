@@ -11,7 +11,7 @@ from inferd.sdk.vision._frames import Box, Frame, Positive
 from inferd.sdk.vision._heads.choice import choose
 from inferd.sdk.vision._heads.head import Found, Head, Unfit
 from inferd.sdk.vision._heads.subject import Subject
-from inferd.sdk.vision._input import InputOptions
+from inferd.sdk.vision._options import InputOptions
 from inferd.sdk.vision._suppression import suppress
 
 Share = Annotated[float, Meta(ge=0, le=1)]

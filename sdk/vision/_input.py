@@ -16,8 +16,6 @@ from inferd.sdk.vision._resizing import Resizer, mask_in_frame, opencv
 from inferd.sdk.vision._scaling import has_bgr_means, levels_of, scaling_of, writer_of
 from inferd.sdk.vision._sending import ASK_RESIZING
 
-__all__ = ["ImageInput", "InputOptions"]
-
 
 class ImageInput:
     """Crops, resizes, pads, converts, scales and quantises frames for the input `spec`.

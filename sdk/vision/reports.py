@@ -1,7 +1,7 @@
 """Each image task's results as the one map that `inferd run --json` and GStreamer's messages show.
 
 The command makes the map in its own process. The GStreamer element asks the plugin for it, with
-`OPERATION`, and so knows nothing of any task.
+`OPERATION`, and so knows nothing of any task. `pixels` has what black and white became.
 """
 
 from collections.abc import Iterable
@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from inferd.sdk.vision._options import Range
 from inferd.sdk.vision._results import Detection, Pose, Prediction, Segmentation
 
 #: With this as `request.operation`, an image plugin answers with its report.
 OPERATION = 1
 
 Report = dict[str, Any]
-Range = tuple[float, float]  # what black and white became
 
 
 def predictions(pixels: Range, best: Iterable[Prediction]) -> Report:

@@ -17,7 +17,8 @@ from inferd.sdk.scorer import Labels, Scorer
 from inferd.sdk.vision._detector import Detector, DetectorOptions
 from inferd.sdk.vision._finder import Share
 from inferd.sdk.vision._frames import Frame, Positive
-from inferd.sdk.vision._input import ImageInput, InputOptions
+from inferd.sdk.vision._input import ImageInput
+from inferd.sdk.vision._options import InputOptions
 from inferd.sdk.vision._poser import Poser, PoserOptions
 from inferd.sdk.vision._results import Prediction
 from inferd.sdk.vision._segmenter import Segmenter, SegmenterOptions

@@ -112,7 +112,7 @@ static char *set_up(InferdCaller *caller, const InferdCallerConfig *config)
 {
     const char *field = inferd_map_of(&caller->question, caller->options, caller->question_memory);
     if (field)
-        return g_strdup_printf("the option '%s' is no boolean, number, text or list", field);
+        return g_strdup_printf("the option '%s' is no boolean, int, double, string or list", field);
     if ((caller->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return g_strdup_printf("cannot make a descriptor: %s", g_strerror(errno));
     aie_client_config client = {.dir = config->dir, .timeout = config->timeout};

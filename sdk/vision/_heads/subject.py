@@ -11,7 +11,8 @@ from inferd.sdk.kinds import LoadFailed, describe
 from inferd.sdk.plugin import Context, Request
 from inferd.sdk.scorer import open_described
 from inferd.sdk.vision._frames import Frame
-from inferd.sdk.vision._input import ImageInput, InputOptions
+from inferd.sdk.vision._input import ImageInput
+from inferd.sdk.vision._options import InputOptions
 from inferd.sdk.vision._placement import Fit
 
 Outputs = Sequence[NDArray[Any]]
