@@ -108,9 +108,11 @@ class _Reader(Generic[T]):
     def _open(self, item: _Item, end: type[Exception]) -> T:
         if self._broken_off:
             raise Cancelled("this stream was closed when a wait for its next chunk was interrupted")
+        if self._inbox.closed:  # perhaps by another thread, which has dropped earlier chunks
+            item = None
+        elif not isinstance(item, _Chunk):  # the request has ended by itself
+            self._cancel.detach()
         if not isinstance(item, _Chunk):
-            if not self._inbox.closed:  # so the request has ended by itself
-                self._cancel.detach()
             self._inbox.close()
             raise item.copy() if isinstance(item, InferdError) else end
         now, small = monotonic(), type(item.result) is bytes
