@@ -108,7 +108,7 @@ class Router:
         self.fd = cast(int, self._sock.get(zmq.FD))
         self._receivers = receivers
         self._receive = partial(self._sock.recv, _NOW)
-        self._check_later = partial(unread.add, self._check)
+        self.check_later = partial(unread.add, self._check)
         self._itself = [(self._sock, _READABLE)]
         self._sender = b""
 
@@ -117,7 +117,7 @@ class Router:
         for uid in only_users:
             self._sock.set(zmq.IPC_FILTER_UID, uid)
         self._sock.bind(f"ipc://{path}")
-        self._check_later()
+        self.check_later()
 
     def send(self, token: bytes, data: bytes) -> None:
         try:
@@ -128,14 +128,14 @@ class Router:
         except zmq.ZMQError as error:
             raise ConnectionError from error
         finally:
-            self._check_later()
+            self.check_later()
 
     def on_signal(self) -> None:
         try:
             token = self._sender = self._receive()
         except zmq.Again:
             return
-        self._check_later()
+        self.check_later()
         self._receivers.get(token, _ignore)(self._receive())
 
     def close(self) -> None:
@@ -149,7 +149,7 @@ class Router:
             return
         while self._sock.get(zmq.RCVMORE):
             self._receive()
-        self._check_later()
+        self.check_later()
         self._receivers.get(self._sender, _ignore)(b"")  # a message of several frames is malformed
 
 

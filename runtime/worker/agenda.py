@@ -27,11 +27,8 @@ class Agenda:
 
     def add(self, session: Session) -> None:
         """Put a session where it now belongs, if it has anything to do."""
-        priority, client, queue = (
-            session.order.request.priority,
-            session.order.client,
-            session.queue,
-        )
+        order, queue = session.order, session.queue
+        priority, client = order.request.priority, order.client
         if self._streams and queue and queue[0].call.op is Op.STREAM:
             self.ready.discard(session)
             self.for_a_stream.add(session, priority, client)
@@ -55,7 +52,7 @@ class Agenda:
         return watcher is not None and watcher.behind
 
     def take(self, session: Session) -> Job | None:
-        """Its next job, if that can start. If not, what it waits for will add it again."""
+        """Return its next job if that can start. Otherwise what it waits for adds it again."""
         if not session.queue or session.dismissed or self.waits(session):
             return None
         job = session.queue[0]
@@ -77,7 +74,7 @@ class Agenda:
         return not (job.call.op or suspect or self._watchers.of(session)) and session.prepared
 
     def take_batch(self, first: Job) -> list[Job]:
-        """With the jobs that would be next, up to one that must run alone."""
+        """Return `first` and the jobs that would be next, up to one that must run alone."""
         jobs, ready = [first], self.ready
         self.add(first.session)
         while ready.waiting and len(jobs) < self._config.max_batch:

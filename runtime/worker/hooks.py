@@ -59,7 +59,7 @@ class Hooks:
         config: EngineConfig,
         page: Page,
         loop: Loop,
-        lookout: Lookout[Session],
+        lookout: Lookout,
         on_answered: Callable[[Session], None],
         on_unfit: Callable[[str], None],
         on_stream: Callable[[Stream], None],
@@ -77,6 +77,11 @@ class Hooks:
         self._surplus = Surplus(self._trim_models, loop.call_later)
         self._checks = Checks()
         self.turns: Turns | None = None
+
+    @property
+    def started(self) -> tuple[Job, ...]:
+        """The requests that the plugin has, and has yet to answer."""
+        return *self.calling, *self.held, *self.streams
 
     def run(self, job: Job) -> None:
         session, call, start = job.session, job.call, monotonic()
@@ -127,8 +132,8 @@ class Hooks:
         self._tell_watchers([job], start)
 
     def cancel(self, session: Session, request_id: int) -> None:
-        """Nobody waits any more for a request that has started, or has been answered."""
-        for job in (*self.calling, *self.held, *self.streams):
+        """Act on the cancel of a request that has started, or has even been answered."""
+        for job in self.started:
             if job.session is session and job.call.id == request_id:
                 job.cancelled = job.cancelled or Cancelled("the call was cancelled")
                 if job in self.streams:
@@ -138,7 +143,7 @@ class Hooks:
         self._undo(session, request_id)
 
     def release(self, session: Session) -> None:
-        """For a session that ended without saying so."""
+        """Run the plugin's `release` for a session that has ended without that call."""
         self._page.begin(0, session.served, session.id)
         try:
             self._controls.release(session, Borrowed(spans_of(b"")))
@@ -311,7 +316,7 @@ class Hooks:
             self._surplus.on_long_call(took)
 
     def _on_failure(self, job: Job, error: InferdError) -> InferdError:
-        """Gives what the caller is told. An error of a plugin that is unfit is not its fault."""
+        """Return what the caller is told. If the plugin fails its check, it takes the blame."""
         self._undo(job.session, job.call.id)
         delay = self._checks.on_failure(monotonic())
         if delay == 0:

@@ -176,6 +176,12 @@ def load_plugin(order: Load, files: Files, registry: Registry) -> LoadedPlugin:
         outputs=_checked(plugin.outputs),
         backend=", ".join(dict.fromkeys(each.backend for each in models)),
     )
+    if engine.max_batch > 1 and (cls.batch_process is Plugin.batch_process or info.asynchronous):
+        raise LoadFailed(
+            f"max_batch needs batch_process and sync_process in plugin {info.plugin!r}"
+        )
+    if engine.max_batch > 1 and not info.stateless:
+        raise LoadFailed("max_batch is for stateless engines, and this one keeps state")
     return LoadedPlugin(plugin, info, models, opener.watchers)
 
 

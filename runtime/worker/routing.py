@@ -32,9 +32,9 @@ class Routing:
         return str(self._paths[guest]), partial(router.send, token)
 
     def check(self) -> None:
-        """Have the sockets read, whether or not their descriptors have been seen to signal."""
-        for router in tuple(self._routers.values()):
-            router.on_signal()
+        """Put the sockets among the unread, whether or not their descriptors have signalled."""
+        for router in self._routers.values():
+            router.check_later()
 
     def close(self) -> None:
         for router in self._routers.values():

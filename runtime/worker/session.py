@@ -77,14 +77,14 @@ class Job(Struct, eq=False):
     def ask_if_cancelled(self) -> bool:
         """This is `request.cancelled`, for any thread."""
         if self.cancelled is None:
-            self.session.events.look(self.session)
+            self.session.events.look()
         if self.objection() is not None:
             self.gave_up = True
         return self.gave_up
 
 
 class Events(Struct):
-    """Whom a session tells."""
+    """These are the calls that a session makes to its worker."""
 
     on_job: Callable[[Job], None]
     on_dump: Callable[["Session", m.Dump], None]
@@ -93,7 +93,7 @@ class Events(Struct):
     on_ended: Callable[["Session"], None]
     on_segment: Callable[[Attach, int, int], Segment]  # maps a descriptor of a size, or raises
     poke: Callable[[], None]  # asks for a call of `tidy` soon
-    look: Callable[["Session"], None]  # reads what has arrived while a hook runs
+    look: Callable[[], None]  # reads what has arrived while a hook runs
 
 
 class Session:
@@ -122,7 +122,7 @@ class Session:
         self.dismissed = False  # it has had the worker's goodbye
         self.newer_due = 0.0  # when a request that is to replace a cancelled one must have come
         self.fault: str | None = None
-        self.lost_state = False  # until a request has failed to say so
+        self.lost_state = False  # its next request is to fail with `StateLost`
         self.lane = transmit is None
         self.pool = pool
         self.link = Link(link_fd, lambda fd, size: events.on_segment(order, fd, size))
@@ -130,8 +130,8 @@ class Session:
         self._page, self._limit, self.events = page, max_in_flight, events
         self._results: dict[int, Span] = {}
         self._handles = itertools.count(1)
-        self._latest_id, self._latest_deadline = 0, 0.0
-        self._taken_id = 0  # of the latest stream that had ended here when a chunk was taken
+        self._latest_id = 0
+        self._taken_id = 0  # of the latest stream that had ended here before its credit came
         # A stream names the same memory in each call, and the codec remembers what lies there.
         self._latest_payload: list[bytes | Ref] | None = None
         self._latest_spans: Spans = ()
@@ -207,7 +207,7 @@ class Session:
         self.reply(job.call.id, error)
 
     def stop_writing(self) -> None:
-        """After a goodbye. A client between two calls wakes only for this."""
+        """Shut the link after a goodbye, since only that wakes a client between two calls."""
         if not self.ended and self.wire.flush():
             with suppress(OSError):
                 self.link.sock.shutdown(socket.SHUT_WR)
@@ -252,7 +252,7 @@ class Session:
                 self._on_other(message)
                 return
             message.deadline += self.order.clock_offset
-            self._latest_id, self._latest_deadline = message.id, message.deadline
+            self._latest_id = message.id
             if message.free:
                 self._free(message.free)
             if message.superseded:
@@ -297,7 +297,7 @@ class Session:
             self.drop(job, errors.Cancelled("the call was cancelled"))
             self.events.on_dropped(self)
         # A latest-only client also cancels to make way, and then takes an answer if one comes.
-        elif abandoned or not latest_only or self._latest_deadline <= monotonic():
+        elif abandoned or not latest_only:
             self.events.on_late_cancel(self, call_id)
 
     def _resolve(self, call: Call) -> Borrowed | None:

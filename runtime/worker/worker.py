@@ -29,7 +29,6 @@ from inferd.runtime.worker.life import State, WorkerLife
 from inferd.runtime.worker.lookout import Lookout
 from inferd.runtime.worker.session import Events, Job, Session
 from inferd.runtime.worker.streams import Stream
-from inferd.sdk.plugin import Plugin
 
 if TYPE_CHECKING:
     from inferd.runtime.worker.routing import Routing
@@ -48,8 +47,6 @@ _decoder = c.decoder(c.ToWorker)  # made in the template, since that touches man
 class Worker:
     def __init__(self, control: socket.socket, order: c.Load, loaded: LoadedPlugin) -> None:
         self._order, self._config, self._info = order, order.engine, loaded.info
-        if order.engine.max_batch > 1:
-            _check_batching(loaded)
         self._loop, self._page, self._account = Loop(), Page.create(), Account()
         self._life = WorkerLife(monotonic(), order.engine.idle_unload, order.engine.memory_limit)
         self._watchers, lookout = loaded.watchers, Lookout(self._look)
@@ -135,17 +132,18 @@ class Worker:
             elif not self._loop.poll():
                 return
 
-    def _look(self, session: Session) -> None:
-        """Read whatever could cancel a request of the session, while its hook runs.
+    def _look(self) -> None:
+        """Read whatever could cancel a request that has started, while a hook runs.
 
         Unlike `_take_in`, this leaves what was posted to the loop, which may call the plugin.
         """
         if self._routing is not None:
             self._routing.check()
+        sessions = {job.session for job in self._hooks.started}
         for _ in range(MAX_MESSAGES):
             if self._unread:
                 self._unread.pop()()
-            elif session.ended or not (session.on_link() or self._control.read()):
+            elif not (any(s.on_link() for s in sessions if not s.ended) or self._control.read()):
                 return
 
     def _on_job(self, job: Job) -> None:
@@ -196,7 +194,7 @@ class Worker:
             agenda.add(session)
 
     def _start_streams(self) -> None:
-        """A worker that is leaving starts none, since its successor has no limit to their time."""
+        """A worker that is leaving starts none, since `drain_timeout` could cut them short."""
         agenda, hooks = self._agenda, self._hooks
         while agenda.for_a_stream.waiting and len(hooks.streams) < hooks.max_streams:
             if self._life.state is not State.SERVING:
@@ -383,13 +381,3 @@ class Worker:
         self._watchers.discard(session)
         session.close()
         self._life.last_used = monotonic()
-
-
-def _check_batching(loaded: LoadedPlugin) -> None:
-    info = loaded.info
-    if type(loaded.plugin).batch_process is Plugin.batch_process or info.asynchronous:
-        raise LoadFailed(
-            f"max_batch needs batch_process and sync_process in plugin {info.plugin!r}"
-        )
-    if not info.stateless:
-        raise LoadFailed("max_batch is for stateless engines, and this one keeps state")

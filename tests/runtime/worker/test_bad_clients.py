@@ -106,6 +106,15 @@ def test_an_oversized_or_multipart_message_ends_that_session(raw):
         assert "malformed" in raw.why_dropped()
 
 
+def test_a_plugin_that_asks_for_a_cancel_takes_no_extra_frame_for_a_message(service, bystander):
+    with ExitStack() as stack:
+        raw = Raw(service, "zmq", stack)
+        raw.server.settimeout(10)
+        call = m.Call(2, m.Op.PROCESS, time.monotonic() + 60, 0, [encode("cancelled")], [])
+        raw.channel.send_multipart([m.pack(call), b"extra"])
+        assert "malformed" in raw.why_dropped()
+
+
 def test_a_range_outside_its_segment_fails_that_call(raw):
     segment, request = Segment.create(4096), encode("echo", 5)
     segment.memory[: len(request)] = request

@@ -28,7 +28,7 @@ from inferd.sdk import (
 )
 from tests.sdk.client.interrupting import signal_at
 from tests.support import inferd, wait_until
-from tests.support.rig import answer, config, engine_status, script, submit
+from tests.support.rig import Gate, answer, config, engine_status, script, submit
 
 STREAMER = {"plugin": "streamer"}
 
@@ -39,6 +39,7 @@ def service():
         "words": STREAMER,
         "strict": STREAMER | {"hang_timeout": 0.3, "reader_timeout": 0.3},
         "small": STREAMER | {"memory_limit": "60 MB", "dump_memory": "1 MiB"},
+        "batched": STREAMER | {"max_batch": 2},
         "pair": {"plugin": "two-streams"},
         "rig": {},
         "threaded": {"plugin": "threaded"},
@@ -201,6 +202,26 @@ def test_a_running_request_hears_of_a_cancel(client, channel, gate, in_thread, l
         wait_for_the_cancel(gate)
         assert answer(behind)["open"] == 0
         assert engine_status(client, "words")["errors"] == errors
+
+
+def test_every_request_of_a_batch_hears_of_its_cancel(client, gate):
+    holder, *sessions = (client.prepare("batched", channel="lane") for _ in range(3))
+    holding, batch = submit(holder, "until_cancelled", gate.path), Gate(f"{gate.path}-batch")
+    gate.wait_reached()
+    futures = [session.submit(encode(batch.path), timeout=5) for session in sessions]
+    holding.cancel()
+    batch.wait_reached()
+    futures[1].cancel()
+    assert answer(futures[0]) == "cut short"
+
+
+def test_a_chunk_that_slips_in_as_a_stream_closes_is_not_given(session):
+    stream = session.stream("count")
+    assert next(stream) == 0
+    late = stream._inbox.items.get()  # as if the reader's thread had it when another closed
+    stream.close()
+    with pytest.raises(StopIteration):
+        stream._open(late, StopIteration)
 
 
 def test_an_answer_that_a_deadline_has_cut_short_is_never_taken_for_whole(session, gate):

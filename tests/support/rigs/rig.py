@@ -126,6 +126,9 @@ class Rig(Plugin):
     def do_unencoded(self, request, value):
         return Response(value)
 
+    def do_cancelled(self, request):
+        return request.cancelled
+
     def do_pid(self, request):
         return os.getpid()
 

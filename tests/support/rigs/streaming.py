@@ -30,6 +30,13 @@ class Streamer(Plugin):
         verb, *arguments = decode(request.msg)
         return Response(request.encode(getattr(self, verb)(request, *arguments)))
 
+    def batch_process(self, requests):
+        """Each request has only a path, and the batch lasts until one of them is cancelled."""
+        (path,) = decode(requests[0].msg)
+        Path(f"{path}.reached").touch()
+        wait_for(lambda: any(each.cancelled for each in requests))
+        return [Response(each.encode("cut short")) for each in requests]
+
     def stream_process(self, request):
         verb, *arguments = decode(request.msg)
         self.made, self.open = 0, self.open + 1
