@@ -129,6 +129,8 @@ async def listen(client: Client) -> None:
     ) as spotter:
         show("waiting")
         while len(pcm := await asyncio.to_thread(sys.stdin.buffer.read, 2 * CHUNK)) == 2 * CHUNK:
+            if conversation and conversation.task.done():
+                conversation.task.result()  # raises what will not pass, such as a lost speaker
             spotter.feed(pcm)
             if words:
                 words.clear()

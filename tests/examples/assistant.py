@@ -139,7 +139,8 @@ def test_the_language_model_keeps_to_its_limits(client):
         assert len(list(chat.stream(STORY, {"max_tokens": 5}))) == 5
         long = f"My dog is called Rex. {'He likes to run in the park. ' * 10}What is my dog called?"
         assert "rex" in words("".join(chat.stream(long)))  # which is read in several steps
-        for values, cause in [(["word " * 2000], "context"), ([STORY, {"top": 1}], "top")]:
+        refused = {"context": ["word " * 2000], "top": [STORY, {"top": 1}], "zero": ["a\0b"]}
+        for cause, values in refused.items():
             with pytest.raises(InvalidInput, match=cause):
                 list(chat.stream(*values))
 

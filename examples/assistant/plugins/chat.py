@@ -82,6 +82,8 @@ class LanguageModel:
                     yield text
 
     def _prompt(self, question: str) -> list[int]:
+        if "\0" in question:  # the library would drop all that follows
+            raise InvalidInput("a question cannot hold a zero byte")
         limit = self._options.context
         if len(question) <= 16 * limit:  # a longer one is not worth counting
             roles = {"system": self._options.system, "user": question}
