@@ -56,10 +56,8 @@ nav:
       - gateway.md
       - buffers.md
   - Cameras and microphones:
-      - object-detection.md
-      - image-classification.md
-      - poses-and-masks.md
-      - image-steps.md
+      - vision.md
+      - frames.md
       - gstreamer.md
       - frigate.md
       - keyword-spotting.md

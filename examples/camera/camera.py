@@ -50,7 +50,7 @@ def main() -> int:
         parser.add_argument(name, type=Path)
     given = parser.parse_args()
     if subprocess.call(["gst-inspect-1.0", "inferd"], stdout=subprocess.DEVNULL):
-        parser.error("GStreamer has no element inferd; build it as docs/gstreamer.md says")
+        parser.error("GStreamer has no element inferd; install it as docs/gstreamer.md says")
     models = {"detector": given.detector, "classifier": given.classifier}
     config = {
         "plugin_path": [Path(__file__).parent / "plugins"],
