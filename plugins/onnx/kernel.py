@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.plugins.formats.files import contents
-from inferd.plugins.onnx import ort, reader, timing, weights
+from inferd.plugins.onnx import ort, providers, reader, timing, weights
 from inferd.plugins.onnx.session import CPU, library, open_session, options_for
 from inferd.plugins.runtimes import one_line
 from inferd.sdk import InvalidInput, LimitExceeded
@@ -38,7 +38,10 @@ class OnnxKernel(Kernel):
         options = options_for(target, graph.path)
         with reader.reading():
             scalars = ort.scalars(data) if self._is_ort else reader.scalars(data)
-            model = self._model(options)
+            outside = None if self._is_ort else weights.with_weights(graph.path, graph.path)
+            # ONNX Runtime keeps a model's bytes, but only with them takes a folder of weights.
+            model = graph.path.read_bytes() if outside else self._model(options)
+        target = providers.with_own_caches(target, weights.chunks(outside or [data]))
         self._session = session = open_session(model, options, target)
         with reader.reading():  # a name may not be UTF-8
             self.inputs = [_spec(each, scalars) for each in session.get_inputs()]
@@ -65,8 +68,6 @@ class OnnxKernel(Kernel):
         if self._is_ort:
             options.add_session_config_entry("session.load_model_format", "ORT")
             return path
-        if weights.with_weights(path, path) is not None:
-            return path.read_bytes()  # which it keeps, but only with them takes a weights folder
         lend = getattr(options, "add_external_initializers_from_files_in_memory", None)
         on_cpu = set(self._target.providers) <= {CPU}
         if not (lend and on_cpu and (small := weights.without_weights(self._data, _WEIGHTS))):

@@ -7,6 +7,8 @@ the name under which they are registered, so that name is the provider's.
 import importlib
 import pkgutil
 import threading
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from inferd.plugins.runtimes import one_line, spelled
@@ -14,6 +16,9 @@ from inferd.sdk.kinds import LoadFailed, Target
 
 _PACKAGES = ("onnxruntime_ep_", "onnxruntime_qnn")  # what the names of plugins' packages start with
 _DEVICES = ("npu", "gpu", "cpu")  # the preferred one first
+
+_TRT_CACHE, _TRT_PREFIX = "trt_engine_cache_enable", "trt_engine_cache_prefix"
+_MIGRAPHX_CACHE = "migraphx_model_cache_dir"
 
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -33,6 +38,32 @@ def add(ort: Any, options: Any, target: Target) -> None:
             raise
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise LoadFailed(f"the provider {name!r} did not start: {one_line(error)}") from None
+
+
+def with_own_caches(target: Target, model: Iterable[bytes | memoryview]) -> Target:
+    """Put the model's digest in the names of what its providers cache.
+
+    TensorRT's and MIGraphX's providers know a model by its file's name and its tensors' names. So
+    they would answer with the weights of another `model.onnx`, or with those from before a reload.
+    """
+    options = {name: dict(each) for name, each in target.provider_options.items()}
+    if not any(each.get(_TRT_CACHE) or each.get(_MIGRAPHX_CACHE) for each in options.values()):
+        return target
+    import hashlib  # which would keep OpenSSL in every other worker
+
+    total = hashlib.sha256()
+    for chunk in model:
+        total.update(chunk)
+    for each in options.values():
+        if each.get(_TRT_CACHE):  # its folder stays, since calibration tables lie there too
+            each[_TRT_PREFIX] = f"{each.get(_TRT_PREFIX, '')}{total.hexdigest()}"
+        if each.get(_MIGRAPHX_CACHE):
+            each[_MIGRAPHX_CACHE] = folder = Path(str(each[_MIGRAPHX_CACHE]), total.hexdigest())
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise LoadFailed(f"{_MIGRAPHX_CACHE}: {error}") from None
+    return target.changed(provider_options=options)
 
 
 def is_plugin(ort: Any, name: str) -> bool:
