@@ -34,7 +34,8 @@ def step_for(node: Node) -> Step | None:
     if source.is_constant or not all(e.is_fixed and e.spec.dtype in TYPES.values() for e in ends):
         return None
     types = source.spec.dtype, result.spec.dtype
-    arguments = [each.value.tolist() for each in node.inputs[1:] if each and each.value is not None]
+    numbers = (each.value for each in node.inputs[1:] if each and not each.is_tensor)  # no weights
+    arguments = [each.tolist() for each in numbers if each is not None]
     if node.operator in (f"{each}::quantize_per_tensor.out" for each in _QUANTISERS):
         fits = types[0] == "float32" and types[1] in _QUANTISED and source.bounds == result.bounds
         return _quantiser(arguments, result) if fits else None

@@ -5,13 +5,13 @@ slot numbers are those of program.fbs and flat_tensor.fbs.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
+from inferd.plugins.formats import flat
 from inferd.plugins.formats.files import contents
-from inferd.plugins.formats.flat import Table
+from inferd.plugins.formats.flat import Table, item
 from inferd.sdk.kinds import LoadFailed
 
 IDENTIFIER = b"ET12"
@@ -19,31 +19,13 @@ IDENTIFIER = b"ET12"
 #: A program's header: its mark and length, the FlatBuffer's size, and where the segments start.
 HEADER, HEADER_MARK = struct.Struct("<4sIQQ"), b"eh00"
 
-VERSION, METHODS, BUFFERS, BLOBS, SEGMENTS, CONSTANTS, INITIAL_STATE, NAMED = range(8)
+VERSION, METHODS, BUFFERS, BLOBS, SEGMENTS, CONSTANTS, _, NAMED = range(8)
 
 _DATA_HEADER = struct.Struct("<4x4s4s20xQ")
 _DATA_MARKS = (b"FT01", b"FH01")
 _DATA_SEGMENTS, _DATA_NAMED = 1, 2
 
-T = TypeVar("T")
-
-
-@contextmanager
-def reading(what: str = "the ExecuTorch program") -> Iterator[None]:
-    try:
-        yield
-        return
-    except struct.error:
-        problem = "it points past its own end"
-    except ValueError as error:
-        problem = str(error)
-    raise LoadFailed(f"{what} is damaged or cut short: {problem}")
-
-
-def item(items: Sequence[T], index: int, what: str) -> T:
-    if not 0 <= index < len(items):
-        raise ValueError(f"it refers to {what} {index}, and has {len(items)}")
-    return items[index]
+reading = partial(flat.reading, "the ExecuTorch program")
 
 
 class Program:
@@ -94,7 +76,7 @@ class Program:
 def named_data(path: Path) -> dict[str, memoryview]:
     """The contents of a `.ptd` file, by key."""
     data = contents(path)
-    with reading(path.name):
+    with flat.reading(path.name):
         *marks, base = _DATA_HEADER.unpack_from(data)
         if tuple(marks) != _DATA_MARKS:
             raise ValueError(f"it starts with {bytes(data[:24])!r}")

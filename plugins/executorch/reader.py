@@ -17,10 +17,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferd.plugins.executorch import values
-from inferd.plugins.executorch.files import Program, item, named_data, reading
+from inferd.plugins.executorch.files import Program, named_data, reading
 from inferd.plugins.executorch.values import Value
 from inferd.plugins.formats.files import contents
-from inferd.plugins.formats.flat import Table
+from inferd.plugins.formats.flat import Table, item
 from inferd.sdk.kinds import Graph, LoadFailed, Node, TensorSpec
 
 NAME, TREES, VALUES, INPUTS, OUTPUTS, CHAINS, OPERATORS, DELEGATES, ARENAS = range(9)  # of a method
@@ -75,26 +75,33 @@ def read(path: Path, signature: str | None = None) -> Method:
     for value in (each for node in graph.nodes for each in node.inputs if each):
         if value.key and value.key not in graph.metadata:
             raise missing(value.key)
+        if value.key and not value.variable and value.spec.dtype in values.TYPES.values():
+            value.data = graph.metadata[value.key]
     return graph
 
 
 def missing(key: str) -> LoadFailed:
-    return LoadFailed(f"it keeps {key!r} in a .ptd file, and none in its folder has that")
+    return LoadFailed(
+        f"it keeps {key!r} in a .ptd file, and none in its folder has that. One with the stem of "
+        "another .pte file does not count"
+    )
 
 
 def data_files(program: Program, path: Path) -> dict[Path, Mapping[str, memoryview]]:
     """The `.ptd` files beside `path` that hold something of the program's, with their contents.
 
     A program has only keys, in its tables and its delegates' data. It does not name the files.
+    Two models of one design have the same keys, so a file with another model's stem is left to it.
     """
     own = path.with_suffix(".ptd")
-    if not (beside := sorted(path.parent.glob("[!.]*.ptd"), key=lambda each: each != own)):
+    found = sorted(path.parent.glob("[!.]*.ptd"), key=lambda each: each != own)
+    if not (beside := [f for f in found if f == own or not f.with_suffix(".pte").exists()]):
         return {}
     keys, blobs = set(), []
     for method in program.methods.values():
         keys |= {v.key for each in values.read(program, method.tables(VALUES)) for v in each if v}
         blobs += [program.data[program.blob(each)] for each in method.tables(DELEGATES)]
-    hashes = {found.decode() for blob in blobs for found in re.findall(rb"[0-9a-f]{64}", blob)}
+    hashes = {each.decode() for blob in blobs for each in re.findall(rb"[0-9a-f]{64}", blob)}
     hashes -= {key[-64:] for key in program.named}
     files: dict[Path, Mapping[str, memoryview]] = {}
     holders: dict[str, Path] = {}

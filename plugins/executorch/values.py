@@ -8,11 +8,13 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from inferd.plugins.executorch.files import Program, item
-from inferd.plugins.formats.flat import Table
+from inferd.plugins.executorch.files import Program
+from inferd.plugins.formats.flat import Table, item
 from inferd.sdk.kinds import Tensor, TensorSpec
 
 _INT, _BOOL, _DOUBLE, _TENSOR, _TEXT, _INTS, _DOUBLES, _BOOLS, _TENSORS, _OPTIONALS = range(2, 12)
@@ -38,6 +40,15 @@ class Value(Tensor):
     address: tuple[int, ...] | None = None  # if the exporter has planned one
     stored: slice | None = None  # where the file has a constant's bytes
     key: str | None = None  # the name of a constant in a `.ptd` file
+
+    @property
+    def value(self) -> NDArray[Any] | None:
+        """A constant in its tensor's shape, whatever its order in memory."""
+        if self.data is None or not self.order:
+            return super().value
+        stored = np.frombuffer(self.data, self.spec.dtype)
+        shape = [self.bounds[axis] for axis in self.order]
+        return stored.reshape(shape).transpose(np.argsort(self.order))
 
     @property
     def is_constant(self) -> bool:
@@ -108,6 +119,6 @@ def _tensor(program: Program, index: int, table: Table) -> Value:
     elif not value.key and (buffer := table.number(_BUFFER, "I")):
         element = np.dtype(dtype).itemsize if kind in TYPES else 2 if dtype == "bfloat16" else 1
         value.stored = program.constant(buffer, math.prod(sizes) * element)
-        if kind in TYPES and list(order) == sorted(order):
+        if kind in TYPES:
             value.data = program.data[value.stored]
     return value

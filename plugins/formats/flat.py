@@ -5,11 +5,36 @@ slot. Tables, vectors and strings are reached by unsigned offsets, so they alway
 """
 
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from inferd.sdk.kinds import LoadFailed
+
+T = TypeVar("T")
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turn what a reader raises on a damaged file into `LoadFailed`."""
+    try:
+        yield
+        return
+    except struct.error:
+        problem = "it points past its own end"
+    except (ValueError, IndexError) as error:
+        problem = str(error)
+    raise LoadFailed(f"{what} is damaged or cut short: {problem}")
+
+
+def item(items: Sequence[T], index: int, what: str) -> T:
+    """Look up an index that the file gives."""
+    if not 0 <= index < len(items):
+        raise ValueError(f"it refers to {what} {index}, and has {len(items)}")
+    return items[index]
 
 
 class Table:
@@ -69,7 +94,7 @@ class Table:
 
     def tables(self, slot: int) -> list["Table"]:
         data = self._data
-        return [Table(data, _follow(data, item)) for item in range(*self.extent(slot, 4), 4)]
+        return [Table(data, _follow(data, at)) for at in range(*self.extent(slot, 4), 4)]
 
     def _field(self, slot: int) -> int:
         offset = self._fields[slot] if slot < len(self._fields) else 0
@@ -96,14 +121,14 @@ class Prefix:
 
     def offsets(self, positions: Sequence[int]) -> int:
         first = self._start - 4 * len(positions)
-        return self.integers([to - (first + 4 * item) for item, to in enumerate(positions)])
+        return self.integers([to - (first + 4 * at) for at, to in enumerate(positions)])
 
     def table(self, numbers: Mapping[int, int], targets: Mapping[int, int]) -> int:
         """Both by slot. Each field gets 8 bytes, which a narrower number reads just as well."""
         fields = {**numbers, **{slot: to for slot, to in targets.items() if to}}
         self._start -= self._start % 8
         first = self._start - 8 * len(fields)
-        places = {slot: first + 8 * item for item, slot in enumerate(fields)}
+        places = {slot: first + 8 * at for at, slot in enumerate(fields)}
         values = [fields[slot] - (at if slot in targets else 0) for slot, at in places.items()]
         position, slots = first - 4, max(fields, default=0) // 2 * 2 + 2
         vtable = [places[slot] - position if slot in places else 0 for slot in range(slots)]

@@ -7,9 +7,10 @@ from typing import Any
 
 from inferd.plugins.formats.flat import Table
 from inferd.plugins.formats.protobuf import texts, values, varint
+from inferd.plugins.onnx.reader import GRAPH, GRAPH_INPUT, GRAPH_OUTPUT, INITIALISER, properties
 
-_IR_VERSION, _PRODUCER, _DOMAIN, _VERSION, _DOC, _GRAPH, _PROPERTIES = 1, 2, 4, 5, 6, 7, 14
-_GRAPH_NAME, _INITIALIZER, _GRAPH_DOC, _INPUT, _OUTPUT = 2, 5, 10, 11, 12
+_IR_VERSION, _PRODUCER, _DOMAIN, _VERSION, _DOC = 1, 2, 4, 5, 6  # of a model
+_GRAPH_NAME, _GRAPH_DOC = 2, 10
 _TENSOR_NAME = 8
 _TENSOR, _SEQUENCE, _MAP, _OPTIONAL = 1, 4, 5, 9  # of a type
 
@@ -19,11 +20,13 @@ _NO_VERSION = 2**63 - 1
 
 
 def of_onnx(model: memoryview) -> dict[str, Any]:
-    (graph, *_) = values(model, _GRAPH)
+    (graph, *_) = values(model, GRAPH)
     producer, domain, doc = texts(model, (_PRODUCER, _DOMAIN, _DOC))
     graph_name, graph_doc = texts(graph, (_GRAPH_NAME, _GRAPH_DOC))
-    inputs, outputs = (dict(map(_value, values(graph, side))) for side in (_INPUT, _OUTPUT))
-    names = values(graph, _INITIALIZER, _TENSOR_NAME)
+    inputs, outputs = (
+        dict(map(_value, values(graph, side))) for side in (GRAPH_INPUT, GRAPH_OUTPUT)
+    )
+    names = values(graph, INITIALISER, _TENSOR_NAME)
     # Before version 4, every initializer had to be listed as an input.
     given = {str(name, "utf-8") for name in names} if _number(model, _IR_VERSION) >= 4 else ()
     about = {
@@ -33,15 +36,10 @@ def of_onnx(model: memoryview) -> dict[str, Any]:
         "description": doc,
         "graph_description": graph_doc,
         "version": _number(model, _VERSION, _NO_VERSION),
-        "custom_metadata_map": dict(texts(each, (1, 2)) for each in values(model, _PROPERTIES)),
+        "custom_metadata_map": properties(model),
     }
-    overridable = [name for name in inputs if name in given]
-    return {
-        "format": "onnx",
-        "about": about,
-        "values": outputs | inputs,
-        "overridable": overridable,
-    }
+    ends, overridable = outputs | inputs, [name for name in inputs if name in given]
+    return {"format": "onnx", "about": about, "values": ends, "overridable": overridable}
 
 
 def of_ort(data: memoryview) -> dict[str, Any]:

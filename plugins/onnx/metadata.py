@@ -4,12 +4,10 @@ from pathlib import Path
 
 from inferd.plugins.formats import export_notes
 from inferd.plugins.formats.files import contents
-from inferd.plugins.formats.protobuf import texts, values
-from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, shape
+from inferd.plugins.formats.protobuf import values
+from inferd.plugins.onnx.reader import GRAPH, GRAPH_OUTPUT, properties, shape
 from inferd.sdk.labels import literal
 from inferd.sdk.metadata import Metadata
-
-_PROPERTIES = 14  # of a model
 
 # The mean and std that bring pixels into each range.
 _RANGES = {
@@ -24,7 +22,7 @@ def read(path: Path) -> Metadata:
     model = contents(path)
     try:
         shapes = [shape(each) or () for each in values(model, GRAPH, GRAPH_OUTPUT)]
-        notes = dict(texts(each, (1, 2)) for each in values(model, _PROPERTIES))
+        notes = properties(model)
     except LookupError:
         raise ValueError("a field is cut short, or of an unknown type") from None
     metadata = Metadata(output_shapes=shapes)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from inferd.plugins.formats.protobuf import field, texts, values, varint
 from inferd.sdk.kinds import LoadFailed, Node
 
-GRAPH = 7  # of a model
-NODE, _GRAPH_INPUT, GRAPH_OUTPUT = 1, 11, 12  # of a graph
-INPUT, OUTPUT, _NAME, _OPERATOR, _DOMAIN = 1, 2, 3, 4, 7  # of a node
+GRAPH, _PROPERTIES = 7, 14  # of a model
+NODE, INITIALISER, GRAPH_INPUT, GRAPH_OUTPUT = 1, 5, 11, 12  # of a graph
+INPUT, OUTPUT, _NAME, OPERATOR, _DOMAIN = 1, 2, 3, 4, 7  # of a node
 _VALUE_NAME, _VALUE_TYPE = 1, 2  # of a graph's input or output
 _TENSOR_TYPE, _OPTIONAL_TYPE = 1, 9  # of a type
 _ELEMENT, _SHAPE = 1, 2  # of those two
@@ -30,14 +30,19 @@ def nodes(model: memoryview) -> list[memoryview]:
     return values(model, GRAPH, NODE)
 
 
+def properties(model: memoryview) -> dict[str, str]:
+    """The model's `metadata_props`."""
+    return dict(texts(each, (1, 2)) for each in values(model, _PROPERTIES))
+
+
 def scalars(model: memoryview) -> set[str]:
     """The inputs and outputs that have a shape with no dimensions, as opposed to no shape."""
-    ends = values(model, GRAPH, _GRAPH_INPUT) + values(model, GRAPH, GRAPH_OUTPUT)
+    ends = values(model, GRAPH, GRAPH_INPUT) + values(model, GRAPH, GRAPH_OUTPUT)
     return {texts(each, [_VALUE_NAME])[0] for each in ends if shape(each) == ()}
 
 
 def has_fixed_inputs(model: memoryview) -> bool:
-    shapes = map(shape, values(model, GRAPH, _GRAPH_INPUT))
+    shapes = map(shape, values(model, GRAPH, GRAPH_INPUT))
     return all(each is not None and None not in each for each in shapes)
 
 
@@ -57,7 +62,7 @@ def names(node: memoryview, side: int) -> list[str]:
 
 
 def describe(index: int, node: memoryview) -> Node:
-    output, name, operator, domain = texts(node, (OUTPUT, _NAME, _OPERATOR, _DOMAIN))
+    output, name, operator, domain = texts(node, (OUTPUT, _NAME, OPERATOR, _DOMAIN))
     return Node(index, name or output, qualified(domain, operator))
 
 

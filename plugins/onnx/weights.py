@@ -15,20 +15,28 @@ from numpy.typing import NDArray
 
 from inferd.plugins.formats.files import contents
 from inferd.plugins.formats.protobuf import amended, field, fields, head, texts, values, varint
-from inferd.plugins.onnx.reader import GRAPH, INPUT, NODE, describe, names, nodes
+from inferd.plugins.onnx.reader import (
+    GRAPH,
+    INITIALISER,
+    INPUT,
+    NODE,
+    OPERATOR,
+    describe,
+    names,
+    nodes,
+)
 from inferd.sdk.kinds import LoadFailed
 
-_INITIALISER = 5  # of a graph
 _DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA = 1, 2, 8, 9  # of a tensor
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 _KEY, _VALUE = 1, 2  # of an entry of external data
-_OPERATOR, _ATTRIBUTE = 4, 5  # of a node
+_ATTRIBUTE = 5  # of a node
 _NAME, _INTEGER, _STRING = 1, 3, 4  # of an attribute
 
 # The fields of each message that lead to tensors.
 _WAYS = {
     "model": {GRAPH: "graph", 25: "function"},
-    "graph": {NODE: "node", _INITIALISER: "tensor", 15: "sparse"},
+    "graph": {NODE: "node", INITIALISER: "tensor", 15: "sparse"},
     "function": {7: "node", 11: "attribute"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
@@ -80,7 +88,7 @@ def without_weights(model: memoryview, location: str) -> bytes | None:
             bytes([_DATA_LOCATION << 3, 1]),
         ]
 
-    pieces = amended(model, {GRAPH: lambda graph: amended(graph, {_INITIALISER: outside})})
+    pieces = amended(model, {GRAPH: lambda graph: amended(graph, {INITIALISER: outside})})
     return b"".join(pieces) if moved else None
 
 
@@ -91,7 +99,7 @@ def unaligned_tables(model: memoryview) -> dict[str, NDArray[np.float32]]:
         is_lookup = describe(0, node).operator == "Gather"
         computed_on.update(names(node, INPUT)[is_lookup:])
     tables = {}
-    for tensor in values(model, GRAPH, _INITIALISER):
+    for tensor in values(model, GRAPH, INITIALISER):
         if (raw := _large_data(tensor)) and _type(tensor) == _FLOAT:
             (name,) = texts(tensor, [_TENSOR_NAME])
             if _address(raw) % 4 and name not in computed_on:
@@ -112,7 +120,7 @@ def precompiled(model: memoryview) -> list[str]:
     """Name the files in which a provider keeps what it has compiled for `EPContext` operators."""
     files: list[str] = []
     for node in nodes(model) if _mentions(model, b"EPContext") else ():
-        if b"EPContext" in values(node, _OPERATOR):
+        if b"EPContext" in values(node, OPERATOR):
             given = {texts(each, [_NAME])[0]: each for each in values(node, _ATTRIBUTE)}
             outside = "embed_mode" in given and not any(
                 varint(mode, 0)[0] for mode in values(given["embed_mode"], _INTEGER)
@@ -148,7 +156,7 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
 
 def _mentions(model: memoryview, word: bytes) -> bool:
     """Search all but the large weights, which would take as long as loading them."""
-    large = filter(None, map(_large_data, values(model, GRAPH, _INITIALISER)))
+    large = filter(None, map(_large_data, values(model, GRAPH, INITIALISER)))
     search, start = re.compile(re.escape(word)).search, 0
     for raw in large:
         if search(model, start, end := _address(raw) - _address(model)):

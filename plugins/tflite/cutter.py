@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from inferd.plugins.formats.files import contents
-from inferd.plugins.formats.flat import Prefix, Table
+from inferd.plugins.formats.flat import Prefix, Table, item
 from inferd.plugins.tflite import reader as r
 from inferd.sdk.kinds import Graph, LoadFailed, Node
 
@@ -68,13 +68,12 @@ def in_memory(whole: Graph, part: Graph) -> Iterator[Graph]:
 def front_for(model: Table, signature: Table) -> bytes:
     """What goes before the old file, so that this signature is its main subgraph and only one."""
     subgraphs = model.tables(r.SUBGRAPHS)
-    if (index := signature.number(r.SIGNATURE_SUBGRAPH, "I")) >= len(subgraphs):
-        raise ValueError(f"it refers to subgraph {index}, and has {len(subgraphs)}")
-    _check_options(subgraphs[index].tables(r.NODES))
+    chosen = item(subgraphs, signature.number(r.SIGNATURE_SUBGRAPH, "I"), "subgraph")
+    _check_options(chosen.tables(r.NODES))
     prefix, slots = _prefix(model, 0), (r.SIGNATURE_INPUTS, r.SIGNATURE_OUTPUTS, r.SIGNATURE_KEY)
     only = prefix.table({}, {slot: signature.target(slot) for slot in slots})
     # Operators call subgraphs by position, so the others stay where they are.
-    positions = [each.position for each in (subgraphs[index], *subgraphs[1:])]
+    positions = [each.position for each in (chosen, *subgraphs[1:])]
     return _finish(prefix, model, positions, [only])
 
 

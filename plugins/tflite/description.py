@@ -7,7 +7,6 @@ from inferd.plugins.tflite import reader
 from inferd.plugins.tflite.names import TYPES
 
 _UNPACKED = {"int4": "int8", "uint4": "uint8"}
-_SCALES, _ZERO_POINTS, _AXIS = 2, 3, 6  # of a tensor's quantisation
 
 
 def describe(model: Table) -> dict[str, Any]:
@@ -47,16 +46,14 @@ def _ends(subgraph: Table) -> dict[str, Any]:
 
 def _tensor(index: int, table: Table) -> dict[str, Any]:
     dtype = TYPES.get(table.number(reader.TYPE, "b"), "")
-    quantisation = table.table(reader.QUANTISATION)
-    scales = quantisation.array(_SCALES, "<f4").tolist() if quantisation else []
-    zero_points = quantisation.array(_ZERO_POINTS, "<i8").tolist() if quantisation else []
+    scales, zero_points, axis = reader.quantisation(table)
     return {
         "index": index,
         "name": table.text(reader.NAME),
         "dtype": _UNPACKED.get(dtype, dtype),
         "shape": table.integers(reader.SHAPE),
         "shape_signature": table.integers(reader.SHAPE_SIGNATURE),
-        "scales": scales,
-        "zero_points": zero_points if scales else [],
-        "axis": quantisation.number(_AXIS, "i") if quantisation and scales else 0,
+        "scales": list(scales),
+        "zero_points": list(zero_points) if scales else [],
+        "axis": axis if scales else 0,
     }

@@ -2,16 +2,17 @@
 
 import struct
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from inferd.plugins.formats import flat
 from inferd.plugins.formats.files import contents
-from inferd.plugins.formats.flat import Table
+from inferd.plugins.formats.flat import Table, item
 from inferd.plugins.tflite.names import OPERATORS, TYPES
 from inferd.sdk.kinds import Graph, LoadFailed, Node, Tensor, TensorSpec
 
@@ -32,8 +33,6 @@ CALLS = {"CALL_ONCE", "IF", "WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE", "
 _LAYOUTS = {2: "nc", 3: "nwc", 4: "nhwc", 5: "ndhwc"}
 _TIME_MAJOR = {"UNIDIRECTIONAL_SEQUENCE_LSTM": 3, "UNIDIRECTIONAL_SEQUENCE_RNN": 0}  # its slot
 
-T = TypeVar("T")
-
 
 def read(path: Path) -> Graph:
     return parse(contents(path), path)
@@ -45,18 +44,10 @@ def parse(data: bytes | memoryview, path: Path = Path()) -> Graph:
         return _graph(memoryview(data), path)
 
 
-@contextmanager
-def reading(data: bytes | memoryview) -> Iterator[None]:
+def reading(data: bytes | memoryview) -> AbstractContextManager[None]:
     if data[4:8] != IDENTIFIER:
         raise LoadFailed(f"it is not a TFLite model: it starts with {bytes(data[:24])!r}")
-    try:
-        yield
-        return
-    except struct.error:
-        problem = "it points past its own end"
-    except (ValueError, IndexError) as error:
-        problem = str(error)
-    raise LoadFailed(f"the TFLite model is damaged or cut short: {problem}")
+    return flat.reading("the TFLite model")
 
 
 def operator_names(model: Table) -> list[tuple[str, bool]]:
@@ -93,11 +84,11 @@ def has_inner_state(model: Table) -> bool:
     names, subgraphs = operator_names(model), model.tables(SUBGRAPHS)
     waiting, seen = [0], {0}
     while waiting:
-        subgraph = _item(subgraphs, index := waiting.pop(), "subgraph")
+        subgraph = item(subgraphs, index := waiting.pop(), "subgraph")
         if index and any(each.number(IS_VARIABLE, "B") for each in subgraph.tables(TENSORS)):
             return True
         for node in subgraph.tables(NODES):
-            operator, _ = _item(names, node.number(0, "I"), "operator code")
+            operator, _ = item(names, node.number(0, "I"), "operator code")
             if operator == "ASSIGN_VARIABLE":
                 return True
             called = {*_called(operator, node)} - seen
@@ -132,10 +123,10 @@ def _graph(data: memoryview, path: Path) -> Graph:
     model = Table.root(data)
     buffers = [_stored(data, each, DATA, OFFSET) for each in model.tables(BUFFERS)]
     metadata = {
-        each.text(0): _item(buffers, each.number(1, "I"), "buffer")
+        each.text(0): item(buffers, each.number(1, "I"), "buffer")
         for each in model.tables(METADATA)
     }
-    main = _item(model.tables(SUBGRAPHS), 0, "subgraph")
+    main = item(model.tables(SUBGRAPHS), 0, "subgraph")
     stored, operators = main.tables(TENSORS), main.tables(NODES)
     tensors = [_tensor(index, each, buffers) for index, each in enumerate(stored)]
     _place(tensors, metadata)
@@ -149,8 +140,8 @@ def _graph(data: memoryview, path: Path) -> Graph:
         if any(tensor and tensor.variable for tensor in node.inputs)
     ]
     resets = bool(users) and not inner and all(_takes_sequence(*each) for each in users)
-    inputs = [_item(tensors, index, "tensor") for index in main.integers(INPUTS)]
-    outputs = [_item(tensors, index, "tensor") for index in main.integers(OUTPUTS)]
+    inputs = [item(tensors, index, "tensor") for index in main.integers(INPUTS)]
+    outputs = [item(tensors, index, "tensor") for index in main.integers(OUTPUTS)]
     for tensor in (*inputs, *outputs):
         if tensor.spec.shape == () and not (
             tensor.data or stored[tensor.index].number(HAS_RANK, "B")
@@ -192,22 +183,24 @@ def _stored(data: memoryview, table: Table, inside: int, outside: int) -> memory
     return data[offset : offset + size]
 
 
+def quantisation(tensor: Table) -> tuple[Sequence[float], Sequence[int], int]:
+    """A tensor's scales and zero points, and the axis that they run along."""
+    if not (table := tensor.table(QUANTISATION)):
+        return (), (), 0
+    scales, zero_points = table.array(2, "<f4"), table.array(3, "<i8")
+    return _numbers(scales, "f"), _numbers(zero_points, "q"), table.number(6, "i")
+
+
 def _tensor(index: int, table: Table, buffers: Sequence[memoryview]) -> Tensor:
     sizes = table.integers(SHAPE_SIGNATURE) or table.integers(SHAPE)
     shape = tuple(None if size < 0 else size for size in sizes)
     kind, buffer = table.number(TYPE, "b"), table.number(BUFFER, "I")
-    scales: Sequence[float] = ()
-    zero_points: Sequence[int] = ()
-    axis = 0
-    if quantisation := table.table(QUANTISATION):
-        scales = _numbers(quantisation.array(2, "<f4"), "f")
-        zero_points = _numbers(quantisation.array(3, "<i8"), "q")
-        axis = quantisation.number(6, "i")
+    scales, zero_points, axis = quantisation(table)
     scale, zero_point = None, 0
     if len(scales) == 1 and scales[0]:
         scale, zero_point = scales[0], zero_points[0] if zero_points else 0
     spec = TensorSpec(table.text(NAME), TYPES.get(kind, f"type {kind}"), shape, scale, zero_point)
-    data = (_item(buffers, buffer, "buffer") or None) if buffer else None
+    data = (item(buffers, buffer, "buffer") or None) if buffer else None
     variable = bool(table.number(IS_VARIABLE, "B"))
     return Tensor(index, spec, data, None, variable, scales, zero_points, axis)
 
@@ -235,17 +228,11 @@ def _node(
     names: Sequence[tuple[str, bool]],
     data: memoryview,
 ) -> Node:
-    operator, custom = _item(names, table.number(0, "I"), "operator code")
-    inputs = [None if each == -1 else _item(tensors, each, "tensor") for each in table.integers(1)]
-    outputs = [_item(tensors, each, "tensor") for each in table.integers(2) if each != -1]
+    operator, custom = item(names, table.number(0, "I"), "operator code")
+    inputs = [None if each == -1 else item(tensors, each, "tensor") for each in table.integers(1)]
+    outputs = [item(tensors, each, "tensor") for each in table.integers(2) if each != -1]
     first = next((each for each in inputs if each is not None and each.data is None), None)
     layout = _LAYOUTS.get(len(first.spec.shape or ()), "") if first else ""
     name = (outputs[0].spec.name if outputs else "") or f"{operator}_{index}"
     options = bytes(_stored(data, table, CUSTOM_OPTIONS, OPTIONS_OFFSET))
     return Node(index, name, operator, inputs, outputs, layout, custom, options)
-
-
-def _item(items: Sequence[T], index: int, what: str) -> T:
-    if not 0 <= index < len(items):
-        raise ValueError(f"it refers to {what} {index}, and has {len(items)}")
-    return items[index]

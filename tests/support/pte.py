@@ -36,6 +36,13 @@ class Builder:
         self.tensors[index] = dtype, shape, address
         return index
 
+    def external(self, key, dtype, shape, order):
+        """A constant whose bytes are in a .ptd file."""
+        d = self.draft
+        extra = d.table({2: 1}, {1: d.data(key.encode())})
+        targets = {2: d.integers(shape), 3: d.data(bytes(order)), 9: extra}
+        return self._value(5, d.table({0: CODES[dtype]}, targets))
+
     def number(self, value):
         if isinstance(value, float):
             bits = int.from_bytes(struct.pack("<d", value), "little")

@@ -42,6 +42,34 @@ def test_a_tensor_that_is_read_before_it_is_written_is_state(tmp_path):
     assert reader.read(path).stateful
 
 
+def with_weights_apart(path):
+    """Its custom operator takes a constant of shape (2, 3), which is stored by columns."""
+    b = pte.Builder()
+    x, weights = b.tensor("int8", (2, 3)), b.external("weight", "int8", (2, 3), order=(1, 0))
+    return b.save(path, [x], [b.kernel("mine::plus.out", [x, weights], b.tensor("int8", (2, 3)))])
+
+
+def test_a_layers_plugin_gets_a_constant_from_a_ptd_file(tmp_path):
+    (tmp_path / "plus.py").write_text(
+        "from inferd.sdk.kinds import Kernel, Layers, register_layers\n"
+        "@register_layers(name='mine::plus.out', api='1.0')\n"
+        "class Plus(Layers, Kernel):\n"
+        "    def load(self, node, graph, target): return self\n"
+        "    def run(self, inputs, empty): return [sum(x for x in inputs if x is not None)]\n"
+    )
+    pte.save_data(tmp_path / "any.ptd", {"weight": bytes(range(6))})
+    model = opened(with_weights_apart(tmp_path / "m.pte"), [tmp_path])
+    assert model.run([np.ones((2, 3), "int8")])[0].tolist() == [[1, 3, 5], [2, 4, 6]]
+
+
+def test_a_model_does_not_take_the_weights_of_its_neighbour(tmp_path):
+    first, second = (with_weights_apart(tmp_path / name) for name in ("a.pte", "b.pte"))
+    data = pte.save_data(tmp_path / "a.ptd", {"weight": bytes(6)})
+    assert reader.read(first).data_files == [data]
+    with pytest.raises(LoadFailed, match=r"keeps 'weight' in a \.ptd file"):
+        reader.read(second)
+
+
 def test_the_signature_names_a_method(tmp_path):
     path = unary(tmp_path / "m.pte", "aten::neg.out", "encode")
     assert reader.read(path).name == "encode"
