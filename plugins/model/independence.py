@@ -3,6 +3,7 @@
 The file's notes and its operators can rule that out. If they do not, a trial compares rows alone
 with the same rows in batches. A row that comes out the same proves nothing if every row does, as
 when a detector finds nothing in noise. So the outputs must be seen to follow the inputs.
+That is evidence and not proof: rows may still mix for values or sizes that the trial does not have.
 """
 
 from collections.abc import Iterator, Sequence

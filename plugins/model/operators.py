@@ -1,6 +1,7 @@
 """What a model's operators say about how far a trial run of it can be trusted.
 
-Names in capitals are TFLite's, those in lower case ExecuTorch's, and the others ONNX's.
+Names in capitals are TFLite's, and the others ONNX's. ExecuTorch's kernels are not listed, and all
+count as custom, for which the stricter rules hold.
 """
 
 from collections.abc import Collection
@@ -9,7 +10,7 @@ from inferd.sdk.plugin import Model, Placement
 
 #: The values decide how long these run.
 LOOPS = {"Loop", "WHILE", "STABLEHLO_WHILE", "BeamSearch", "GreedySearch", "Sampling"}
-LOOPS |= {"jump_false"}  # which is also all that shows of a branch
+LOOPS |= {"jump_false"}  # ExecuTorch's instruction for both loops and branches
 
 #: These run graphs of their own, whose operators are not listed.
 BRANCHES = LOOPS | {"If", "IF", "Scan", "SequenceMap"}

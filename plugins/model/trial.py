@@ -21,10 +21,7 @@ from inferd.sdk.plugin import DataInfo, Model, TensorSpec, decode
 MAX_KEPT = 2**20  # bytes of a caller's request
 MAX_MADE_UP = 2**24  # elements
 
-_SIZES = (
-    1,
-    32,
-)  # of free axes but the first. Each worker's start pays for these, so they are small.
+_SIZES = (1, 32)  # of free axes but the first. They are small, since every start pays for them.
 _FILLS = (1.0, 0.0, None)  # of real numbers. None is noise.
 
 Maker = Callable[[], Sequence[Any]]

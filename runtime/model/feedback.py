@@ -22,9 +22,9 @@ from inferd.sdk.plugin import PluginSession, Request, TensorSpec
 class _State:
     """One session's state. An empty one stands for zeros."""
 
-    requests: deque[int]  # the latest that have advanced it
+    requests: deque[int]  # the ids of the latest that have advanced it
     now: Sequence[NDArray[Any]] = ()
-    before: Sequence[NDArray[Any]] | None = None  # the latest request, if that is known
+    before: Sequence[NDArray[Any]] | None = None  # as the latest request found it, if known
 
     def advance(self, request_id: int, following: Sequence[NDArray[Any]]) -> None:
         if not self.requests or self.requests[-1] != request_id:  # a plugin may run it twice

@@ -12,7 +12,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def release_pages(file: Path) -> None:
-    """Unmap them, and leave the mappings. A run maps again those that it reads.
+    """Take the file's pages out of this process. Its mappings stay, so a run can read them again.
 
     A runtime has copied most weights into a layout of its own by the time that it has loaded.
     """
