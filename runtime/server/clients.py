@@ -5,7 +5,7 @@ import socket
 import struct
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple, Self
@@ -83,13 +83,22 @@ class ClientRecord:
         self.count_what_is_kept()
 
     def count_what_is_kept(self) -> None:
-        if self.may_keep and not self.counting and not self.peer.closed:
-            self.counting = True
-            self.peer.send(CountBuffers())
+        if self.may_keep:
+            self.ask_for_count()
+
+    def ask_for_count(self) -> bool:
+        """Say whether it is asked now. One that owes an answer, as if it is stopped, is not."""
+        if self.counting or not self.greeted or self.peer.closed:
+            return False
+        self.counting = True
+        self.peer.send(CountBuffers())
+        return True
 
     def on_count(self, count: BufferCount) -> None:
-        self.buffers = count
-        self.kept = self.may_keep = min(self.may_keep, count.results)
+        """It counts the results of its open sessions too, which `reserved` already covers."""
+        self.buffers, self.counting = count, False
+        self.may_keep = min(self.may_keep, count.results)
+        self.kept = min(self.may_keep, max(count.results - self.reserved, 0))
 
     def blame(self, engine: str, first_request: bool) -> None:
         """A worker died in a request of this client."""
@@ -133,16 +142,20 @@ class SessionRecord:
 
 
 class SharedMemory:
-    """This counts the bytes of the segments that workers hold for results."""
+    """This counts the bytes of results. `reserved` are those of the segments that workers hold."""
 
-    def __init__(self) -> None:
-        self.reserved = 0
+    def __init__(self, clients: Collection[ClientRecord]) -> None:
+        self.reserved, self._clients = 0, clients
+
+    @property
+    def held(self) -> int:
+        return self.reserved + sum(each.kept for each in self._clients)
 
     def refusal(self, session: SessionRecord, size: int, config: Config) -> str | None:
         client = session.client
         for held, limit, whose, setting in (
             (client.reserved + client.kept, config.client_memory, "this client's", "client_memory"),
-            (self.reserved, config.shared_memory, "all clients'", "shared_memory"),
+            (self.held, config.shared_memory, "all clients'", "shared_memory"),
         ):
             if size > 0 and limit is not None and held + size > limit:
                 return (

@@ -12,7 +12,7 @@ from inferd.ipc.packets import Peer
 from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server.blame import Suspicions
-from inferd.runtime.server.clients import SessionRecord, SharedMemory
+from inferd.runtime.server.clients import ClientRecord, SessionRecord, SharedMemory
 from inferd.runtime.server.keeper import Keeper
 from inferd.runtime.server.resources import Resources
 from inferd.runtime.shared import control as c
@@ -55,11 +55,15 @@ class Context:
     proposed: Config | None = None  # what a reload is trying
     ask_for_room: AskForRoom = field(init=False)
     template: int | None = None  # its pid
-    memory: SharedMemory = field(default_factory=SharedMemory)
+    clients: set[ClientRecord] = field(default_factory=set)
+    memory: SharedMemory = field(init=False)
     resources: Resources = field(default_factory=Resources)
     children: dict[int, Child] = field(default_factory=dict)
     suspicions: dict[str, Suspicions[tuple[str, str]]] = field(default_factory=dict)  # by process
     ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    def __post_init__(self) -> None:
+        self.memory = SharedMemory(self.clients)
 
     @property
     def own_pids(self) -> list[int]:

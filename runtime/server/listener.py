@@ -32,9 +32,8 @@ class Listener:
         on_request: Callable[[ClientRecord, m.ToServer], None],
         on_gone: Callable[[ClientRecord], None],
     ) -> None:
-        self.clients: set[ClientRecord] = set()
         self._context, self._on_request, self._on_gone = context, on_request, on_gone
-        self._loop = context.loop
+        self._loop, self._clients = context.loop, context.clients
         self._path = context.folder / SERVER_SOCKET
         self.is_open_to: Callable[[Credentials], bool] = lambda who: True  # or it hangs up
         self._ids = itertools.count(1)
@@ -61,7 +60,7 @@ class Listener:
         with suppress(FileNotFoundError):
             sockets.open_up(self._context.folder, self._context.config)
             self._permit(self._path)
-        for client in tuple(self.clients):
+        for client in tuple(self._clients):
             if refusal := self._admission(client.who):
                 self.drop(client, refusal)
 
@@ -75,12 +74,12 @@ class Listener:
             log.info("listening on %s again", self._path)
 
     def drop(self, client: ClientRecord, error: InferdError | None = None) -> None:
-        if client not in self.clients:
+        if client not in self._clients:
             return
         if error is not None:
             log.warning("dropping client %d of user %d: %s", client.who.pid, client.who.uid, error)
             client.refuse(0, error)
-        self.clients.remove(client)
+        self._clients.remove(client)
         client.peer.close()
         if client.pidfd is not None:
             self._loop.unwatch(client.pidfd)
@@ -117,14 +116,14 @@ class Listener:
         client.peer = Peer(self._loop, sock, _decoder, on_message, on_close, trusted=False)
         refusal = self._admission(client.who) or descriptors.shortage(descriptors.CLIENT)
         limit = self._context.config.max_clients
-        if refusal is None and len(self.clients) >= limit:
+        if refusal is None and len(self._clients) >= limit:
             refusal = LimitExceeded(f"the service has {limit} clients, which is its max_clients")
         if refusal is not None:
             log.debug("refusing client %d: %s", client.who.pid, refusal)
             client.refuse(0, refusal)
             client.peer.close()
             return
-        self.clients.add(client)
+        self._clients.add(client)
         self._watch_process(client, sock)
 
     def _resume(self, listener: socket.socket) -> None:

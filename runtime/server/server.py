@@ -47,10 +47,9 @@ class Server:
         self._listener = Listener(context, self._on_request, self._on_client_gone)
         self._reloader = Reloader(context, self._engines, self._adopt)
         self._algorithms = Algorithms(context, self._engines)
-        clients = self._listener.clients
-        self._watch = Watch(context, self._engines, clients)
+        self._watch = Watch(context, self._engines)
         context.ask_for_room = self._watch.memory.ask
-        self._reporter = Reporter(context, self._engines, clients, boot.restarts, self._watch)
+        self._reporter = Reporter(context, self._engines, boot.restarts, self._watch)
         self._up = False
         self._caught_up_at = monotonic()  # every message that is yet to be read came after this
         self._shutdown: Shutdown | None = None
@@ -178,7 +177,7 @@ class Server:
                 engine.open(session)
 
     def _open(self, client: ClientRecord, request: m.Open) -> None:
-        config, everyones = self._context.config, self._listener.clients
+        config, everyones = self._context.config, self._context.clients
         session = SessionRecord(next(self._context.ids), client, request)
         if request.clock is not None:
             stated = clocks.stated_offset(client.who.pid)

@@ -1,11 +1,10 @@
 """The server's status report."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inferd.ipc.loop import Timer
-from inferd.ipc.messages import CountBuffers
 from inferd.runtime.server import usage
 from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context
@@ -22,15 +21,9 @@ class Reporter:
     """Only a client knows its own buffers, so a report first asks them all, and waits a little."""
 
     def __init__(
-        self,
-        context: Context,
-        engines: Mapping[str, Engine],
-        clients: Collection[ClientRecord],
-        restarts: int,
-        watch: Watch,
+        self, context: Context, engines: Mapping[str, Engine], restarts: int, watch: Watch
     ) -> None:
-        self._watch = watch
-        self._context, self._engines, self._clients = context, engines, clients
+        self._context, self._engines, self._watch = context, engines, watch
         self._restarts = restarts
         self._cpu_seconds = 0.0
         self._askers: list[tuple[ClientRecord, int]] = []
@@ -39,16 +32,13 @@ class Reporter:
 
     def ask(self, asker: ClientRecord, question: int) -> None:
         self._askers.append((asker, question))
-        for client in self._clients:
-            if client.greeted and not client.counting:
-                client.counting = True
-                client.peer.send(CountBuffers())
+        for client in self._context.clients:
+            if client.ask_for_count():
                 self._awaited.add(client)
         if self._timer is None:
             self._timer = self._context.loop.call_later(COUNT_TIME, self._answer)
 
     def heard_from(self, client: ClientRecord) -> None:
-        client.counting = False
         self._awaited.discard(client)
         if self._timer is not None and not self._awaited:
             self._answer()
@@ -66,7 +56,7 @@ class Reporter:
 
     def _totals(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
         context = self._context
-        memory = [self._watch.memory.overhead(), context.memory.reserved]
+        memory = [self._watch.memory.overhead(), context.memory.held]
         memory += [each["memory"] for each in workers]
         times = map(usage.cpu_seconds, {*context.own_pids, *(each["pid"] for each in workers)})
         # A process that has just ended is in neither list for a moment.
@@ -84,7 +74,7 @@ class Reporter:
         }
         clients = [
             _client(client)
-            for client in sorted(self._clients, key=lambda client: client.id)
+            for client in sorted(self._context.clients, key=lambda client: client.id)
             if who.is_member(config) or client.who.uid == who.uid
         ]
         problem = self._context.outdated

@@ -1,14 +1,13 @@
 """Watching workers from outside: their memory for its owner, their other leaks, and CPU time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from time import monotonic
 
 from inferd.runtime.server import usage
 from inferd.runtime.server.budget.growth import NOTICED
 from inferd.runtime.server.budget.owner import MemoryOwner, replace
 from inferd.runtime.server.budget.samples import Sample
-from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.leaks import Frames, OpenFiles
@@ -54,10 +53,8 @@ class _Leaks:
 class Watch:
     """The server calls `wake` whenever an engine changes or a session opens."""
 
-    def __init__(
-        self, context: Context, engines: Mapping[str, Engine], clients: Collection[ClientRecord]
-    ) -> None:
-        self.memory = MemoryOwner(context, engines, clients, self.wake)
+    def __init__(self, context: Context, engines: Mapping[str, Engine]) -> None:
+        self.memory = MemoryOwner(context, engines, self.wake)
         self._loop, self._engines = context.loop, engines
         self._leaks: dict[Sample, _Leaks] = {}
         self._counted: dict[WorkerRecord, float] = {}  # of each one's CPU time

@@ -15,7 +15,6 @@ from inferd.runtime.server.budget import rules
 from inferd.runtime.server.budget.growth import NOTICED
 from inferd.runtime.server.budget.rules import Demand, Do, Grower, Loaded
 from inferd.runtime.server.budget.samples import RECOUNT_AFTER, Descendants, Sample
-from inferd.runtime.server.clients import ClientRecord
 from inferd.runtime.server.context import Context, OnRoom
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.process import Process, processes
@@ -30,14 +29,10 @@ class MemoryOwner:
     """`wake` asks for a `review` soon."""
 
     def __init__(
-        self,
-        context: Context,
-        engines: Mapping[str, Engine],
-        clients: Collection[ClientRecord],
-        wake: Callable[[], None],
+        self, context: Context, engines: Mapping[str, Engine], wake: Callable[[], None]
     ) -> None:
         self.samples: dict[Process, Sample] = {}
-        self._context, self._engines, self._clients, self._wake = context, engines, clients, wake
+        self._context, self._engines, self._wake = context, engines, wake
         self._hard = hard_rooms()
         self._descendants = Descendants()
         self._demands: deque[tuple[Demand, OnRoom]] = deque()
@@ -247,17 +242,17 @@ class MemoryOwner:
         """Only a client knows when it frees the results of a worker that is gone."""
         if now - self._asked_clients > rules.RECENT:
             self._asked_clients = now
-            for client in self._clients:
+            for client in self._context.clients:
                 client.count_what_is_kept()
 
     def _used(self) -> int:
         """Count the service's memory as `inferd status` does."""
-        context, now = self._context, monotonic()
+        now = monotonic()
         is_loading = any(each.state == "loading" for each in self._workers())
         if is_loading or now - self._others[1] > RECOUNT_AFTER:  # the template imports meanwhile
             self._others = self.overhead(), now
-        results = context.memory.reserved + sum(each.kept for each in self._clients)
-        return self._others[0] + results + sum(each.pages().share for each in self.samples.values())
+        workers = sum(each.pages().share for each in self.samples.values())
+        return self._others[0] + self._context.memory.held + workers
 
 
 def replace(process: Process, reason: str) -> None:

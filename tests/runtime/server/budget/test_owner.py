@@ -107,6 +107,24 @@ def test_a_client_that_keeps_its_results_is_refused_and_harms_nobody(serve):
         assert session.infer("result", 10 * MB).size and other.infer(0) == worker
 
 
+def test_results_that_outlive_their_session_count_once(tmp_path):
+    (tmp_path / "hog.py").write_text(algorithm("hog", body=PLUGIN))
+    limits = {"shared_memory": 70 * MB, "client_memory": 70 * MB}
+    config = {"plugin_path": [tmp_path], "engines": {"a": engine()}, **limits}
+    with Service(config=config) as service, Listening(service.dir) as client:
+        session = client.prepare("a")
+        kept = [session.infer("result", 20 * MB) for _ in range(2)]
+        client.unload("a")
+        with_both = client.status()["memory"]
+        del kept[0]
+        assert with_both - client.status()["memory"] > 15 * MB
+        with Listening(service.dir) as other, pytest.raises(LimitExceeded, match="all clients"):
+            other.prepare("a").infer("result", 60 * MB)
+        kept[0] = session.infer("result", 20 * MB)
+        client.status()  # which has the client count, and all that it holds is its session's now
+        assert session.infer("result", 40 * MB).size
+
+
 def test_a_plugins_leaking_child_costs_that_engine_alone(serve):
     with serve(a=engine(state=True), other=engine(100, state=True)) as client:
         other, session = client.prepare("other"), client.prepare("a")
