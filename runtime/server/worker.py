@@ -13,6 +13,7 @@ from inferd.ipc.errors import LimitExceeded
 from inferd.ipc.loop import Timer
 from inferd.ipc.messages import EngineInfo, Lost, Opened
 from inferd.runtime.server import descriptors
+from inferd.runtime.server.admission import Admission
 from inferd.runtime.server.clients import ClientRecord, SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.worker_life import Do, RecordLife
@@ -28,8 +29,16 @@ _budget_decoder = c.decoder(c.Reserve)
 
 
 class Owner(Protocol):
-    """A record tells its engine about these events."""
+    """A record knows this much of its `Engine`, and so does whoever has only the record."""
 
+    admission: Admission
+    workers: list["WorkerRecord"]
+
+    @property
+    def sessions(self) -> int: ...
+    @property
+    def is_candidate(self) -> bool: ...
+    def stop(self, reason: str) -> None: ...
     def offer(self, snapshot: Snapshot) -> None: ...
     def on_loaded(self, worker: "WorkerRecord", loaded: c.Loaded) -> None: ...
     def on_leaving(self, notice: c.Leaving) -> None: ...

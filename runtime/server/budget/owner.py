@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 from weakref import WeakSet
 
 from inferd.runtime.config.room import Room, hard_rooms
@@ -18,7 +18,7 @@ from inferd.runtime.server.budget.samples import RECOUNT_AFTER, Descendants, Sam
 from inferd.runtime.server.context import Context, OnRoom
 from inferd.runtime.server.engine import Engine
 from inferd.runtime.server.process import Process, processes
-from inferd.runtime.server.worker import WorkerRecord
+from inferd.runtime.server.worker import Host, WorkerRecord
 from inferd.runtime.shared.control import Leaving
 from inferd.runtime.shared.log import log
 
@@ -31,7 +31,7 @@ class MemoryOwner:
     def __init__(
         self, context: Context, engines: Mapping[str, Engine], wake: Callable[[], None]
     ) -> None:
-        self.samples: dict[Process, Sample] = {}
+        self.samples: dict[Host, Sample] = {}
         self._context, self._engines, self._wake = context, engines, wake
         self._hard = hard_rooms()
         self._descendants = Descendants()
@@ -72,9 +72,9 @@ class MemoryOwner:
         self._follow_processes()
         rank, now = IMPORTANCE[config.importance], monotonic()
         demand = Demand(engine, rank, size, now, patience, insists)
-        loading = [each for each in self._workers() if each.state == "loading"]
-        promised = sum(_engine_of(each).admission.expected for each in loading)
-        fits = self.room().spare >= size + promised + sum(each.size for each, _ in self._demands)
+        loading = (self._describe(w, {}) for w in self._workers() if w.state == "loading")
+        ahead = rules.promised_to(loading) + sum(each.size for each, _ in self._demands)
+        fits = self.room().spare >= size + ahead
         if not fits:
             self._demands.append((demand, then))
         if patience or not fits:  # a load that starts at once must be watched too
@@ -103,7 +103,7 @@ class MemoryOwner:
 
     def beside(self, worker: WorkerRecord) -> int:
         """Give the memory of its descendants, and the shared memory that its plugin has made."""
-        sample = self.samples.get(cast(Process, worker.process))
+        sample = self.samples.get(worker.process)
         return int(sample.beside * worker.share) if sample else 0
 
     def overhead(self) -> int:
@@ -155,16 +155,20 @@ class MemoryOwner:
     def _carry_out(self, action: Do, key: Hashable, room: Room, demand: Demand | None) -> None:
         why = _left(room) + (f", to make room for engine {demand.engine!r}" if demand else "")
         if isinstance(key, WorkerRecord):
-            engine = _engine_of(key)
-            if action is Do.STOP_LOADING:
-                engine.admission.on_outgrown(size := self._size_of(key))
-                self._note([key], f"stopped loading at {_mb(size)}, {why}")
-                key.drain("it does not fit")
-            elif key.state == "ready":  # or it has left with another worker of its engine
-                self._note([key], f"was unloaded, {why}")
-                engine.stop("memory is short")
-            return
-        sample = self.samples[cast(Process, key)]
+            self._remove(action, key, why)
+        elif isinstance(key, Sample):
+            self._shrink(action, key, why)
+
+    def _remove(self, action: Do, worker: WorkerRecord, why: str) -> None:
+        if action is Do.STOP_LOADING:
+            worker.engine.admission.on_outgrown(size := self._size_of(worker))
+            self._note([worker], f"stopped loading at {_mb(size)}, {why}")
+            worker.drain("it does not fit")
+        elif worker.state == "ready":  # or it has left with another worker of its engine
+            self._note([worker], f"was unloaded, {why}")
+            worker.engine.stop("memory is short")
+
+    def _shrink(self, action: Do, sample: Sample, why: str) -> None:
         assert sample.growth is not None
         size, workers = sample.growth.size, sample.process.workers
         grew = f"grew from {_mb(size - sample.growth.grown)} to {_mb(size)}, {why}"
@@ -184,10 +188,10 @@ class MemoryOwner:
         self._actions.append((monotonic(), names, text))
 
     def _workers(self) -> list[WorkerRecord]:
-        return [worker for process in self.samples for worker in process.workers]
+        return [worker for each in self.samples.values() for worker in each.process.workers]
 
     def _size_of(self, worker: WorkerRecord) -> int:
-        return int(self.samples[cast(Process, worker.process)].pages().own * worker.share)
+        return int(self.samples[worker.process].pages().own * worker.share)
 
     def _loaded(self) -> list[Loaded]:
         """One that is stuck is left out, since its memory may never come back."""
@@ -195,10 +199,10 @@ class MemoryOwner:
         return [self._describe(w, active_at) for w in self._workers() if w.state != "stuck"]
 
     def _describe(self, worker: WorkerRecord, active_at: Mapping[WorkerRecord, float]) -> Loaded:
-        engine = _engine_of(worker)
+        engine = worker.engine
         return Loaded(
             key=worker,
-            engine=engine.name,
+            engine=worker.order.name,
             importance=IMPORTANCE[worker.order.engine.importance],
             size=self._size_of(worker),
             state="leaving" if worker.state == "killed" else str(worker.state),
@@ -212,13 +216,11 @@ class MemoryOwner:
 
     def _growers(self) -> list[Grower]:
         found = []
-        for process, sample in self.samples.items():
-            states = {each.state for each in process.workers}
+        for sample in self.samples.values():
+            states = {each.state for each in sample.process.workers}
             if sample.growth and states & {"ready", "leaving"}:
                 leaving = "ready" not in states
-                found.append(
-                    Grower(process, sample.importance, sample.growth, sample.busy, leaving)
-                )
+                found.append(Grower(sample, sample.importance, sample.growth, sample.busy, leaving))
         return found
 
     def _learn_sizes(self, sample: Sample) -> None:
@@ -228,7 +230,7 @@ class MemoryOwner:
                 self._measured.add(worker)
                 sample.recount()
                 steady = max(sample.pages().own - sample.growth.grown, 0)
-                _engine_of(worker).admission.expected = int(steady * worker.share)
+                worker.engine.admission.expected = int(steady * worker.share)
 
     def _follow_processes(self) -> None:
         present = [each for each in processes(self._context) if each.workers]
@@ -261,10 +263,6 @@ def replace(process: Process, reason: str) -> None:
         if worker.state == "ready":
             worker.engine.on_leaving(Leaving(f"it {reason}", idle=False))
     process.drain(f"it {reason}")
-
-
-def _engine_of(worker: WorkerRecord) -> Engine:
-    return cast(Engine, worker.engine)
 
 
 def _left(room: Room) -> str:

@@ -19,7 +19,9 @@ from inferd.runtime.server.budget.growth import NOTICED, Growth
 
 CRITICAL = IMPORTANCE["critical"]
 
-IDLE_AFTER = 0.25  # seconds; the calls of a stream come more often
+# Seconds. A camera or a microphone calls more often, and its engine does not give way to an equal
+# one: each would then unload the other for every call, and neither would keep its pace.
+IDLE_AFTER = 0.25
 RECENT = 1.0  # seconds for which a process that has grown counts as growing
 LONGEST_WAIT = 10.0  # of a load, for remedies and other loads that are under way
 RESULT_WAIT = 1.0  # of a result, whose own worker can be neither trimmed nor replaced meanwhile
@@ -93,7 +95,7 @@ def plan(
 ) -> Plan:
     """`Do.TRIM` is repeated until the process's growth has heard of the trim."""
     loading = [each for each in loaded if each.state == "loading"]
-    promised = sum(max(each.expected - each.size, 0) for each in loading)
+    promised = promised_to(loading)
     lack = promised + (demand.size if demand else 0) - room.spare
     if demand and lack <= 0:
         return Plan(granted=True)
@@ -138,6 +140,11 @@ def plan(
         if now >= _end_of_wait(demand, loaded, bool(coming or found.remedies or loading), fits):
             found.granted = fits
     return found
+
+
+def promised_to(loading: Iterable[Loaded]) -> int:
+    """Give the room that loads have been granted, and have yet to take."""
+    return sum(max(each.expected - each.size, 0) for each in loading)
 
 
 def within_reach(now: float, room: Room, loaded: Sequence[Loaded]) -> int:
