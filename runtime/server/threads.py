@@ -1,25 +1,22 @@
 """What the kernel reports of the threads of a shared worker."""
 
-import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from inferd.runtime.server.usage import stat_of
+from inferd.runtime.shared import tasks
 
 _WAKES = re.compile(rb"\nvoluntary_ctxt_switches:\s+(\d+)")
-_TIME = slice(11, 13)  # of the fields in `stat` that follow the name
 
 
 def of_worker(pid: int | None, number: int) -> list[Path]:
     """Find an engine's thread, and after it those that it has started, which inherit its name."""
     found = []
-    with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                if (task / "comm").read_bytes().startswith(b"%d:" % number):
-                    found.append(task)
+    for task in tasks.threads_of(pid):
+        with suppress(OSError):
+            if (task / "comm").read_bytes().startswith(b"%d:" % number):
+                found.append(task)
     return found
 
 
@@ -34,9 +31,9 @@ def wakes(task: Path) -> int:
     return 0
 
 
-def cpu_seconds(tasks: Iterable[Path]) -> float:
-    ticks = 0
-    for task in tasks:
+def cpu_seconds(threads: Iterable[Path]) -> float:
+    ticks = []
+    for task in threads:
         with suppress(OSError):
-            ticks += sum(map(int, stat_of(task)[_TIME]))
-    return ticks / os.sysconf("SC_CLK_TCK")
+            ticks += tasks.stat_of(task)[tasks.OWN_TIME]
+    return tasks.seconds(ticks)

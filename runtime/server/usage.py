@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferd.runtime.config.room import numbers, read
+from inferd.runtime.shared import tasks
 
 _SIZES = re.compile(rb"\n(?:FDSize|VmSize|RssAnon|RssShmem|VmData|VmSwap):\s+(\d+)")
 # Other processes' memory is mapped read-only, and our own has our name.
 _OWN_SHARED = rb" rw.s .* /(?:dev/zero|dev/shm/|SYSV|memfd:(?!inferd))"
 _SEGMENT = "/memfd:inferd (deleted)"  # in /proc/PID/fd
-_MINOR_FAULTS, _CHILDREN_TIME = 7, slice(13, 15)  # of the fields in `stat` that follow the name
 
 
 class Size(NamedTuple):
@@ -35,7 +35,7 @@ class Pages(NamedTuple):
 
 
 def size_of(pid: int) -> Size | None:
-    """Cheap enough to ask all the time. None if the process is ending."""
+    """This is cheap enough to ask all the time. It gives None if the process is ending."""
     with suppress(OSError, ValueError):
         found = _SIZES.findall(read(f"/proc/{pid}/status"))
         mapped, anonymous, shared, data, swapped = (int(each) * 1024 for each in found[1:])
@@ -44,7 +44,7 @@ def size_of(pid: int) -> Size | None:
 
 
 def own_shared_of(pid: int) -> int:
-    """Resident shared memory that its plugin has made, as by `mmap.mmap(-1, size)`."""
+    """Give the resident shared memory that its plugin has made, as by `mmap.mmap(-1, size)`."""
     with suppress(OSError):
         if re.search(_OWN_SHARED, Path(f"/proc/{pid}/maps").read_bytes()):  # `smaps` is slow
             details = Path(f"/proc/{pid}/smaps").read_bytes()
@@ -54,7 +54,7 @@ def own_shared_of(pid: int) -> int:
 
 
 def descriptors_of(pid: int) -> tuple[int, int]:
-    """How many it has open, and how many of those are not segments, which have their own limits."""
+    """Count all that it has open, and those that are not segments, which have their own limits."""
     targets = []
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
         for entry in entries:
@@ -89,21 +89,21 @@ def cpu_seconds(pid: int) -> float:
 
 
 def cpu_seconds_of_reaped(pid: int) -> float:
-    """Of the children that it has waited for."""
+    """Give the CPU time of the children that it has waited for."""
     with suppress(OSError):
-        return sum(map(int, stat_of(f"/proc/{pid}")[_CHILDREN_TIME])) / os.sysconf("SC_CLK_TCK")
+        return tasks.seconds(tasks.stat_of(f"/proc/{pid}")[tasks.REAPED_TIME])
     return 0.0
 
 
 def page_faults(pid: int) -> tuple[int, int]:
-    """Those of libzmq's I/O threads, and all. They tell which thread has taken new memory."""
+    """Count those of libzmq's I/O threads, and all. They tell who has taken new memory."""
     with suppress(OSError):
         theirs = 0
-        for task in Path(f"/proc/{pid}/task").iterdir():
+        for task in tasks.threads_of(pid):
             with suppress(OSError):  # a plugin's thread may end meanwhile
                 if read(task / "comm").startswith(b"ZMQbg/IO"):
-                    theirs += int(stat_of(task)[_MINOR_FAULTS])
-        return theirs, int(stat_of(f"/proc/{pid}")[_MINOR_FAULTS])
+                    theirs += int(tasks.stat_of(task)[tasks.MINOR_FAULTS])
+        return theirs, int(tasks.stat_of(f"/proc/{pid}")[tasks.MINOR_FAULTS])
     return 0, 0
 
 
@@ -115,7 +115,3 @@ def address_room(pid: int, size: Size) -> int:
             if (limit := resource.prlimit(pid, kind)[0]) != resource.RLIM_INFINITY:
                 left.append(limit - used)
     return min(left)
-
-
-def stat_of(folder: str | Path) -> list[bytes]:
-    return read(f"{folder}/stat").rpartition(b")")[2].split()

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 from inferd.ipc.errors import InferdError
 from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.shared.tasks import threads_of
 
 _NICEST = 19
 
@@ -29,9 +29,8 @@ def settle(engine: EngineConfig) -> None:
 
 def confine(pid: int, cpus: Collection[int]) -> None:
     """Bring back the threads that a library has pinned elsewhere. A choice within `cpus` stays."""
-    with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):  # it has ended
-                chosen = os.sched_getaffinity(int(task.name))
-                if not chosen.issubset(cpus):
-                    os.sched_setaffinity(int(task.name), chosen.intersection(cpus) or cpus)
+    for task in threads_of(pid):
+        with suppress(OSError):  # it has ended
+            chosen = os.sched_getaffinity(int(task.name))
+            if not chosen.issubset(cpus):
+                os.sched_setaffinity(int(task.name), chosen.intersection(cpus) or cpus)

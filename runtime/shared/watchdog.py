@@ -1,9 +1,9 @@
 """Telling a process that hangs from one that waits for a CPU, which load must not get killed."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+
+from inferd.runtime.shared import tasks
 
 Waits = Mapping[str, float]  # each thread's total wait for a CPU, in seconds
 
@@ -62,20 +62,17 @@ class WaitMeter:
 def _runnable(pid: int | None) -> dict[str, float]:
     """Give the CPU time of each thread that runs or wants to."""
     found = {}
-    with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                fields = (task / "stat").read_bytes().rpartition(b")")[2].split()
-                if fields[:1] == [b"R"]:
-                    found[task.name] = sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+    for task in tasks.threads_of(pid):
+        with suppress(OSError):
+            if (fields := tasks.stat_of(task)) and fields[tasks.STATE] == b"R":
+                found[task.name] = tasks.seconds(fields[tasks.OWN_TIME])
     return found
 
 
 def cpu_waits(pid: int | None) -> Waits:
     """Read each thread's wait. A kernel without CONFIG_SCHED_INFO reports none."""
     waits = {}
-    with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
+    for task in tasks.threads_of(pid):
+        with suppress(OSError):
+            waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
     return waits

@@ -13,15 +13,14 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import IO, NoReturn, TextIO
 
 from inferd.ipc.loop import Loop
+from inferd.runtime.shared import tasks
 from inferd.runtime.shared.children import OnExit, Output, Tethered
 from inferd.runtime.shared.control import CONTROL_FD
 
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
-_ARG_START = 45  # of the fields in /proc/PID/stat that follow the name
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -95,8 +94,7 @@ def take_role(module: str, label: str, control_fd: int) -> None:
 @cache
 def _command_line() -> memoryview:
     """Give the memory that the kernel shows as /proc/PID/cmdline."""
-    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-    start, end = map(int, fields[_ARG_START : _ARG_START + 2])
+    start, end = map(int, tasks.stat_of("/proc/self")[tasks.COMMAND_LINE])
     if start == end:  # the kernel does not tell
         return memoryview(bytearray(1))
     return memoryview((ctypes.c_char * (end - start)).from_address(start)).cast("B")
