@@ -278,7 +278,8 @@ def _with_engines(accepted: Config, read: Config, names: Sequence[str]) -> Confi
 
 
 def _same_settings(old: Engine, new: Config) -> bool:
-    shared = ("cache_dir", "group")  # with `plugin_path`, the service's settings that workers read
+    """Besides an engine's own settings, its workers read these four of the service's."""
+    shared = ("cache_dir", "drain_timeout", "group")
     same = all(getattr(old.files.service, key) == getattr(new, key) for key in shared)
     same = same and old.files.setup.plugin_path == new.plugin_path
     return same and old.config == new.engines[old.name]

@@ -83,6 +83,10 @@ def test_a_reload_compares_every_file_by_content(tmp_path):
         write(tmp_path / "newer.py", PLUGIN.replace("version=1", "version=2"))
         assert client.reload()["replaced"] == ["words"]
         assert session.infer(0) == "one two two two!"
+        write(tmp_path / "inferd.toml", "max_clients = 9\n" + FILES["inferd.toml"])
+        assert client.reload()["replaced"] == []
+        write(tmp_path / "inferd.toml", "drain_timeout = 60\n" + FILES["inferd.toml"])
+        assert "words" in client.reload()["replaced"]  # whose workers time their streams by it
 
 
 def test_no_crash_brings_in_what_a_reload_has_not_accepted(tmp_path, capfd):
