@@ -86,13 +86,13 @@ class Installed:
 
     @property
     def formats(self) -> list[str]:
-        """The suffixes that frameworks read."""
+        """These are the suffixes that frameworks read."""
         names = (name.partition(".") for name, _ in self.entry_points)
         return sorted({f".{name}" for kind, _, name in names if kind == "framework"})
 
     @cached_property
     def declared(self) -> Manifest:
-        """All the manifests as one."""
+        """This merges all the manifests."""
         whole, modules = Manifest(), dict.fromkeys(module for _, module in self.entry_points)
         for folder in dict.fromkeys(filter(None, map(_folder_of, modules))):
             if (path := folder / MANIFEST).is_file():
@@ -114,12 +114,12 @@ def installed(afresh: bool = False) -> Installed:
 
 
 def plugin_of(model: str | Path) -> str:
-    """The plugin for a model that is given without a configuration."""
+    """Name the plugin for a model that is given without a configuration."""
     return installed().declared.suffixes.get(Path(model).suffix.lower(), "model")
 
 
 def device_of(engine: EngineConfig) -> str:
-    """The device that an engine names, or else one that its settings imply."""
+    """Give the device that an engine names, or else one that its settings imply."""
     manifest = installed().declared
     settings = {key: each.unset for key, each in manifest.settings.items()} | engine.declared
     implied = (name for name, keys in manifest.devices.items() if all(map(settings.get, keys)))
@@ -127,7 +127,7 @@ def device_of(engine: EngineConfig) -> str:
 
 
 def _entry_points(search_path: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Without `importlib.metadata`, whose imports would stay in every process of the service."""
+    """Read them without `importlib.metadata`, whose imports would stay in every process."""
     seen = set()
     for folder in search_path:
         for record in sorted(Path(folder).glob("*-info")):
@@ -142,7 +142,7 @@ def _entry_points(search_path: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _folder_of(module: str) -> Path | None:
-    """Without importing the packages above the module, as `importlib.util.find_spec` would."""
+    """Find it without importing the packages above it, as `importlib.util.find_spec` would."""
     parts, folders = module.split("."), None
     for depth in range(1, len(parts) + 1):
         name = ".".join(parts[:depth])

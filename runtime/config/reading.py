@@ -17,7 +17,7 @@ from inferd.runtime.config.declarations import installed, plugin_of
 from inferd.runtime.config.repository import model_files, models_of_folder
 from inferd.runtime.config.room import hard_rooms
 from inferd.runtime.config.settings import Config, EngineConfig, Size
-from inferd.runtime.config.tables import check_table, suggest
+from inferd.runtime.config.tables import check_name, check_table, suggest
 
 MAX_FILE = 2**20
 
@@ -42,7 +42,7 @@ class ConfigSource(Struct):
 
 
 def load(source: ConfigSource) -> Config:
-    """A configuration with absolute paths, numeric users and every default filled in."""
+    """Give a configuration with absolute paths, numeric users and every default filled in."""
     installed(afresh=True)
     try:
         config = _assemble(source)
@@ -83,7 +83,7 @@ def _add_engine(config: Config, name: str, model: Path, source: ConfigSource) ->
     if name in config.engines:
         other = config.engines[name].model or source.file
         raise ConfigError(f"{model} and {other} would both be the engine {name!r}")
-    _check_name(name)
+    check_name(name, "the engine name")
     config.engines[name] = EngineConfig(
         plugin=plugin_of(model), model=str(model), heuristics=config.heuristics
     )
@@ -146,7 +146,7 @@ def _folders(setting: str, paths: tuple[str, ...], start: Path) -> tuple[str, ..
 
 
 def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
-    _check_name(name)
+    check_name(name, "the engine name")
     where = f"engines.{name}"
     table, given = _split(_gather_heuristics(table), where)
     engine = check_table(table, EngineConfig, where, folder)
@@ -172,7 +172,7 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
 
 
 def _split(table: Any, where: str) -> tuple[Any, dict[str, Any]]:
-    """An engine's table as the settings of the core, and those that plugins declare."""
+    """Split an engine's table into the settings of the core, and those that plugins declare."""
     if not isinstance(table, dict):
         return table, {}
     declared = installed().declared.settings
@@ -209,8 +209,3 @@ def _gather_heuristics(table: Any) -> Any:
     loose = {key: value for key, value in table.items() if key.startswith("heuristic::")}
     rest = {key: value for key, value in table.items() if key not in loose}
     return {**rest, "heuristics": {**table.get("heuristics", {}), **loose}}
-
-
-def _check_name(name: str) -> None:
-    if not (0 < len(name) <= 256 and name.isprintable()):
-        raise ConfigError(f"the engine name {name!r} must have 1 to 256 printable characters")

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 
-from inferd.ipc.errors import ConfigError
 from inferd.runtime.config.declarations import device_of, installed
 from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.config.tables import check_name
 
 
 def settle(engines: Mapping[str, EngineConfig]) -> None:
@@ -18,8 +18,8 @@ def settle(engines: Mapping[str, EngineConfig]) -> None:
     for name, engine in engines.items():
         if engine.resource is None:
             engine.resource = defaults.get(device_of(engine))
-        elif not (len(engine.resource) <= 256 and engine.resource.isprintable()):
-            raise ConfigError(f"engines.{name}.resource: give at most 256 printable characters")
+        elif engine.resource:
+            check_name(engine.resource, f"engines.{name}.resource:")
     background = [each for each in engines.values() if each.importance == "background"]
     needed = {each.resource for each in engines.values() if each.importance != "background"}
     in_the_way = [each for each in background if each.resource and each.resource in needed]

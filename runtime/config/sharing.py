@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from inferd.ipc.errors import ConfigError
 from inferd.runtime.config.declarations import GROUP, installed
 from inferd.runtime.config.settings import EngineConfig
+from inferd.runtime.config.tables import check_name
 
 # The settings that the engines of one `process` must agree on, each with the reason.
 COMMON = {
@@ -29,8 +30,7 @@ def check(engines: Mapping[str, EngineConfig]) -> None:
     firsts: dict[str, str] = {}
     for name, engine in engines.items():
         if engine.process is not None:
-            if not (0 < len(engine.process) <= 256 and engine.process.isprintable()):
-                raise ConfigError(f"engines.{name}.process: give 1 to 256 printable characters")
+            check_name(engine.process, f"engines.{name}.process:")
             first = firsts.setdefault(engine.process, name)
             reasons = *_objections(engine), *_differences(engine, engines[first], first)
             if reasons:

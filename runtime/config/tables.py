@@ -46,8 +46,13 @@ def convert_size(wanted: type, value: Any) -> Size:
     return Size(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def check_name(name: str, what: str) -> None:
+    if not (0 < len(name) <= 256 and name.isprintable()):
+        raise ConfigError(f"{what} {name!r} must have 1 to 256 printable characters")
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The end of an error message about a name that is not among the valid ones."""
+    """Give the end of an error message about a name that is not among the valid ones."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     if nearest:

@@ -25,7 +25,7 @@ _INSTALLED_AT = Path(__file__).stat().st_mtime_ns
 
 
 def _installation() -> int:
-    """Other code may need other files, although none that it has accepted has changed."""
+    """Identify the installed code. After an upgrade, the same model may need other files."""
     return crc32(repr((_INSTALLED_AT, installed().entry_points)).encode())
 
 

@@ -32,7 +32,7 @@ class OpenFiles:
         self._start, self._limit = start, limit
 
     def is_large(self, table: int) -> bool:
-        """Whether `on_count` is due, since counting takes time."""
+        """Say whether `on_count` is due, since counting takes time."""
         return self._is_leak(table, table)
 
     def on_count(self, total: int, others: int, sessions: int) -> str | None:

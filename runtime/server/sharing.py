@@ -82,7 +82,7 @@ class SharedProcess(Process):
         super().kill(why)
 
     def share_of(self, worker: WorkerRecord) -> float:
-        """By how much the process grew while each engine loaded."""
+        """Divide the memory by how much the process grew while each engine loaded."""
         sizes = {each: size for each, (size, _) in self._loaded.items()}
         if self._loading:
             sizes[self._loading[0]] = self._growth_of_load()

@@ -194,7 +194,7 @@ class MemoryOwner:
         return int(self.samples[worker.process].pages().own * worker.share)
 
     def _loaded(self) -> list[Loaded]:
-        """One that is stuck is left out, since its memory may never come back."""
+        """Describe the workers, but none that is stuck, whose memory may never come back."""
         active_at = {w: at for each in self.samples.values() for w, at in each.active_at.items()}
         return [self._describe(w, active_at) for w in self._workers() if w.state != "stuck"]
 
@@ -224,7 +224,10 @@ class MemoryOwner:
         return found
 
     def _learn_sizes(self, sample: Sample) -> None:
-        """What requests have taken is left out, since in a shared worker they are another's."""
+        """Note the size of each engine that has just loaded, for its next load.
+
+        What requests have taken is left out, since in a shared worker they may be another's.
+        """
         for worker in sample.process.workers:
             if worker.state == "ready" and sample.growth and worker not in self._measured:
                 self._measured.add(worker)

@@ -125,7 +125,10 @@ class Sample:
         return bool(left)
 
     def tell_the_kernel(self, total: int) -> None:
-        """Its descendants inherit the score, and have no steady part to set against it."""
+        """Set its oom_score_adj, which discounts the steady part of its own memory.
+
+        That of its descendants is not discounted, since each of them inherits the score.
+        """
         if self.growth is None or self.busy:
             return
         steady = min(self.growth.size - self.growth.gradual, self.size.private)
