@@ -87,7 +87,6 @@ nav:
       - performance.md
   - Porting and contributing:
       - aie.md
-      - concepts.md
       - protocol.md
       - design.md
   - Python reference:
