@@ -49,9 +49,7 @@ nav:
       - tutorial.md
   - Serving and calling models:
       - models.md
-      - executorch.md
       - client.md
-      - existing-programs.md
       - c.md
       - gateway.md
       - buffers.md
@@ -78,7 +76,6 @@ nav:
       - failure.md
   - Using an NPU:
       - ethos-u.md
-      - emulator.md
       - npu.md
   - Finding faults and measuring:
       - profile.md

@@ -3,6 +3,9 @@
 The driver walks the stream and works out how far it reaches into each region. It refuses a job
 whose buffers are smaller than that, and does not tell the sizes. They can be above what the NPU
 touches: it ignores upscaling, for one. It also refuses some streams that the NPU could run.
+
+That version's validator, built as a library, asks for exactly these sizes in 273 jobs for the
+U65-256 and the U85-256, from public models, NXP's operator tests and 40 random networks.
 """
 
 from collections import Counter

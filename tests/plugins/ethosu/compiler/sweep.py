@@ -5,6 +5,34 @@
 PYTHON has `ai-edge-litert==1.2.0` and `tflite-micro`. Later versions of LiteRT round a fully
 connected layer otherwise than the NPU. TFLite Micro takes the models that have state, and those
 that LiteRT refuses. A vendor's build, NAME_vela.tflite, is compared with NAME.tflite beside it.
+
+    python -m venv oracle && oracle/bin/pip install --pre ai-edge-litert==1.2.0 tflite-micro pyyaml
+
+These are the public models that docs/ethos-u.md counts, with Vela 5.2.0:
+
+    mlcommons/tiny               ad01_int8, kws_ref_model, str_ww_ref_model, vww_96_int8, both int8
+                                 ResNets
+    tensorflow/tflite-micro      dtln, hello_world_int8, both keyword_scrambled, person_detect,
+                                 micro_speech_quantized, micro_speech_lstm, trained_lstm_int8, the
+                                 MobileNet v2 from PyTorch, and 127 layers of SEANet
+    google-coral/test_data       DeepLab v3 dm05, MoveNet Lightning, keras_lstm_mnist_ptq,
+                                 split_concat, MobileNet v1 0.5, two MobileNet v2
+    tensorflow/tflite-support    SSD MobileNet v1, MobileNet v1 0.25
+    OHF-Voice/pymicro-wakeword   alexa, hey_jarvis, hey_mycroft, okay_nabu
+    AmbiqAI/vela_example_generator
+                                 ad_medium_int8, kws_micronet_m, resnet_v1_8_32_tfs_int8,
+                                 rnnoise_INT8
+    emza-vs/ModelZoo             SSD slim, YOLO-Fastest 320
+    HimaxWiseEyePlus/YOLOv8_on_WE2
+                                 YOLOv8n 192
+
+The vendors' builds are three YOLOv8n and person_detect, each on the U55 that it was built for.
+Another 18 from Himax and Nuvoton run, with no source to compare with. Random inputs do not move
+the outputs of DeepLab, hey_jarvis or keyword_scrambled, so those three prove little.
+
+keyword_scrambled_8bit is refused: its SVDF stays on the CPU, and has a state of int8, with which
+LiteRT corrupts its own memory. Of six SEANet layers Vela puts nothing on a U55 or a U65, and it
+crashes on one of them for the U85.
 """
 
 import pickle
