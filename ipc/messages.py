@@ -128,7 +128,7 @@ class Reply(Message, tag=2):
 
 class Cancel(Message, tag=3):
     id: Count
-    abandoned: bool = False  # a latest-only client also cancels only to make way
+    abandoned: bool = False  # or its sender still takes an answer, if the call has started
 
 
 class Tidy(Message, tag=4):

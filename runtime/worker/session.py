@@ -290,14 +290,12 @@ class Session:
                 self.events.on_dump(self, message)
 
     def _cancel(self, call_id: int, abandoned: bool) -> None:
-        latest_only = self.order.request.latest_only
         if job := next((job for job in self.queue if job.call.id == call_id), None):
-            if latest_only:
+            if self.order.request.latest_only:
                 self.newer_due = monotonic() + REPLACING_TIME
             self.drop(job, errors.Cancelled("the call was cancelled"))
             self.events.on_dropped(self)
-        # A latest-only client also cancels to make way, and then takes an answer if one comes.
-        elif abandoned or not latest_only:
+        elif abandoned:
             self.events.on_late_cancel(self, call_id)
 
     def _resolve(self, call: Call) -> Borrowed | None:
