@@ -71,7 +71,6 @@ nav:
       - operations.md
       - configuration.md
       - sharing.md
-      - turns.md
       - updating.md
       - failure.md
   - Using an NPU:

@@ -30,7 +30,7 @@ class EngineConfig(Struct, kw_only=True):
     model: Annotated[str | None, _doc("The model's file or folder.")] = None
     sha256: Annotated[
         Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")] | None,
-        _doc("The SHA-256 of `model`. Any other content is refused."),
+        _doc("Refuse a `model` with another SHA-256. Files beside it are not covered."),
     ] = None
     models: Annotated[
         dict[str, str], _doc("Further model files, by the names that the plugin opens them with.")
@@ -114,7 +114,7 @@ class EngineConfig(Struct, kw_only=True):
 
 class Config(Struct, kw_only=True):
     model_path: Annotated[
-        tuple[str, ...], _doc("Folders of models. Each that no engine names gets an engine.")
+        tuple[str, ...], _doc("Folders of models. A model that no engine names gets its own.")
     ] = ()
     plugin_path: Annotated[tuple[str, ...], _doc("Folders of plugin files.")] = ()
     cache_dir: Annotated[str | None, _doc("A folder that plugins may write to.")] = None
