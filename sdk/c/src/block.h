@@ -56,6 +56,7 @@ struct memory {
     size_t pool_size, quota;
     uint64_t last_segment;
     uint64_t live, live_bytes;
+    uint64_t result_bytes; /* in workers' segments, also of sessions that have ended */
     struct slot *slots; /* the buffers that the caller owns */
     size_t slot_count, first_unused;
 };

@@ -171,8 +171,8 @@ static void on_message(aie_client *client, const struct message *message, int fd
         on_lost(client, message);
         break;
     case TAG_COUNT_BUFFERS:
-        aie__pack_buffer_count(&client->loop.packet, client->memory.live,
-                               client->memory.live_bytes);
+        aie__pack_buffer_count(&client->loop.packet, client->memory.live, client->memory.live_bytes,
+                               client->memory.result_bytes);
         aie__peer_send(&client->lifeline, -1);
         break;
     default:

@@ -60,7 +60,9 @@ static int resolve(struct block **dst, struct link *link, const struct part *par
         return AIE_SUCCESS;
     }
     struct segment *segment = *find_theirs(link, part->segment);
-    return segment ? aie__block_result(dst, segment, part) : not_shared(part->segment);
+    TRY(segment ? aie__block_result(dst, segment, part) : not_shared(part->segment));
+    link->client->memory.result_bytes += part->length;
+    return AIE_SUCCESS;
 }
 
 static int resolve_all(struct block **dst, struct link *link, const struct message *reply)

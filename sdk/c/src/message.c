@@ -47,9 +47,9 @@ void aie__pack_hello(struct packet *dst)
     pack_numbers(dst, TAG_HELLO, (uint64_t[]){PROTOCOL}, 1);
 }
 
-void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes)
+void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes, uint64_t results)
 {
-    pack_numbers(dst, TAG_BUFFER_COUNT, (uint64_t[]){live, bytes}, 2);
+    pack_numbers(dst, TAG_BUFFER_COUNT, (uint64_t[]){live, bytes, results}, results ? 3 : 2);
 }
 
 void aie__pack_cancel(struct packet *dst, uint64_t id, bool abandoned)

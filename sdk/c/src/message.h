@@ -53,7 +53,7 @@ struct packet {
 void aie__pack_hello(struct packet *dst);
 void aie__pack_open(struct packet *dst, uint64_t id, const aie_session_config *config,
                     double clock);
-void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes);
+void aie__pack_buffer_count(struct packet *dst, uint64_t live, uint64_t bytes, uint64_t results);
 void aie__pack_call(struct packet *dst, uint64_t id, enum op op, double deadline, aie_option option,
                     const struct part *parts, size_t count, uint64_t superseded);
 void aie__pack_cancel(struct packet *dst, uint64_t id, bool abandoned);

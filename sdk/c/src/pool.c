@@ -282,8 +282,10 @@ void aie__block_drop(aie_client *client, struct block *block)
         segment->idle_since = aie__now();
         if (segment->references == 2) /* the pool's and this block's */
             aie__wake_by(&client->loop, segment->idle_since + IDLE_SECONDS);
-    } else if (segment && segment->origin) {
-        aie__link_free_result(segment->origin, block->handle, reusable);
+    } else if (segment && segment->source == INFERD) {
+        client->memory.result_bytes -= block->length;
+        if (segment->origin)
+            aie__link_free_result(segment->origin, block->handle, reusable);
     }
     if (segment)
         aie__segment_drop(client, segment);

@@ -194,6 +194,23 @@ CASE(the_service_counts_buffers_and_idle_segments_go)
     end();
 }
 
+CASE(a_result_that_outlives_its_session_still_counts)
+{
+    aie_session *session = begin("stateless");
+    aie_data input, kept;
+    OK(aie_alloc(&input, client, 33 << 20));
+    OK(aie_client_process_sync(&kept, session, &input, ECHO, 0));
+    OK(aie_client_release_sync(session, NULL, 0));
+    ask_python("buffers 1");
+    session = prepare("stateless");
+    FAILS(AIE_OUT_OF_MEMORY, "client_memory",
+          aie_client_process_sync(NULL, session, &input, ECHO, 0));
+    OK(aie_free(client, &kept));
+    ask_python("buffers 1");
+    OK(aie_client_process_sync(NULL, session, &input, ECHO, 0));
+    end();
+}
+
 CASE(a_timeout_does_not_end_the_loan)
 {
     aie_session *session = begin("stateless");

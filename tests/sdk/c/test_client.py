@@ -26,6 +26,7 @@ CASES = [
 ]
 CONFIG = """
 plugin_path = ["."]
+client_memory = "64 MiB"
 [engines]
 stateless = {plugin = "stateless", max_in_flight = 200}
 stateful = {plugin = "stateful"}

@@ -59,7 +59,7 @@ static void check_sent(void)
     CHECK(packed("open"));
     pack_open(2, (aie_session_config){NULL, 7, 3, -100, true, .no_poll = true});
     CHECK(packed("open_algorithm"));
-    aie__pack_buffer_count(&packet, 2, 70000);
+    aie__pack_buffer_count(&packet, 2, 70000, 0);
     CHECK(packed("buffer_count"));
     aie__pack_call(&packet, 1, OP_PREPARE, 2.5, (aie_option){0}, &(struct part){.bytes = ""}, 1, 0);
     CHECK(packed("prepare"));
