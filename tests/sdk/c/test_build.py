@@ -50,7 +50,7 @@ def test_cpp_can_use_it(library, tmp_path):
 def test_the_manuals_examples_work(library, tmp_path):
     infer = library.program(example("c.md", tmp_path / "manual.c"))
     detect = library.program(example("c.md", tmp_path / "detect.c", index=1))
-    plugin = example("c-plugins.md", tmp_path / "invert.c")
+    plugin = example("c.md", tmp_path / "invert.c", index=2)
     flags = ["-shared", "-fPIC", *c.WARNINGS, "-I", library.folder / "include"]
     c.run("gcc", *flags, plugin, "-o", tmp_path / "invert.so")
     config = {"plugin_path": [str(tmp_path)], "engines": {"invert": {"plugin": "invert"}}}
