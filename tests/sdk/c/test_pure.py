@@ -86,7 +86,7 @@ def test_c_agrees_with_every_vector(library):
 
 
 def test_the_protocol_page_has_every_message_and_field():
-    rows = re.findall(r"^\| (\d+) \| `(\w+)` \| \w+ \|([^|]*)\|", PROTOCOL, re.MULTILINE)
+    rows = re.findall(r"^\| (\d+) \| \[?`(\w+)`.*\|([^|\n]*)\|$", PROTOCOL, re.MULTILINE)
     told = {name: (int(tag), tuple(re.findall(r"`(\w+)`", fields))) for tag, name, fields in rows}
     unions = (messages.ToWorker, messages.FromWorker, messages.ToServer, messages.FromServer)
     kinds = [messages.Share, *(each for union in unions for each in typing.get_args(union))]
