@@ -86,7 +86,7 @@ def command(
                 names.append(engine)
         with _listening(uri) as (listener, address):
             click.echo(f"listening on {address} for {', '.join(names)}")
-            while stopped not in select.select([listener, stopped], [], [])[0]:
+            while stopped not in select.select([listener.fileno(), stopped], [], [])[0]:
                 with suppress(ConnectionAbortedError):
                     peer, _ = listener.accept()
                     if places.acquire(blocking=False):
