@@ -16,12 +16,12 @@ from inferd.ipc import packets
 from inferd.ipc.errors import LimitExceeded
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.config.sharing import identity
-from inferd.runtime.server import blame, threads, usage
+from inferd.runtime.server import blame, usage
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.process import Process, processes
 from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.shared import control as c
-from inferd.runtime.shared import preload
+from inferd.runtime.shared import preload, tasks
 from inferd.runtime.shared.children import describe_exit
 from inferd.runtime.shared.log import log
 
@@ -89,7 +89,8 @@ class SharedProcess(Process):
         return sizes.get(worker, 0) / sum(sizes.values()) if sizes else 1 / len(self.workers)
 
     def cpu_seconds_of(self, worker: WorkerRecord) -> float:
-        return threads.cpu_seconds(self._loaded[worker][1]) if worker in self._loaded else 0.0
+        threads = self._loaded[worker][1] if worker in self._loaded else []
+        return sum(tasks.seconds(tasks.stat_of(each)[tasks.OWN_TIME]) for each in threads)
 
     def on_change(self) -> None:
         self._context.loop.post(self._start)
@@ -114,10 +115,7 @@ class SharedProcess(Process):
         if self.pid is None or self._is_killed or self._line.closed:
             return
         if self._loading and (worker := self._loading[0]).page is not None:
-            self._loaded[worker] = (
-                self._growth_of_load(),
-                threads.of_worker(self.pid, worker.number),
-            )
+            self._loaded[worker] = self._growth_of_load(), _threads_of(worker)
             self._loading = None
         for worker in [each for each in self._queue if each.state == "leaving"]:
             self._queue.pop(worker).close()
@@ -204,16 +202,21 @@ class SharedProcess(Process):
         return size.private if size else 0
 
 
+def _threads_of(worker: WorkerRecord) -> list[Path]:
+    """Find an engine's thread, and after it those that it has started."""
+    return tasks.named(worker.pid, c.thread_label(worker.number, "").encode())
+
+
 class _Hang:
     """What the threads do between the sign of a hang and the kill."""
 
     def __init__(self, pid: int | None, busy: Sequence[WorkerRecord]) -> None:
         self.answered = False
-        tasks = {each: threads.of_worker(pid, each.number) for each in busy}
-        self._host, self._tasks = threads.main(pid), {w: t[0] for w, t in tasks.items() if t}
-        self._before = {each: threads.wakes(each) for each in (self._host, *self._tasks.values())}
+        self._host = Path(f"/proc/{pid}/task/{pid}")
+        self._tasks = {each: found[0] for each in busy if (found := _threads_of(each))}
+        self._before = {each: tasks.wakes(each) for each in (self._host, *self._tasks.values())}
 
     def suspects(self, hung: WorkerRecord) -> set[WorkerRecord]:
-        since = {task: threads.wakes(task) - count for task, count in self._before.items()}
+        since = {task: tasks.wakes(task) - count for task, count in self._before.items()}
         wakes = {worker: since[task] for worker, task in self._tasks.items()}
         return blame.behind_hang(hung, self.answered, since[self._host], wakes)

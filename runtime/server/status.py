@@ -155,7 +155,7 @@ def _times(histogram: Sequence[int]) -> dict[str, Any]:
 def _worker(worker: WorkerRecord, pid: int, watch: Watch) -> dict[str, Any]:
     live, size = worker.page.results() if worker.page else (0, 0)
     # One that is stuck in a driver may hold the lock on its mappings, and we would wait for it.
-    own = round(usage.share_of(pid) * worker.share) if worker.life.state in ALIVE else 0
+    own = round(usage.pages_of(pid).share * worker.share) if worker.life.state in ALIVE else 0
     return {
         "pid": pid,
         "memory": own + watch.memory.beside(worker),

@@ -78,10 +78,6 @@ def pages_of(pid: int) -> Pages:
     return Pages(0, 0)
 
 
-def share_of(pid: int) -> int:
-    return pages_of(pid).share
-
-
 def cpu_seconds(pid: int) -> float:
     with suppress(OSError):
         return time.clock_gettime(~pid << 3 | 2)  # the clock of clock_getcpuclockid(3)
@@ -90,21 +86,13 @@ def cpu_seconds(pid: int) -> float:
 
 def cpu_seconds_of_reaped(pid: int) -> float:
     """Give the CPU time of the children that it has waited for."""
-    with suppress(OSError):
-        return tasks.seconds(tasks.stat_of(f"/proc/{pid}")[tasks.REAPED_TIME])
-    return 0.0
+    return tasks.seconds(tasks.stat_of(f"/proc/{pid}")[tasks.REAPED_TIME])
 
 
 def page_faults(pid: int) -> tuple[int, int]:
     """Count those of libzmq's I/O threads, and all. They tell who has taken new memory."""
-    with suppress(OSError):
-        theirs = 0
-        for task in tasks.threads_of(pid):
-            with suppress(OSError):  # a plugin's thread may end meanwhile
-                if read(task / "comm").startswith(b"ZMQbg/IO"):
-                    theirs += int(tasks.stat_of(task)[tasks.MINOR_FAULTS])
-        return theirs, int(tasks.stat_of(f"/proc/{pid}")[tasks.MINOR_FAULTS])
-    return 0, 0
+    theirs = sum(map(tasks.page_faults, tasks.named(pid, b"ZMQbg/IO")))
+    return theirs, tasks.page_faults(f"/proc/{pid}")
 
 
 def address_room(pid: int, size: Size) -> int:

@@ -1,9 +1,8 @@
 """Telling a process that hangs from one that waits for a CPU, which load must not get killed."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
-from inferd.runtime.shared import tasks
+from inferd.runtime.shared.tasks import OWN_TIME, cpu_waits, seconds, stat_of, threads_of
 
 Waits = Mapping[str, float]  # each thread's total wait for a CPU, in seconds
 
@@ -61,18 +60,5 @@ class WaitMeter:
 
 def _runnable(pid: int | None) -> dict[str, float]:
     """Give the CPU time of each thread that runs or wants to."""
-    found = {}
-    for task in tasks.threads_of(pid):
-        with suppress(OSError):
-            if (fields := tasks.stat_of(task)) and fields[tasks.STATE] == b"R":
-                found[task.name] = tasks.seconds(fields[tasks.OWN_TIME])
-    return found
-
-
-def cpu_waits(pid: int | None) -> Waits:
-    """Read each thread's wait. A kernel without CONFIG_SCHED_INFO reports none."""
-    waits = {}
-    for task in tasks.threads_of(pid):
-        with suppress(OSError):
-            waits[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
-    return waits
+    stats = {each.name: stat_of(each) for each in threads_of(pid)}
+    return {tid: seconds(f[OWN_TIME]) for tid, f in stats.items() if f[:1] == [b"R"]}

@@ -18,7 +18,8 @@ from inferd.ipc.messages import pack
 from inferd.runtime.shared import control as c
 from inferd.runtime.shared.children import Child, Output, Tethered, describe_exit
 from inferd.runtime.shared.log import log
-from inferd.runtime.shared.watchdog import Watchdog, cpu_waits
+from inferd.runtime.shared.tasks import cpu_waits
+from inferd.runtime.shared.watchdog import Watchdog
 from inferd.runtime.supervisor import forking, template
 
 ATTEMPTS = 3  # with a template, before a child starts by exec

@@ -21,7 +21,8 @@ from inferd.runtime.shared import control as c
 from inferd.runtime.shared import sockets
 from inferd.runtime.shared.children import Tethered, describe_exit, reap_all
 from inferd.runtime.shared.log import log
-from inferd.runtime.shared.watchdog import Watchdog, cpu_waits
+from inferd.runtime.shared.tasks import cpu_waits
+from inferd.runtime.shared.watchdog import Watchdog
 from inferd.runtime.supervisor import forking
 from inferd.runtime.supervisor.life import State, SupervisorLife
 from inferd.runtime.supervisor.spawner import Launch, Template

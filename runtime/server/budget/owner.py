@@ -111,7 +111,8 @@ class MemoryOwner:
         copies: dict[str, int] = {}
         for engine in self._engines.values():
             copies |= engine.files.sizes()[1]
-        return sum(map(usage.share_of, self._context.own_pids)) + sum(copies.values())
+        own = sum(usage.pages_of(pid).share for pid in self._context.own_pids)
+        return own + sum(copies.values())
 
     def report(self, engines: Collection[str]) -> dict[str, Any]:
         """Describe the budget, and what was done to these engines to keep it."""
