@@ -1,14 +1,17 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from inferd.sdk import Client
 from tests.support.leaks import Resources
 from tests.support.rig import Gate
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # or idle threads spin for 50 ms in each new process
 os.environ.pop("INFERD_DIR", None)  # or `inferd npu` would use the developer's own service
 
 settings.register_profile(
@@ -19,6 +22,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each leak check's collection would go through all the modules and tests
+    threadpool_limits(1)  # as in a worker. Spare BLAS threads spin on cores that other tests need.
 
 
 @pytest.fixture(scope="session")

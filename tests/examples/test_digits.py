@@ -5,7 +5,8 @@ import sys
 from tests.support import ROOT
 
 
-def test_the_demo_classifies_from_two_processes_and_recovers():
+def test_the_demo_classifies_from_two_processes_and_recovers(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # on busy cores, threads wait for each other
     command = [sys.executable, ROOT / "examples/digits/demo.py"]
     said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     scores = dict(re.findall(r"process (\d+) over \w+: (\d+) of 180", said))

@@ -11,11 +11,15 @@ ROOT = Path(__file__).parents[2]
 
 
 def wait_until(condition, timeout=30.0):
-    """Return the condition's first true value."""
-    give_up = time.monotonic() + timeout
+    """Return the condition's first true value.
+
+    The pauses grow, since a look at a service's status takes milliseconds of CPU time.
+    """
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up, f"still not so after {timeout} s"
-        time.sleep(0.005)
+        waited = time.monotonic() - start
+        assert waited < timeout, f"still not so after {timeout} s"
+        time.sleep(min(0.005 + waited / 10, 0.05))
     return value
 
 

@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 _KINDS = ("socket:", "pipe:", "anon_inode:", "/memfd:inferd", "/dev/shm/")
 
 
@@ -18,20 +16,28 @@ class Resources(NamedTuple):
 
     @classmethod
     def now(cls):
+        """This runs twice for every test, so it reads /proc with the plainest calls."""
         held = Counter()
-        for fd in Path("/proc/self/fd").iterdir():
+        for fd in os.listdir("/proc/self/fd"):  # noqa: PTH208
             with suppress(OSError):
-                if (target := os.readlink(fd)).startswith(_KINDS):  # noqa: PTH115
+                if (target := os.readlink(f"/proc/self/fd/{fd}")).startswith(_KINDS):  # noqa: PTH115
                     held[f"descriptor {target}"] += 1
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            if "/memfd:inferd" in line:
-                held[f"mapping of inode {line.split()[4]}"] += 1
-        held.update(f"child {child.pid}" for child in psutil.Process().children())
+        maps = Path("/proc/self/maps").read_bytes()
+        if b"/memfd:inferd" in maps:
+            ours = (line for line in maps.splitlines() if b"/memfd:inferd" in line)
+            held.update(f"mapping of inode {int(line.split()[4])}" for line in ours)
+        for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
+            try:
+                children = Path(f"/proc/self/task/{thread}/children").read_text()
+            except (FileNotFoundError, ProcessLookupError):
+                assert int(thread) != os.getpid(), "this kernel lacks CONFIG_PROC_CHILDREN"
+            else:
+                held.update(f"child {pid}" for pid in children.split())
         return cls(held)
 
     def assert_restored(self):
         give_up = time.monotonic() + 5
         while extra := self.now().held - self.held:
             assert time.monotonic() < give_up, f"leaked: {dict(extra)}"
-            gc.collect()
-            time.sleep(0.01)
+            if not gc.collect():
+                time.sleep(0.01)

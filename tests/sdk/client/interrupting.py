@@ -19,6 +19,7 @@ import psutil
 from inferd.sdk import Client, Closed, InferdError, decode
 
 BIG = 20_000
+STUCK = 30  # seconds at one point. All of them together take as long as the load makes it.
 CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
 
 
@@ -27,7 +28,7 @@ def signal_at(point, call):
     points, previous = itertools.count(), {}
 
     def trace(frame, event, argument):
-        frame.f_trace_opcodes = True
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
         here = event == "call"
         if event == "exception":  # a call that raises runs no handler on its way out
             previous[frame] = None
@@ -38,9 +39,11 @@ def signal_at(point, call):
             previous[frame] = name
         if here and next(points) == point:
             previous.clear()
+            sys.settrace(None)
             signal.raise_signal(signal.SIGUSR1)
         return trace
 
+    faulthandler.dump_traceback_later(STUCK, exit=True)
     sys._getframe().f_trace_opcodes = True
     with suppress(KeyboardInterrupt, Closed):
         sys.settrace(trace)
@@ -124,7 +127,7 @@ def close_everywhere(folder, channel, kind):
 
 def main():
     warnings.simplefilter("ignore", ResourceWarning)  # of a result that an interrupt has dropped
-    faulthandler.dump_traceback_later(50, exit=True)
+    faulthandler.dump_traceback_later(STUCK, exit=True)
     what, *arguments = sys.argv[1:]
     me = psutil.Process()
     before = me.num_fds()

@@ -18,7 +18,7 @@ def service():
 
 def points_tried(*arguments):
     command = [sys.executable, "-P", Path(__file__).with_name("interrupting.py"), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return int(done.stdout)
 
