@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from inferd.runtime.config.reading import ConfigSource, load
+from inferd.runtime.config import reading
+from inferd.runtime.config.declarations import installed
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.model.opening import open_model
 from inferd.runtime.shared.control import Load
@@ -23,7 +24,9 @@ def opened(model, plugin_path=(), **settings):
         "plugin_path": [str(folder) for folder in plugin_path],
         "engines": {"test": {"model": str(model), **settings}},
     }
-    config = load(ConfigSource.of(None, table, []))
+    # A service reads the packages' manifests afresh, which takes longer than many of these tests.
+    with mock.patch.object(reading, "installed", lambda afresh=False: installed()):
+        config = reading.load(reading.ConfigSource.of(None, table, []))
     order = Load(name="test", engine=config.engines["test"], service=config, base=".", folder=".")
     with mock.patch.multiple(sys, path=[*sys.path], dont_write_bytecode=True):
         return open_model(order, Path(model), Registry(config.plugin_path), audience=Dumping())
