@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kMGT])(i?))?B?", re.IGNORECASE)
 
+_type_info = lru_cache(8)(inspect.type_info)  # it takes longer than the check that needs it
+
 
 def check_table(table: Any, kind: type[T], where: str, folder: Path) -> T:
     """`where` is the table's dotted name. A relative `Path` starts at `folder`."""
@@ -26,7 +29,7 @@ def check_table(table: Any, kind: type[T], where: str, folder: Path) -> T:
         return convert_size(wanted, value)
 
     if table:
-        _check_keys(table, inspect.type_info(kind), where)
+        _check_keys(table, _type_info(kind), where)
     try:
         return msgspec.convert(table, kind, dec_hook=convert)
     except msgspec.ValidationError as error:
