@@ -1,5 +1,7 @@
 """The `inferd` command. Each subcommand is a module, imported only when it is used."""
 
+import atexit
+import gc
 import importlib
 import os
 from typing import Any
@@ -51,5 +53,6 @@ class _Commands(click.Group):
 @click.option("--dir", "folder", metavar="FOLDER", help="The service's socket folder.")
 def main(folder: str | None) -> None:
     """A resident inference service for embedded Linux."""
+    atexit.register(gc.freeze)  # Collecting every module's objects is a tenth of a short command.
     if folder:
         os.environ["INFERD_DIR"] = folder
