@@ -22,7 +22,7 @@ demo: .venv-demo/installed
 
 test: .venv/installed
 	.venv/bin/python -m compileall -q $(SOURCE)
-	.venv/bin/pytest -n 3 --dist loadfile $(ARGS)
+	.venv/bin/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-tutorial: .venv/installed
 	.venv/bin/pytest tests/tutorial.py $(ARGS)

@@ -24,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """End with the plugins' tests, whose last files are short, so that no core is left idle."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/plugins/"))
+
+
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or each leak check's collection would go through all the modules and tests
