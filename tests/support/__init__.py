@@ -19,7 +19,7 @@ def wait_until(condition, timeout=30.0):
     while not (value := condition()):
         waited = time.monotonic() - start
         assert waited < timeout, f"still not so after {timeout} s"
-        time.sleep(min(0.005 + waited / 10, 0.05))
+        time.sleep(min(0.005 + waited / 10, 0.02))
     return value
 
 

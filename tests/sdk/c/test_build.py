@@ -97,7 +97,8 @@ def test_cmake_finds_it_and_the_manuals_example_is_cpp_too(library, tmp_path):
             assert printed.split() == [b"2", b"3", b"4", b"5"]
 
 
-def test_the_benchmark_reports_a_round_trip_and_a_small_process():
+def test_the_benchmark_reports_a_round_trip_and_a_small_process(monkeypatch):
+    monkeypatch.setenv("CMAKE_BUILD_TYPE", "None")  # which builds in half the time
     c.require_msgpack("gcc", c.ENVIRONMENT)
     round_trip, resident = c_client.measure(Settings(None, None, quick=True))
     assert round_trip.ratio > 0

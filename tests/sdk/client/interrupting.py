@@ -54,12 +54,11 @@ def signal_at(point, call):
     return next(points) > point
 
 
-def calls_of(session, request):
-    sizes = itertools.count(70_000, 5000)
+def calls_of(session, request, growth=0):
     return {
         "small": lambda: session.infer(np.arange(9)),
         "large": lambda: session.infer(np.arange(BIG)),
-        "growing": lambda: session.infer(np.zeros(next(sizes), "uint8")),
+        "growing": lambda: session.infer(np.zeros(70_000 + 5000 * growth, "uint8")),
         "process": lambda: session.process(request).free(),
         "submit": lambda: session.submit(request).result().free(),
         "option": lambda: session.set_option(1, b"x"),
@@ -73,10 +72,9 @@ def interrupt_everywhere(folder, channel, kind):
         client.prepare("stateful", channel=channel) as session,
     ):
         with client.encode(np.arange(BIG)) as request:
-            call = calls_of(session, request)[kind]
             for point in itertools.count():
-                call()
-                reached = signal_at(point, call)
+                calls_of(session, request, point)[kind]()
+                reached = signal_at(point, calls_of(session, request, point + 1)[kind])
                 assert session.infer("count") == point + 1
                 assert session.infer(np.full(BIG, point)).sum() == BIG * point
                 assert request.wait_returned(20)

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from msgspec import msgpack
 
+from inferd.runtime.loader import sources
 from inferd.sdk import (
     InvalidInput,
     LimitExceeded,
@@ -23,6 +25,7 @@ from inferd.sdk import (
     decode,
 )
 from inferd.sdk.plugin import API_VERSION, TensorSpec
+from inferd.tools.cli import main
 from tests.support import c, inferd, wait_until, worker_pid
 from tests.support.rig import Listening
 
@@ -261,8 +264,10 @@ def test_other_hooks_are_optional_and_only_a_reload_takes_a_new_file(client, fol
         assert ask(session) == b"b"
 
 
-def test_inferd_plugins_says_why_one_is_rejected(folder):
-    survey = json.loads(inferd("plugins", "--config", folder / "inferd.toml", "--json").stdout)
+def test_inferd_plugins_says_why_one_is_rejected(folder, monkeypatch):
+    monkeypatch.setattr(sources, "installed", list)  # each of those would cost a process too
+    command = ["plugins", "--config", str(folder / "inferd.toml"), "--json"]
+    survey = json.loads(CliRunner().invoke(main, command, catch_exceptions=False).stdout)
     (now,) = (each for each in survey["plugins"]["algorithm"] if each["name"] == "now")
     assert (now["version"], now["algorithm_type"], now["summary"]) == (4, 55, "A sample.")
     reasons = {Path(each["source"]).stem: each["reason"] for each in survey["rejected"]}
