@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kMGT])(i?))?B?", re.IGNORECASE)
 
-_type_info = lru_cache(8)(inspect.type_info)  # it takes longer than the check that needs it
+# This takes longer than the check that needs it, and every engine has the same type.
+_type_info: Callable[[type], inspect.Type] = lru_cache(8)(inspect.type_info)
 
 
 def check_table(table: Any, kind: type[T], where: str, folder: Path) -> T:
