@@ -106,6 +106,14 @@ def test_the_calm_of_any_run_shows_a_leak(duration):
     assert list(history.growth(shortest_life=calm / 2))
 
 
+@pytest.mark.parametrize(("seconds", "leaks"), [(2, False), (20, True)])
+def test_a_template_may_grow_only_while_it_starts(seconds, leaks):
+    history = History()
+    for number in range(10 * seconds):
+        history.add(number / 10, {("template", 1): Usage(0, number * 2**20, 0, 0, 0, 1)})
+    assert bool(list(history.growth(shortest_life=1))) == leaks
+
+
 @pytest.mark.parametrize(("expected", "verdict"), [(1, "pass"), (2, "fail")])
 def test_a_model_is_checked_against_the_expected_output(tmp_path, expected, verdict):
     np.save(tmp_path / "in.npy", np.zeros((1, 4), "float32"))
@@ -135,7 +143,8 @@ def test_several_engines_that_batch_get_made_up_requests_under_chaos(tmp_path):
     engines |= {f"{name}2": {**table, "process": "both"} for name, table in engines.items()}
     path = write_config(tmp_path / "inferd.toml", {"engines": engines, "state_dir": "state"})
     before = {each: each.read_bytes() for each in tmp_path.iterdir()}
-    report = stress(*engines, "--config", path, "--chaos", "--duration", 4, "--interval", 0.05)
+    chaos = ["--chaos", "--seed", 1]  # whose first blow kills: a busy machine has time for few
+    report = stress(*engines, "--config", path, *chaos, "--duration", 4, "--interval", 0.05)
     assert (report["problems"], report["kills"] > 0) == ([], True)
     assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
 

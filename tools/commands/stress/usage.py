@@ -39,6 +39,8 @@ class Usage(NamedTuple):
 _DRIFT = {"private": 2**21, "descriptors": 24, "mappings": 48, "shared": 2**26, "processes": 2}
 # And how far the idle service may end above where it began.
 _RESIDUE = {"descriptors": 2, "shared": 0, "processes": 0}
+# A new template grows while it imports, which on a busy machine can fill a short run's calm.
+_IMPORT_TIME = 5.0
 
 _MODULES = {f"inferd.runtime.{role}" for role in ("server", "template", "worker")}
 
@@ -80,6 +82,8 @@ class History:
     def growth(self, shortest_life: float) -> Iterator[str]:
         """A leak raises a process's floor in each quarter of its life but the first, a warm-up."""
         for (role, pid), series in self.by_process.items():
+            if role == "template":
+                series = [each for each in series if each[0] > series[0][0] + _IMPORT_TIME]
             quarter = len(series) // 4
             if quarter < 2 or series[-1][0] - series[0][0] < shortest_life:
                 continue
