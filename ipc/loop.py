@@ -91,7 +91,7 @@ class Loop:
             timers[:] = sorted(each for each in timers if each[2].callback is not None)
             self._sweep_at = 2 * len(timers) + 64
         timer = Timer(callback)
-        heapq.heappush(timers, (monotonic() + delay, next(self._order), timer))
+        heapq.heappush(timers, (monotonic() + max(delay, 0), next(self._order), timer))
         return timer
 
     def post(self, callback: Callback) -> None:
@@ -114,8 +114,9 @@ class Loop:
             self.poll(-1)
 
     def run_timers(self) -> None:
-        timers = self._timers
-        while timers and (timers[0][2].callback is None or timers[0][0] <= monotonic()):
+        """Run those that are due. One that they set waits, or it could starve the descriptors."""
+        timers, now = self._timers, monotonic()
+        while timers and (timers[0][2].callback is None or timers[0][0] <= now):
             callback = heapq.heappop(timers)[2].callback
             if callback is not None:
                 callback()

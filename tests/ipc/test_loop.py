@@ -15,3 +15,19 @@ def test_cancelled_timers_do_not_pile_up_behind_a_live_one():
         assert len(timers) < 100
         loop.turn()
     assert fired == ["first"]
+
+
+def test_a_timer_that_is_always_late_leaves_the_descriptors_their_turn():
+    events = []
+
+    def tick():
+        events.append("tick")
+        loop.post(lambda: events.append("posted"))
+        if len(events) < 10:
+            loop.call_later(-1, tick)
+
+    with closing(Loop()) as loop:
+        loop.call_later(0, tick)
+        loop.turn()
+        loop.turn()
+    assert events == ["tick", "posted", "tick"]
