@@ -1,8 +1,8 @@
 """Watching workers from outside: their memory for its owner, their other leaks, and CPU time."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from time import monotonic
+from time import monotonic, thread_time
 
 from inferd.runtime.server import usage
 from inferd.runtime.server.budget.growth import NOTICED
@@ -16,6 +16,8 @@ from inferd.runtime.shared.log import log
 
 # Seconds between samples: the least while a worker grows, and then twice as many each time.
 SHORTEST, LONGEST = 0.02, 0.64
+# Where a core is slow, samples come less often, so that they take no more of it than this.
+CPU_SHARE = 0.1
 # A device with little room also gets glances at what is left, before a leak of this many bytes a
 # second could take it all.
 FASTEST_LEAK, SHORTEST_GLANCE = 2**30, 0.08
@@ -60,12 +62,13 @@ class Watch:
         self._counted: dict[WorkerRecord, float] = {}  # of each one's CPU time
         self._cpu_seconds: dict[str, float] = defaultdict(float)
         self._interval, self._sampled, self._spare = SHORTEST, 0.0, 0
+        self._costs = deque([0.0], maxlen=3)  # the CPU time of the latest samples
         self._timer = self._loop.call_later(0, self._tick)
 
     def wake(self) -> None:
-        self._interval = SHORTEST
+        self._interval = self._shortest()
         self._timer.cancel()
-        self._timer = self._loop.call_later(self._sampled + SHORTEST - monotonic(), self._tick)
+        self._timer = self._loop.call_later(self._left(), self._tick)
 
     def cpu_seconds(self, engine: Engine) -> float:
         """Count that of all the workers that it has had, a dead one up to its last sample."""
@@ -75,7 +78,15 @@ class Watch:
             self._cpu_seconds[engine.name] += self._counted[worker] - before
         return self._cpu_seconds[engine.name]
 
+    def _shortest(self) -> float:
+        """Give the least interval. A single costly sample, which counts pages, changes nothing."""
+        return min(max(min(self._costs) / CPU_SHARE, SHORTEST), LONGEST)
+
+    def _left(self) -> float:
+        return self._sampled + self._interval - monotonic()
+
     def _tick(self) -> None:
+        started = thread_time()
         self._interval, self._sampled = min(2 * self._interval, LONGEST), monotonic()
         for engine in self._engines.values():
             self.cpu_seconds(engine)
@@ -85,15 +96,16 @@ class Watch:
         under_way = self.memory.review(self._sampled, hard := self.memory.hard_rooms())
         samples = [*self.memory.samples.values()]
         self._find_leaks(samples, min(hard).free)
+        self._costs.append(thread_time() - started)
         if under_way or any(each.is_growing(self._sampled) for each in samples):
-            self._interval = SHORTEST
+            self._interval = self._shortest()
         self._spare = min(each.spare for each in hard)
         self._timer.cancel()
         if under_way or samples or any(each.admission.refusal for each in self._engines.values()):
             self._wait()
 
     def _wait(self) -> None:
-        left = self._sampled + self._interval - monotonic()
+        left = self._left()
         safe = max(self._spare / FASTEST_LEAK, SHORTEST_GLANCE)
         if safe < left:
             self._timer = self._loop.call_later(safe, self._glance)
