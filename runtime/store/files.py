@@ -95,7 +95,7 @@ class Files:
         if not is_new:
             return None
         with self._writing("the engine's files"):
-            self._store.flush(self.snapshot.version)
+            self._store.flush(self.snapshot)
         return self.snapshot
 
     def _place(self, path: str) -> Path:

@@ -15,7 +15,7 @@ from inferd.runtime.config.reading import ConfigSource
 from inferd.runtime.config.settings import Config
 from inferd.runtime.config.tables import convert_size
 from inferd.runtime.store.snapshot import Version
-from inferd.runtime.store.store import Store, sync
+from inferd.runtime.store.store import Store, sync, sync_originals
 
 FORMAT = 1
 NAME = "record"
@@ -60,6 +60,8 @@ def write(store: Store, record: Record) -> None:
     with suppress(OSError):
         if path.read_bytes() == data:
             return
+    source = record.source
+    sync_originals(filter(None, (source.file, *source.models, *record.config.model_path)))
     draft = path.with_suffix(".draft")
     path.parent.mkdir(0o700, exist_ok=True)
     try:

@@ -76,13 +76,14 @@ class Store(Struct, frozen=True):
         draft.replace(self.place(version, original))
         return sha256
 
-    def flush(self, version: str) -> None:
-        """Wait until a power cut can no longer harm this version."""
+    def flush(self, snapshot: Snapshot) -> None:
+        """Wait until a power cut can no longer harm or undo this version."""
         if self.lasting:
-            self.make_folder(version)
-            top = self.place(version)
+            self.make_folder(snapshot.version)
+            top = self.place(snapshot.version)
             for path in (*top.rglob("*"), top, top.parent, Path(self.root)):
                 sync(path)
+            sync_originals(snapshot.digests)
 
     def stamp(self, snapshot: Snapshot) -> int:
         """Give a number that changes when a copy is written to or removed. It reads no file."""
@@ -160,6 +161,19 @@ def sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def sync_originals(originals: Iterable[str]) -> None:
+    """Sync the user's files, and the folders that lead to them.
+
+    A restart takes the present files. If a cut brought back the earlier ones, they would pass for
+    an update, and undo the one that was accepted.
+    """
+    paths = {Path(form) for each in originals for form in (each, os.path.realpath(each))}
+    for path in paths.union(*(each.parents for each in paths)):
+        with suppress(OSError):  # it may be missing, or on a file system that cannot be written
+            if path.is_file() or path.is_dir():  # opening a pipe would wait for a writer
+                sync(path)
 
 
 def _written(pieces: Iterable[bytes | memoryview], file: BinaryIO) -> Iterator[bytes | memoryview]:

@@ -2,6 +2,7 @@
 
 Once the file `fuse` beside the store has a number, each change is noted in `journal` just before
 it is made. At that number, the process kills the supervisor, which takes all the others with it.
+The file `synced` lists all that is synced, outside the store too.
 """
 
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 from inferd.runtime.supervisor.__main__ import main
 
 STATE = Path(os.environ["STATE_DIRECTORY"])
-FUSE, JOURNAL = STATE.with_name("fuse"), STATE.with_name("journal")
+FUSE, JOURNAL, SYNCED = map(STATE.with_name, ("fuse", "journal", "synced"))
 SUPERVISOR, real_sync = os.getpid(), os.fsync
 
 
@@ -26,7 +27,9 @@ def step(what, path):
 
 
 def sync(fd):
-    step("sync", Path(f"/proc/self/fd/{fd}").readlink())
+    step("sync", path := Path(f"/proc/self/fd/{fd}").readlink())
+    with SYNCED.open("a") as synced:
+        print(path, file=synced)
     real_sync(fd)
 
 

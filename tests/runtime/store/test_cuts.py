@@ -64,6 +64,7 @@ def test_each_restart_serves_the_old_version_or_the_new_from_the_store_alone(fol
             outcomes.append("old" if parts[0] == old else "new")
             old = parts[0]
             install(folder, cut)
+            (folder / "synced").write_text("")
             fuse.write_text(str(cut))
             try:
                 client.reload()
@@ -80,6 +81,8 @@ def test_each_restart_serves_the_old_version_or_the_new_from_the_store_alone(fol
     commit = steps.index(f"os.rename {store}/record")
     needed = (*version.rglob("*"), version, version.parent, store / "record.draft")
     assert {f"sync {each}" for each in needed} <= {*steps[:commit]}
+    originals = folder, folder / "model", folder / "a.py", folder / "inferd.toml"
+    assert {*map(str, originals)} <= {*(folder / "synced").read_text().splitlines()}
     assert steps[commit + 1] == f"sync {store}"
     assert {step.split()[0] for step in steps[commit + 2 :]} == {"shutil.rmtree"}
     assert f"write {store}/record.draft" in steps[:commit]
