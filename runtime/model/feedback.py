@@ -76,7 +76,9 @@ class FedBack:
         state = self._states.get(session)
         if state is None or request_id not in state.requests:
             return True
-        if state.before is None or state.requests[-1] != request_id or self._model.stateful:
+        # A stream stands here twice if another request has run between two of its chunks.
+        is_built_on = state.requests.index(request_id) < len(state.requests) - 1
+        if state.before is None or is_built_on or self._model.stateful:
             return False
         state.requests.pop()
         state.now, state.before = state.before, None

@@ -170,6 +170,8 @@ class Hooks:
 
         A plugin with a state of its own would fall out of step with its models, so it is left.
         """
+        if request_id in session.used_streams:
+            return
         fed = (each for each in self._models if hasattr(each, "undo") and self._plugin.stateless)
         if not all([each.undo(session.public, request_id) for each in fed]):  # noqa: C419
             session.lost_state = True
@@ -231,6 +233,8 @@ class Hooks:
                 close()
         except Exception as error:
             failure_of(error)  # which logs it: the stream has its ending already
+        if stream.is_used(ending):
+            job.session.used_streams.append(job.call.id)
         stream.close()
         del self.streams[job]
         job.session.running -= 1

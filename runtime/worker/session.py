@@ -116,6 +116,8 @@ class Session:
         self.queue: deque[Job] = deque()
         self.running = 0
         self.streams: dict[int, Outflow] = {}  # of its running calls, by their ids
+        # The ids of the latest streams that have ended, and whose callers have used a chunk.
+        self.used_streams: deque[int] = deque(maxlen=max_in_flight)
         self.served = 0
         self.prepared = False
         self.ended = False  # no call is taken any more; the plugin may still hold some
@@ -131,7 +133,6 @@ class Session:
         self._results: dict[int, Span] = {}
         self._handles = itertools.count(1)
         self._latest_id = 0
-        self._taken_id = 0  # of the latest stream that had ended here before its credit came
         # A stream names the same memory in each call, and the codec remembers what lies there.
         self._latest_payload: list[bytes | Ref] | None = None
         self._latest_spans: Spans = ()
@@ -278,14 +279,12 @@ class Session:
             case m.Recall() if message.id != self._latest_id:  # it was not sent
                 self._free(message.free)
                 self.reply(message.id, errors.Cancelled("the call was cancelled"))
-            case m.Cancel() if message.id == self._taken_id:
-                pass  # its caller has used the answer, so the request must not be undone
             case m.Cancel() | m.Recall():
                 self._cancel(message.id, isinstance(message, m.Recall) or message.abandoned)
             case m.Credit() if message.id in self.streams:
                 self.streams[message.id].credit(message.taken)
-            case m.Credit():
-                self._taken_id = message.id
+            case m.Credit() if message.id not in self.used_streams:
+                self.used_streams.append(message.id)
             case m.Dump():
                 self.events.on_dump(self, message)
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from inferd.ipc.block import Spans
-from inferd.ipc.errors import DeadlineExceeded, InferdError
+from inferd.ipc.errors import Cancelled, DeadlineExceeded, InferdError
 from inferd.ipc.loop import Loop, Timer
 from inferd.runtime.worker.outflow import Outflow
-from inferd.runtime.worker.session import Job
+from inferd.runtime.worker.session import Answer, Job
 from inferd.sdk.plugin import Request, Response
 
 _LAST_CHANCE = 0.01  # to read a credit that came while another session's long call ran
@@ -56,6 +56,12 @@ class Stream:
         """End it at its next step, which is due at once."""
         self.job.cancelled = self.job.cancelled or error
         self._on_ready(self)
+
+    def is_used(self, ending: Answer) -> bool:
+        """Say whether its reader has taken a chunk, or will be given one before an error."""
+        ending = self.job.cancelled or ending
+        fails = isinstance(ending, InferdError) and not isinstance(ending, Cancelled)
+        return bool(self._outflow.taken or (fails and self.sent))
 
     def close(self) -> None:
         self._stop_timer()

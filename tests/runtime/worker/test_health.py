@@ -52,6 +52,17 @@ SUMMING = """
             __import__("rig").wait_at(gate)
         return Response(request.encode(float(total[0])))
 """
+COUNTING = """
+    def stream_process(self, request):
+        chunks, fails = decode(request.msg)
+        for _ in range(chunks):
+            (total,) = self.model.run([__import__("numpy").ones(1, "float32")], request)
+            yield Response(request.encode(float(total[0])))
+        if fails:
+            raise InvalidInput("after the chunks")
+        while True:
+            yield Response()
+"""
 SUM = "g (float[1] x, float[1] s) => (float[1] y, float[1] t) { y = Add(x, s) t = Abs(y) }"
 ONE = np.ones(1, "float32")
 
@@ -124,9 +135,10 @@ def test_each_request_of_a_batch_has_its_own_hang_timeout(serve):
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sum")
     (folder / "summing.py").write_text(algorithm("summing", body=SUMMING))
-    model = onnx.save(folder / "sum.onnx", SUM)
-    engine = {"plugin": "summing", "model": model, "feedback": {"t": "s"}}
-    with Service(config={"plugin_path": [folder, PLUGINS], "engines": {"sum": engine}}) as service:
+    (folder / "counting.py").write_text(algorithm("counting", body=SUMMING + COUNTING))
+    fed = {"model": onnx.save(folder / "sum.onnx", SUM), "feedback": {"t": "s"}}
+    engines = {"sum": {"plugin": "summing", **fed}, "count": {"plugin": "counting", **fed}}
+    with Service(config={"plugin_path": [folder, PLUGINS], "engines": engines}) as service:
         yield service
 
 
@@ -151,9 +163,23 @@ def test_closing_a_stream_after_its_one_chunk_keeps_the_fed_back_state(client, c
                 assert next(stream) == total
 
 
+def test_a_stream_is_not_taken_back_once_a_chunk_has_been_read(client):
+    with client.prepare("count") as session:
+        with session.stream(2, False) as closed_early:
+            assert [next(closed_early), next(closed_early)] == [1, 2]
+        with session.stream(2, True) as failing:  # which starts once that has ended
+            assert [next(failing), next(failing)] == [3, 4]
+            with pytest.raises(InvalidInput, match="after the chunks"):
+                next(failing)
+        assert session.infer(ONE, "") == 5
+
+
 def test_a_request_that_others_have_built_on_cannot_be_taken_back(tmp_path):
     model = opened(onnx.save(tmp_path / "sum.onnx", SUM), feedback={"t": "s"})
     session = PluginSession(1, 0, 0)
     for number in (1, 2, 3):
         model.run([ONE], Request(number, 0, None, session, None))
     assert [model.undo(session, number) for number in (9, 3, 1)] == [True, True, False]
+    for number in (4, 5, 4):  # a stream, with a request between two of its chunks
+        model.run([ONE], Request(number, 0, None, session, None))
+    assert not model.undo(session, 4)
