@@ -61,6 +61,13 @@ def is_empty(config: Config) -> bool:
     return config.engines.keys() <= installed().declared.engines.keys()
 
 
+def path_in(folder: Path, path: str, setting: str) -> str:
+    """Resolve a setting's path. Python raises ValueError, and no OSError, for one with a NUL."""
+    if "\0" in path:
+        raise ConfigError(f"{setting}: {path!r} has a NUL character, which no path can have")
+    return str(folder / path)
+
+
 def _assemble(source: ConfigSource) -> Config:
     try:
         config = _check(_read(source.file) if source.file else source.table, Path(source.folder))
@@ -117,8 +124,8 @@ def _check(table: dict[str, Any], folder: Path) -> Config:
     config = check_table(_gather_heuristics(table), Config, "", folder)
     config.model_path = _folders("model_path", config.model_path, folder)
     config.plugin_path = _folders("plugin_path", config.plugin_path, folder)
-    config.cache_dir = config.cache_dir and str(folder / config.cache_dir)
-    config.state_dir = config.state_dir and str(folder / config.state_dir)
+    config.cache_dir = config.cache_dir and path_in(folder, config.cache_dir, "cache_dir")
+    config.state_dir = config.state_dir and path_in(folder, config.state_dir, "state_dir")
     if isinstance(config.group, str):
         try:
             config.group = grp.getgrnam(config.group).gr_gid
@@ -152,12 +159,14 @@ def _check_engine(name: str, table: Any, folder: Path) -> EngineConfig:
     engine = check_table(table, EngineConfig, where, folder)
     engine.declared = _check_declared(given, engine, where, folder)
     if engine.model is not None:
-        engine.model = str(folder / engine.model)
+        engine.model = path_in(folder, engine.model, f"{where}.model")
     elif engine.plugin == "model":
         raise ConfigError(f"{where}: it needs a model or a plugin")
     elif engine.sha256:
         raise ConfigError(f"{where}.sha256: it pins `model`, which is not set")
-    engine.models = {key: str(folder / path) for key, path in engine.models.items()}
+    engine.models = {
+        key: path_in(folder, path, f"{where}.models.{key}") for key, path in engine.models.items()
+    }
     if engine.exclusive and engine.workers > 1:
         raise ConfigError(f"{where}.workers: an exclusive engine has one worker")
     if missing := set(engine.cpus) - set(range(os.cpu_count() or 1)):
@@ -194,7 +203,8 @@ def _check_declared(
         value = check_table({key: value}, kind, where, folder).value  # type: ignore[attr-defined]
         if value and (reason := manifest.refusals.get(suffix, {}).get(key)):
             raise ConfigError(f"{where}.{key}: {reason}")
-        values[key] = str(folder / value) if setting.names_a_file(value) else value
+        is_file = setting.names_a_file(value)
+        values[key] = path_in(folder, value, f"{where}.{key}") if is_file else value
     for key, value in values.items():
         listing = manifest.settings[key].keys
         if listing and (unused := set(value) - set(values.get(listing, ()))):

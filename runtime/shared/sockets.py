@@ -1,5 +1,6 @@
 """The socket folder: its lock, its permissions and what is left in it."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -24,35 +25,48 @@ def worker_socket(folder: Path) -> Path:
 
 
 def claim(folder: Path) -> int:
-    """Lock the folder for as long as the returned descriptor is open."""
+    """Make the socket folder, and `lock` it."""
     longest = _MAX_PATH - _MAX_NAME - 1
     if len(bytes(folder)) > longest:
         raise ConfigError(f"{folder} is too long for socket paths: the limit is {longest} bytes")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fd = lock(folder)
+    except BlockingIOError:
+        raise ConfigError(f"another inferd service is running in {folder}") from None
     except OSError as error:
         raise ConfigError(
             f"cannot use {folder} for sockets: {error.strerror}; name another with --dir"
         ) from None
-    try:
-        found = os.fstat(fd)
-        if found.st_uid != os.geteuid():
-            raise ConfigError(f"{folder} belongs to user {found.st_uid}, not to this one")
-        if found.st_mode & 0o022 and not _is_ours_alone(folder):
-            raise ConfigError(f"other users can write to {folder}; name a folder of its own")
-        # The folder itself is locked, so there is no lock file to go stale or to be deleted.
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if os.fstat(fd).st_mode & 0o022 and not _is_ours_alone(folder):
         os.close(fd)
-        raise ConfigError(f"another inferd service is running in {folder}") from None
+        raise ConfigError(f"other users can write to {folder}; name a folder of its own")
     return fd
 
 
-def is_claimed(folder: Path, lock: int) -> bool:
+def lock(folder: Path) -> int:
+    """Lock a folder of this user's until the returned descriptor is closed, or raise OSError.
+
+    The folder itself is locked, so there is no lock file to go stale or to be deleted. That also
+    keeps systemd-tmpfiles from cleaning it.
+    """
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if (owner := os.fstat(fd).st_uid) != os.geteuid():
+            raise PermissionError(errno.EPERM, f"it belongs to user {owner}")
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(fd)
+        if isinstance(error, BlockingIOError):
+            error.strerror = "another service is using it"
+        raise
+    return fd
+
+
+def is_claimed(folder: Path, fd: int) -> bool:
     """Say whether the folder at this path is still the one that `claim` has locked."""
     try:
-        return os.path.samestat(folder.stat(), os.fstat(lock))
+        return os.path.samestat(folder.stat(), os.fstat(fd))
     except OSError:
         return False
 

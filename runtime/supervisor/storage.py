@@ -1,6 +1,5 @@
 """Finding and locking the service's stores, and the configuration that it starts with."""
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -40,7 +39,7 @@ def open_lasting(folder: str) -> tuple[Store | None, record.Record | None]:
             root.mkdir(0o700, parents=True)
             for each in missing:
                 sync(each.parent)
-        _lock(root)
+        sockets.lock(root)
         return store, record.read(store)
     except record.Damaged as error:
         log.error("the store in %s is damaged, and starts afresh: %s", folder, error)
@@ -73,7 +72,7 @@ def _make_locked(place: Path) -> Path | None:
     for _ in range(3):
         with suppress(OSError):
             root = Path(tempfile.mkdtemp(sockets.SCRATCH, f"{NAME}-", place))
-            if os.fstat(_lock(root)).st_nlink:
+            if os.fstat(sockets.lock(root)).st_nlink:
                 return root
     return None
 
@@ -82,32 +81,16 @@ def _remove_abandoned(place: Path) -> None:
     """Remove the temporary stores of this user's services that were killed."""
     for root in place.glob(f"{NAME}-*{sockets.SCRATCH}"):
         with suppress(OSError):
-            fd = _lock(root)
+            fd = sockets.lock(root)
             shutil.rmtree(root, ignore_errors=True)
             os.close(fd)
-
-
-def _lock(root: Path) -> int:
-    """The lock also keeps systemd-tmpfiles from cleaning the folder."""
-    fd = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        if (owner := os.fstat(fd).st_uid) != os.geteuid():
-            raise PermissionError(0, f"it belongs to user {owner}")
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PermissionError(0, "another service is using it") from None
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
 
 
 def _salvage(source: reading.ConfigSource) -> str | None:
     """Find `state_dir` in a file that is damaged elsewhere."""
     with suppress(OSError), Path(source.file or os.devnull).open("rb") as file:
         for line in file.read(reading.MAX_FILE).splitlines():
-            with suppress(ValueError, KeyError, TypeError, RecursionError):
+            with suppress(ConfigError, ValueError, KeyError, TypeError, RecursionError):
                 table = tomllib.loads(line.decode("utf-8-sig"))
-                return str(Path(source.folder, table["state_dir"]))
+                return reading.path_in(Path(source.folder), table["state_dir"], "state_dir")
     return None
