@@ -224,7 +224,7 @@ class WorkerRecord:
     def _stamp_of_copies(self) -> int | None:
         """The engine checks them before a worker starts, but not while it loads."""
         store, version = self.order.store, self.order.version
-        return store.stamp(version) if store and isinstance(version, Snapshot) else None
+        return store.stamp(version) if isinstance(version, Snapshot) else None
 
     def _on_eof(self, error: object) -> None:
         if self.process.name is None:  # a shared one goes on, and says when the thread has ended

@@ -156,8 +156,8 @@ class Load(Message, tag=True):
     service: Config  # without its engines
     folder: str  # of the sockets
     base: str  # of relative paths
-    store: Store | None = None
-    version: Snapshot | str = ""  # the accepted one, or the name of the one to make
+    store: Store
+    version: Snapshot | str  # the accepted one, or the name of the one to make
     former: Snapshot | None = None  # of the last good version, when a new one is loaded
 
 

@@ -31,7 +31,6 @@ def load_worker(control: socket.socket, order: Load) -> Worker:
     sys.dont_write_bytecode = True  # the service does not write to plugin_path
     service = order.service
     elsewhere = [*(set(sys.path) - {"", *service.plugin_path}), *filter(None, [service.cache_dir])]
-    assert order.store is not None
     files = Files(order.store, order.version)
     process = order.engine.process
     registry = AcceptedRegistry(

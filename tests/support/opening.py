@@ -9,6 +9,7 @@ from inferd.runtime.config.declarations import installed
 from inferd.runtime.loader.registry import Registry
 from inferd.runtime.model.opening import open_model
 from inferd.runtime.shared.control import Load
+from inferd.runtime.store.store import Store
 
 
 class Dumping:
@@ -27,7 +28,7 @@ def opened(model, plugin_path=(), **settings):
     # A service reads the packages' manifests afresh, which takes longer than many of these tests.
     with mock.patch.object(reading, "installed", lambda afresh=False: installed()):
         config = reading.load(reading.ConfigSource.of(None, table, []))
-    order = Load(name="test", engine=config.engines["test"], service=config, base=".", folder=".")
+    order = Load("test", config.engines["test"], config, ".", ".", Store("unused"), "new")
     with mock.patch.multiple(sys, path=[*sys.path], dont_write_bytecode=True):
         return open_model(order, Path(model), Registry(config.plugin_path), audience=Dumping())
 

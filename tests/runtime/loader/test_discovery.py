@@ -133,6 +133,6 @@ def test_an_attribute_of_the_wrong_type_fails_the_load(tmp_path, monkeypatch, li
     (tmp_path / "a.py").write_text(algorithm("a", body=f"sync_process = None; {line}"))
     table = {"plugin_path": [str(tmp_path)], "engines": {"a": {"plugin": "a"}}}
     config = load(ConfigSource.of(None, table, []))
-    files, registry = Files(Store(str(tmp_path / "store")), "new"), Registry(config.plugin_path)
+    order = Load("a", config.engines["a"], config, ".", ".", Store(str(tmp_path / "store")), "new")
     with pytest.raises(LoadFailed, match=message):
-        load_plugin(Load("a", config.engines["a"], config, ".", "."), files, registry)
+        load_plugin(order, Files(order.store, order.version), Registry(config.plugin_path))
