@@ -4,7 +4,7 @@ import mmap
 import os
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from inferd.ipc.segment import Segment
 from inferd.runtime.server.leaks import Frames, OpenFiles
 from inferd.runtime.server.usage import descriptors_of, own_shared_of
 from inferd.runtime.server.watch import SHORTEST
-from inferd.sdk import Client, PluginError, Service
+from inferd.sdk import Client, PluginError, Service, StateLost
 from tests.support import wait_until, worker_pid
 from tests.support.rig import Listening, config, engine_status
 from tests.support.served import serve, socket_folder, write_config
@@ -46,8 +46,8 @@ def test_a_segments_descriptor_is_counted_apart():
 
 
 @contextmanager
-def limited(tmp_path, prefix):
-    file = write_config(tmp_path / "inferd.toml", config(rig={}, steady={"plugin": "stateful"}))
+def limited(tmp_path, prefix, **rig):
+    file = write_config(tmp_path / "inferd.toml", config(rig=rig, steady={"plugin": "stateful"}))
     with socket_folder() as folder, serve(folder, file, prefix=prefix), Listening(folder) as client:
         yield client
 
@@ -80,15 +80,18 @@ def test_a_leak_is_judged_by_the_cgroup(tmp_path, controller, limit, use, prefix
         (tmp_path / "next").rename(files / use)
 
     use_now(used := 260 * MB)
-    with limited(tmp_path, ["unshare", "-m", "sh", "-c", mount, "sh"]) as client:
+    # Without a state, the leaking engine would be unloaded if a sample found it idle.
+    with limited(tmp_path, ["unshare", "-m", "sh", "-c", mount, "sh"], plugin="stateful") as client:
         steady, session = client.prepare("steady"), client.prepare("rig")
         large, first = steady.infer("leak", 200 * MB), session.infer("pid")
-        while not engine_status(client, "rig")["restarts"]:
-            assert session.infer("leak", 3 * MB) == first
-            use_now(used := used + 3 * MB)
-            assert used < 400 * MB
-            time.sleep(0.02 if used < 378 * MB else 0.7)  # at last, slower than the samples
+        with suppress(StateLost):  # which the session gets once its worker has been replaced
+            while True:
+                assert session.infer("leak", 3 * MB) == first
+                use_now(used := used + 3 * MB)
+                assert used < 400 * MB
+                time.sleep(0.02 if used < 378 * MB else 0.7)  # at last, slower than the samples
         use_now(260 * MB)
+        assert engine_status(client, "rig")["restarts"] == 1
         assert session.infer("pid") != first
         assert used > 370 * MB
         assert "400 MB of the service's cgroup" in engine_status(client, "rig")["error"]
