@@ -28,7 +28,8 @@ test-tutorial: .venv/installed
 	.venv/bin/pytest tests/tutorial.py $(ARGS)
 
 test-board: .venv/installed
-	.venv/bin/pytest -v tests/board/checks.py $(ARGS)
+	.venv/bin/python -m tests.board.installing
+	.venv/bin/pytest -v -rA -n 2 --dist loadfile --timeout 0 tests/board/*_checks.py $(ARGS)
 
 lint: .venv/installed build/typed/inferd/__init__.py
 	.venv/bin/ruff check .

@@ -1,9 +1,13 @@
-"""Ten public models for vision and voice, each with an input."""
+"""Ten public models for vision and voice, each with an input, and made-up ones of any size."""
 
+import json
 import shutil
 
 import numpy as np
+import onnx
 from PIL import Image
+
+from tests.support.onnx import build
 
 # For these, the test data has inputs with the outputs of LiteRT's reference kernels.
 REFERENCED = {
@@ -23,7 +27,13 @@ PUBLIC = {
 ENGINES = [*REFERENCED, *PUBLIC]
 
 # An emulated core is slow enough for a real model's call to look like a hang.
-_PATIENT = "hang_timeout = 120\nload_timeout = 280\n"
+_PATIENT = {"hang_timeout": 120, "load_timeout": 280}
+_ROWS = 1024
+
+
+def table(name, **settings):
+    lines = (f"{key} = {json.dumps(value)}\n" for key, value in (settings | _PATIENT).items())
+    return f"[engines.{name}]\n{''.join(lines)}"
 
 
 def reference(data, name):
@@ -31,8 +41,8 @@ def reference(data, name):
         return vectors["in0"][0], vectors["out0"][0]
 
 
-def write(data, folder):
-    """Fills what the board sees as /srv with the cases, and the configuration that serves them."""
+def write(data, folder, **settings):
+    """Fills what the board sees as /srv with the ten cases, and gives their configuration."""
     cases = {
         name: (data / f"models/{stem}.tflite", reference(data, name)[0])
         for name, stem in REFERENCED.items()
@@ -45,10 +55,27 @@ def write(data, folder):
         np.save(case / "input.npy", tensor)
         tensor.tofile(case / "input")
         path = f"/srv/cases/{name}/model{model.suffix}"
-        config += f'[engines.{name}]\nmodel = "{path}"\npreload = true\n{_PATIENT}'
-    for name in ("leaky", "probe"):
-        config += f'[engines.{name}]\nplugin = "{name}"\n{_PATIENT}'
-    (folder / "ten.toml").write_text(config)
+        config += table(name, model=path, **settings)
+    return config + table("leaky", plugin="leaky") + table("probe", plugin="probe")
+
+
+def write_sums(path, megabytes, seed):
+    """Saves a model whose exact answer to a row of ones depends on each weight, and gives that."""
+    columns = megabytes * 2**20 // (4 * _ROWS)
+    weights = np.random.default_rng(seed).integers(1, 100, (_ROWS, columns)).astype(np.float32)
+    model = build(f"sums (float[1,{_ROWS}] x) => (float[1,{columns}] y) {{ y = MatMul(x, w) }}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, path)
+    return weights.sum(axis=0).tobytes()
+
+
+def write_large(folder, name, megabytes, seed):
+    """Adds a case, and gives its table."""
+    case = folder / "cases" / name
+    case.mkdir()
+    (case / "expected").write_bytes(write_sums(case / "sums.onnx", megabytes, seed))
+    np.save(case / "input.npy", np.ones((1, _ROWS), np.float32))
+    return table(name, model=f"/srv/cases/{name}/sums.onnx")
 
 
 def _photo(data, side):

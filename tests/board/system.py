@@ -1,7 +1,9 @@
 """A small Debian 12 for arm64. Packages are only unpacked, so building it runs no Arm code."""
 
+import io
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -9,8 +11,8 @@ from pathlib import Path
 # boots from NVMe without an initramfs.
 KERNEL = "linux-image-6.12-cloud-arm64"
 PACKAGES = """
-    base-files base-passwd bash coreutils dash grep kmod libc-bin libmsgpackc2 libstdc++6 mount
-    passwd python3 python3-venv sed systemd systemd-sysv util-linux
+    ?essential apt gstreamer1.0-tools kmod libgstreamer-plugins-base1.0-0 libmsgpackc2 mount passwd
+    python3 systemd systemd-sysv
 """.split()  # noqa: SIM905
 
 FILES = {
@@ -24,6 +26,7 @@ Before=inferd.service
 [Service]
 ExecStartPre=insmod /usr/lib/virtio_blk.ko.xz
 ExecStartPre=mount /dev/vda /srv
+ExecStartPre=sh -e /srv/boot.sh
 ExecStart=python3 /srv/agent.py
 TimeoutStartSec=infinity
 OOMPolicy=continue
@@ -40,17 +43,31 @@ def run(*command, **how):
 
 
 def make_disk(folder, disk, size):
-    disk.unlink(missing_ok=True)
-    run("mke2fs", "-q", "-t", "ext4", "-d", folder, disk, size)
+    disk.write_bytes(b"")
+    run(
+        "mke2fs",
+        "-q",
+        "-t",
+        "ext4",
+        "-b",
+        4096,
+        "-E",
+        "lazy_itable_init=0",
+        "-d",
+        folder,
+        disk,
+        size,
+    )
 
 
 def build(kernel, disk):
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch) / "root"
         _unpack(root)
+        _register(root)
         _configure(root)
         _take_kernel(Path(scratch), kernel, root)
-        make_disk(root, disk, "2G")
+        make_disk(root, disk, "3G")
 
 
 def _unpack(root):
@@ -60,7 +77,26 @@ def _unpack(root):
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")
     options = ["--variant=extract", "--architectures=arm64", "--skip=check/empty,check/qemu"]
-    run("mmdebstrap", *options, f"--include={','.join(PACKAGES)}", "bookworm", root, mirror)
+    options += [f"--include={name}" for name in PACKAGES]
+    options.append('--extract-hook=cp "$1"/var/cache/apt/archives/*.deb "$1"/..')
+    run("mmdebstrap", *options, "bookworm", root, mirror)
+
+
+def _register(root):
+    """Tell dpkg what was unpacked, so that it checks the dependencies and files of what comes."""
+    database, status = root / "var/lib/dpkg", []
+    (database / "info").mkdir(parents=True, exist_ok=True)
+    (database / "info/format").write_text("1\n")
+    for package in sorted(root.parent.glob("*.deb")):
+        control = subprocess.check_output(["dpkg-deb", "--field", package], text=True)
+        status.append(f"{control}Status: install ok installed\n")
+        name = package.name.partition("_")[0] + ":arm64" * ("Multi-Arch: same" in control)
+        content = subprocess.check_output(["dpkg-deb", "--fsys-tarfile", package])
+        with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+            paths = [path.removeprefix(".") or "/." for path in archive.getnames()]
+        (database / f"info/{name}.list").write_text("".join(f"{path}\n" for path in paths))
+        package.unlink()
+    (database / "status").write_text("\n".join(status))
 
 
 def _configure(root):
@@ -73,7 +109,8 @@ def _configure(root):
     for name, target in LINKS.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).symlink_to(target)
-    (root / "srv").mkdir(exist_ok=True)
+    for name in ("opt", "srv"):
+        (root / name).mkdir(exist_ok=True)
     # Bytecode is the same on every machine.
     run("/usr/bin/python3.11", "-m", "compileall", "-q", "-s", root, "-p", "/", root / "usr/lib")
 

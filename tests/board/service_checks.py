@@ -1,7 +1,7 @@
-"""inferd on an emulated Arm board, under systemd and with a read-only root: `make test-board`.
+"""The service under systemd, with a read-only root.
 
-The file's name keeps it out of `make test`. The checks share one boot, throughout which a Python
-daemon and a C daemon of another user call all ten models.
+The checks share one boot, throughout which a Python daemon and a C daemon of another user call all
+ten models.
 """
 
 import json
@@ -12,56 +12,37 @@ import pytest
 
 from tests.board import cases, installing, machine
 from tests.board.cases import ENGINES
-from tests.support import ROOT
+from tests.board.machine import AS_CAMERA, PYTHON
 
-pytestmark = pytest.mark.timeout(3 * machine.PATIENCE)
-
-PYTHON = "/opt/inferd/bin/python"
 DAEMONS = {"python": f"{PYTHON} /srv/daemon.py", "c": "/srv/daemon"}
-AS_CAMERA = "setpriv --reuid camera --regid users --init-groups"
 
 
 @pytest.fixture(scope="module")
 def board(data):
-    folder = ROOT / "build/emulated"
-    folder.mkdir(parents=True, exist_ok=True)
-    installing.prepare(folder, data)
-    with machine.boot(folder, writable=False) as board:
-        try:
-            board.run("systemctl is-system-running --wait")
-            for name, command in DAEMONS.items():
-                log = f"-p StandardOutput=append:/srv/{name}.log"
-                board.run(f"touch {name}.log")
-                board.run(f"systemd-run -u {name} --uid camera {log} {command} {' '.join(ENGINES)}")
-            yield board
-        finally:
-            (folder / "journal.log").write_text(board.run("journalctl -o short-monotonic"))
-
-
-def status(board):
-    return json.loads(board.run("inferd status --json"))
-
-
-def workers(board):
-    engines = status(board)["engines"]
-    return {name: [worker["pid"] for worker in engines[name]["workers"]] for name in ENGINES}
-
-
-def unit(board, name):
-    return board.run(f"systemctl show --value -p {name} inferd")
-
-
-def kilobytes(board, name):
-    return int(board.run(f"grep {name}: /proc/meminfo").split()[1])
-
-
-def kernel_kills(board):
-    return int(board.run("grep oom_kill /proc/vmstat").split()[1])
+    with installing.disks("service") as (folder, files):
+        installing.compile_programs(files)
+        config = cases.write(data, files, preload=True)
+        (files / "inferd.toml").write_text(config)
+        shared = config.replace("preload = true", 'preload = true\nprocess = "ten"')
+        (files / "shared.toml").write_text(shared)
+    with machine.boot(folder, mips=250) as board:  # which halves the work in the stress run
+        board.run(f"{PYTHON} direct.py")
+        for name, command in DAEMONS.items():
+            board.start(name, f"{command} {' '.join(ENGINES)}")
+        yield board
 
 
 def calls(board, daemon):
     """The engine and the ending of each call so far."""
-    return [tuple(line.split(" ", 1)) for line in board.run(f"cat {daemon}.log").splitlines()]
+    return [tuple(line.split(" ", 1)) for line in board.lines(daemon)]
+
+
+def memory_left(board, how):
+    left, total, used = *map(board.meminfo, ("MemAvailable", "MemTotal")), board.status()["memory"]
+    print(
+        f"{how}, inferd takes {used / 1e6:.0f} MB of {total / 1e6:.0f}; {left / 1e6:.0f} are left."
+    )
+    return left / total
 
 
 @contextmanager
@@ -72,7 +53,6 @@ def answers_stay_right(board, tolerated=()):
     ends = {daemon: len(calls(board, daemon)) + 1 for daemon in DAEMONS}
 
     def have_all_answered(daemon):
-        board.run(f"systemctl is-active {daemon}")
         ended = calls(board, daemon)
         assert [c for c in ended[starts[daemon] :] if c[1] not in ("right", *tolerated)] == []
         return {(name, "right") for name in ENGINES} <= set(ended[ends[daemon] :])
@@ -82,29 +62,23 @@ def answers_stay_right(board, tolerated=()):
 
 @contextmanager
 def others_are_unharmed(board):
-    before = workers(board)
+    before = board.workers(*ENGINES)
     with answers_stay_right(board):
         yield
-    assert workers(board) == before
+    assert board.workers(*ENGINES) == before
 
 
 def test_the_board_is_as_small_as_promised(board):
     assert board.run("uname -m; nproc; ls /sys/class/net").split() == ["aarch64", "2", "lo"]
-    assert kilobytes(board, "MemTotal") <= 512 * 1024
-    assert kilobytes(board, "SwapTotal") == 0
+    assert board.meminfo("MemTotal") <= 512 * 2**20
+    assert board.meminfo("SwapTotal") == 0
     assert "Read-only file system" in board.run("! touch /var/file 2>&1")
 
 
-def test_ten_models_answer_both_daemons_and_leave_memory(board, capsys):
+def test_ten_models_answer_both_daemons_and_leave_memory(board):
     with answers_stay_right(board):
-        assert unit(board, "NRestarts") == "0"
-    left, total = (kilobytes(board, name) * 1024 for name in ("MemAvailable", "MemTotal"))
-    used = status(board)["memory"]
-    with capsys.disabled():
-        print(
-            f"\nOf {total / 1e6:.0f} MB, inferd takes {used / 1e6:.0f}; {left / 1e6:.0f} are left."
-        )
-    assert left > 0.4 * total
+        assert board.unit("NRestarts") == "0"
+    assert memory_left(board, "With ten workers") > 0.4
 
 
 @pytest.mark.parametrize("name", cases.REFERENCED)
@@ -120,10 +94,10 @@ def test_a_user_outside_the_group_is_refused(board):
 
 
 def test_a_reload_swaps_one_model_and_fails_no_call(board):
-    before = workers(board)
+    before = board.workers(*ENGINES)
     with answers_stay_right(board):
         board.run("echo >> cases/person/model.tflite; systemctl reload inferd")
-    after = workers(board)
+    after = board.workers(*ENGINES)
     assert [name for name in ENGINES if after[name] != before[name]] == ["person"]
     board.run(f"{AS_CAMERA} inferd status")  # systemd has reset the folder's owner and mode
 
@@ -143,10 +117,10 @@ def test_a_frame_in_a_dma_buf_is_read_in_place(board):
 
 
 def test_a_slow_leak_is_replaced_before_any_call_fails(board):
-    kills = kernel_kills(board)
+    kills = board.kernel_kills()
     with others_are_unharmed(board):
         assert board.run(f"{AS_CAMERA} {PYTHON} leak.py drip 80") == "answered"  # 320 MB
-    assert kernel_kills(board) == kills
+    assert board.kernel_kills() == kills
 
 
 @pytest.mark.parametrize("kind", ["flood", "shared"])
@@ -156,32 +130,41 @@ def test_a_leak_within_one_request_fails_only_that(board, kind):
 
 
 def test_the_kernel_kills_only_the_process_that_took_the_memory(board):
-    kills = kernel_kills(board)
+    kills = board.kernel_kills()
     with others_are_unharmed(board):
         assert "SIGKILL" in board.run(f"{AS_CAMERA} {PYTHON} leak.py child 1")
-    assert kernel_kills(board) == kills + 1
+    assert board.kernel_kills() == kills + 1
 
 
 def test_daemons_go_on_after_a_restart(board):
-    before = unit(board, "MainPID")
+    before = board.unit("MainPID")
     with answers_stay_right(board, tolerated=["ServiceDead"]):
         board.run("systemctl restart inferd")
-    assert unit(board, "MainPID") != before
+    assert board.unit("MainPID") != before
 
 
 def test_the_watchdog_replaces_a_frozen_supervisor(board):
-    before = unit(board, "MainPID")
+    before = board.unit("MainPID")
     with answers_stay_right(board, tolerated=["ServiceDead"]):
         board.run(f"kill -STOP {before}")
-        board.wait_for(lambda: unit(board, "MainPID") not in ("0", before))
-        board.wait_for(lambda: unit(board, "ActiveState") == "active")
+        board.wait_for(lambda: board.unit("MainPID") not in ("0", before))
+        board.wait_for(lambda: board.unit("ActiveState") == "active")
     assert board.run("journalctl -u inferd").count("Watchdog timeout") == 1
+
+
+def test_ten_models_in_one_worker_answer_both_daemons_and_leave_more_memory(board):
+    with answers_stay_right(board, tolerated=["ServiceDead"]):
+        board.run("cp shared.toml inferd.toml; systemctl restart inferd")
+    with others_are_unharmed(board):
+        pids = [pid for each in board.workers(*ENGINES).values() for pid in each]
+        assert pids == pids[:1] * len(ENGINES)
+    assert memory_left(board, "With one worker") > 0.55
 
 
 def test_a_short_stress_run_passes(board):
     """It has a private service, so the resident one makes room. This check must be the last."""
     board.run(f"systemctl stop {' '.join(DAEMONS)} inferd")
-    assert unit(board, "Result") == "success"
+    assert board.unit("Result") == "success"
     options = "--chaos --clients 2 --duration 120 --interval 6 --timeout 200 --json"
     verdict = json.loads(board.run(f"{AS_CAMERA} inferd stress {options}"))
     assert verdict["verdict"] == "pass"
