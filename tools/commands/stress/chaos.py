@@ -186,7 +186,13 @@ class Chaos:
         return bool(calling) and all(each.answered > self._due for each in calling)
 
     def _in_background(self, work: Callable[[T], None], argument: T) -> None:
-        self._reloading = threading.Thread(target=work, args=[argument], daemon=True)
+        def guarded() -> None:
+            try:
+                work(argument)
+            except Exception as error:
+                self.problems.append(f"a blow failed: {type(error).__name__}: {error}")
+
+        self._reloading = threading.Thread(target=guarded, daemon=True)
         self._reloading.start()
 
     def _reload_damaged(self, damage: Damage) -> None:

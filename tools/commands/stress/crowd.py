@@ -30,6 +30,7 @@ class Crowd:
         self.members: list[Member] = []
         self.counts: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
+        self.is_calm = False  # the last blow is so long ago that it explains nothing
         self._plan = plan
         self._seeds = itertools.count(plan.seed * 1_000_003)
         self._selector = selectors.DefaultSelector()
@@ -91,6 +92,9 @@ class Crowd:
             progress = msgspec.json.decode(line, type=Progress)
             if progress.counts.keys() & {"right", "wrong"}:
                 member.answered = member.heard
+            for kind in progress.counts.keys() & {"interrupted", "death"} if self.is_calm else ():
+                example = f"long after the last blow: {progress.examples[kind]}"
+                self._note("failed", example, progress.counts.pop(kind))
             self.counts.update(progress.counts)
             self.examples = {**progress.examples, **self.examples}
         if data:
@@ -105,6 +109,6 @@ class Crowd:
         elif status or not self._stopping:
             self._note("failed", f"a client ended with status {status}")
 
-    def _note(self, kind: str, example: str) -> None:
-        self.counts[kind] += 1
+    def _note(self, kind: str, example: str, count: int = 1) -> None:
+        self.counts[kind] += count
         self.examples.setdefault(kind, example)

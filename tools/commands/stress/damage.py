@@ -17,8 +17,11 @@ _ENGINES = {
     "probe": f'model = "weights.bin", sha256 = "{hashlib.sha256(_WEIGHTS).hexdigest()}"',
     **{name: f'model = "{name}.bin", process = "shared"' for name in SHARING},
 }
+# A stop can outlast a short timeout, which excuses any hang. So one engine has a long timeout.
+_HANG_TIMEOUTS = {**dict.fromkeys(_ENGINES, 2.0), SHARING[-1]: 10.0}
 _TABLES = [
-    f'{n} = {{plugin = "probe", hang_timeout = 2.0, {more}}}' for n, more in _ENGINES.items()
+    f'{name} = {{plugin = "probe", hang_timeout = {_HANG_TIMEOUTS[name]}, {more}}}'
+    for name, more in _ENGINES.items()
 ]
 
 

@@ -18,7 +18,7 @@ from inferd.tools.commands.stress import usage
 from inferd.tools.commands.stress.chaos import Chaos
 from inferd.tools.commands.stress.crowd import Crowd
 from inferd.tools.commands.stress.damage import Damage
-from inferd.tools.commands.stress.workload import Plan, Target, flatten
+from inferd.tools.commands.stress.workload import GRACE, Plan, Target, flatten
 
 CASES = 8
 SAMPLES = 400
@@ -32,7 +32,7 @@ _ENDINGS = ("right", "interrupted", *_BAD)
 class Result:
     seconds: float
     counts: dict[str, int]
-    streams: dict[str, int]  # of the right answers
+    streams: dict[str, int]  # the whole ones are among the answers too
     evictions: int
     blows: dict[str, int]
     before: usage.Usage
@@ -79,6 +79,7 @@ class Run:
             try:
                 seconds = self._load(crowd, chaos, history, duration, duration - calm)
             finally:
+                crowd.is_calm = False  # since closing may reload
                 chaos.close()
             crowd.stop()
         problems = [
@@ -98,7 +99,7 @@ class Run:
         if (crashes := self._server_restarts() - restarts - chaos.dealt["kill server"]) > 0:
             problems.append(f"deaths of the server that no blow explains: {crashes}")
         engines = self._client.status()["engines"].values()
-        moved = any(each["apart"] for each in engines)  # so that there is rightly one more process
+        moved = sum(len(each["workers"]) for each in engines if each["apart"])
         give_up = time.monotonic() + SETTLE_TIME
         while left := list(usage.residue(before, after := self._idle_usage(), moved)):
             if time.monotonic() > give_up:
@@ -122,6 +123,7 @@ class Run:
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             task, logged = progress.add_task("", total=duration), 0.0
             while (now := time.monotonic() - start) < duration and crowd.members:
+                crowd.is_calm = now > calm_at + self._plan.timeout + GRACE
                 crowd.listen(0.02)
                 if self._plan.chaos and now < calm_at:
                     chaos.step()

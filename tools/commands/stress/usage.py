@@ -39,6 +39,8 @@ class Usage(NamedTuple):
 _DRIFT = {"private": 2**21, "descriptors": 24, "mappings": 48, "shared": 2**26, "processes": 2}
 # And how far the idle service may end above where it began.
 _RESIDUE = {"descriptors": 2, "shared": 0, "processes": 0}
+# And what a worker may add to that, if it has left a shared process for one of its own.
+_MOVED = {"descriptors": 16, "shared": 0, "processes": 1}
 # A new template grows while it imports, which on a busy machine can fill a short run's calm.
 _IMPORT_TIME = 5.0
 
@@ -97,10 +99,10 @@ class History:
                     yield f"{_LABELS.get(name, name)} of {role} {pid} kept growing: {steps}"
 
 
-def residue(before: Usage, after: Usage, has_more_workers: bool = False) -> Iterator[str]:
+def residue(before: Usage, after: Usage, moved: int = 0) -> Iterator[str]:
     for name, allowed in _RESIDUE.items():
         first, last = getattr(before, name), getattr(after, name)
-        if last > first + allowed and (name == "shared" or not has_more_workers):
+        if last > first + allowed + moved * _MOVED[name]:
             yield f"{_LABELS.get(name, name)} of the idle service went from {first} to {last}"
 
 

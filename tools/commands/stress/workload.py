@@ -63,7 +63,7 @@ class Plan(msgspec.Struct):
 
 
 class Progress(msgspec.Struct):
-    """Endings and streams since the last line, by kind, and an example of each bad kind."""
+    """Endings, streams and deaths since the last line, by kind, and an example of each bad kind."""
 
     counts: dict[str, int]
     examples: dict[str, str]
@@ -184,7 +184,8 @@ class Workload:
                     if not whole.startswith(got):  # as it would not if it had been sent again
                         self._compare(bytes(got), whole[: len(got)])
                     raise
-            self._compare(bytes(got), expected)
+            if wanted is None or got != expected:  # the start of an answer is no right answer
+                self._compare(bytes(got), expected)
             self._endings.append(("whole" if wanted is None else "cancelled", ""))
             data = question.data
             if isinstance(data, DataInfo) and not data.wait_returned(self._plan.timeout + GRACE):
@@ -236,16 +237,17 @@ class Workload:
 
     def _is_planned(self, error: InferdError) -> bool:
         """A request must not fail for the fault of another engine in its worker."""
-        if isinstance(error, LimitExceeded):
-            return self._plan.built_in and "memory" in str(error)
+        if isinstance(error, LimitExceeded):  # a tight budget explains no client's own limit
+            return self._plan.built_in and "there is no room" in str(error)
         if "because of engine" in str(error) and "while it ran" in str(error):
             return False
         return isinstance(error, WorkerDied | ServiceDead | StateLost)
 
     def _on_death(self, event: ServiceDeadEvent) -> None:
-        crashed = self._plan.built_in and self._plan.chaos and event.engine in SHARING
-        if event.scope == "worker" and not chaos_explains(event.cause, crashed):
-            self._endings.append(("failed", event.cause))
+        if event.scope == "worker":
+            crashed = self._plan.built_in and event.engine in SHARING
+            planned = self._plan.chaos and chaos_explains(event.cause, crashed)
+            self._endings.append(("death" if planned else "failed", event.cause))
 
     def _report(self) -> None:
         endings, self._endings = self._endings, []
