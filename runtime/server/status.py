@@ -110,6 +110,7 @@ def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
         "healthy": problem is None,
         "problem": problem,
         "plugin": engine.config.plugin,
+        "version": engine.info and engine.info.version,
         "model": engine.config.model,
         "importance": engine.config.importance,
         "resource": engine.config.resource or None,

@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import PurePath
 from time import monotonic
 from typing import Any
@@ -61,7 +61,7 @@ class Gateway:
         self._bodies = guard.Bodies(max_body, client.timeout, self._memory)
         self._bulk_turn = asyncio.Lock()
         self._metrics = metrics.Metrics()
-        self._version = version("inferd")
+        self._version = metadata.version("inferd")
 
     def serve(self, listener: socket.socket, token: str | None) -> None:
         """Until SIGTERM or Ctrl-C, and then until the accepted requests are answered."""
@@ -132,7 +132,8 @@ class Gateway:
         started, name, holder = monotonic(), request.path_params["name"], request.scope["holder"]
         body = await self._bodies.read(request, holder)
         async with unless_abandoned(request), self._engines.session(name) as session:
-            _check_model(request, session)
+            await self._check_version(request, session.info.version)
+            _check_tensors(session)
             how = request.headers.get(JSON_LENGTH), session.inputs, session.outputs
             parse = partial(Inference, body, *how, by_name=session.info.plugin == "model")
             async with self._bulk_work(len(body)) as run:
@@ -140,6 +141,7 @@ class Gateway:
                 self._memory.hold(holder, max(len(body), _size(inference.arrays)))
             del body, parse
             values = await self._run(session, inference)
+            await self._check_version(request, session.info.version)  # which is now the latest
         self._memory.hold(holder, size := _size(values))
         async with self._bulk_work(size) as run:
             parts = await run(partial(inference.respond, name, session.info.version, values))
@@ -208,7 +210,7 @@ class Gateway:
         started, name = monotonic(), request.path_params["name"]
         generation = Generation(await self._bodies.read(request, request.scope["holder"]))
         async with unless_abandoned(request), self._engines.session(name) as session:
-            _check_version(request, session.info.version)
+            await self._check_version(request, session.info.version)
             async with aclosing(generation.texts(session)) as texts:
                 yield generation, texts
         self._metrics.latency.labels(name).observe(monotonic() - started)
@@ -238,11 +240,13 @@ class Gateway:
     async def _describe(self, request: Request) -> dict[str, Any]:
         name = request.path_params["name"]
         async with unless_abandoned(request), self._engines.session(name) as session:
-            _check_model(request, session)
-        model = (await self._engines.status())["engines"].get(name, {}).get("model")
+            engine = (await self._engines.status())["engines"].get(name, {})
+        model, version = engine.get("model"), engine.get("version") or session.info.version
+        await self._check_version(request, version)
+        _check_tensors(session)
         return {
             "name": name,
-            "versions": [str(session.info.version)],
+            "versions": [str(version)],
             "platform": _PLATFORMS.get(PurePath(model or "").suffix.lower(), "inferd_plugin"),
             "inputs": list(map(_tensor_metadata, session.inputs)),
             "outputs": list(map(_tensor_metadata, session.outputs)),
@@ -253,18 +257,26 @@ class Gateway:
         """Loads an engine once, to know that it can. After that, probes let it stay unloaded."""
         name, engines = request.path_params["name"], self._engines
         try:
-            state = await engines.state(name)
-            if state not in ("failed", "restarting") and name not in engines.versions:
-                async with unless_abandoned(request), engines.session(name):
-                    state = "ready"
+            state, version = await engines.state(name)
+            if state not in ("failed", "restarting") and version is None:
+                async with unless_abandoned(request), engines.session(name) as session:
+                    state, version = "ready", session.info.version
         except (sdk.EngineNotFound, sdk.AccessDenied):
             raise
         except sdk.InferdError as error:
             return _health({"name": name}, "ready", str(error))
-        if state not in _USABLE:
+        if state not in _USABLE or version is None:
             return _health({"name": name}, "ready", f"engine {name!r} is {state}")
-        _check_version(request, engines.versions[name])
+        await self._check_version(request, version)
         return _health({"name": name}, "ready", None)
+
+    async def _check_version(self, request: Request, known: int) -> None:
+        """A session learns of a reload only with its next call, so the service decides."""
+        name, asked = request.path_params["name"], request.path_params.get("version")
+        if asked not in (None, str(known)):
+            _, latest = await self._engines.state(name)
+            if asked != str(known := latest or known):
+                raise sdk.EngineNotFound(f"engine {name!r} has version {known}, not {asked!r}")
 
     async def _live(self, request: Request) -> Response:
         status = await self._status()
@@ -335,20 +347,12 @@ def _size(values: Any) -> int:
     return int(getattr(values, "nbytes", 0))
 
 
-def _check_model(request: Request, session: sdk.Session) -> None:
-    _check_version(request, session.info.version)
+def _check_tensors(session: sdk.Session) -> None:
     if not session.inputs or not session.outputs:
         raise sdk.InvalidInput(
             f"the plugin of engine {session.engine!r} declares no input and output tensors, "
             "so the protocol cannot reach it"
         )
-
-
-def _check_version(request: Request, served: int) -> None:
-    asked = request.path_params.get("version", str(served))
-    if asked != str(served):
-        name = request.path_params["name"]
-        raise sdk.EngineNotFound(f"engine {name!r} has version {served}, not {asked!r}")
 
 
 def _tensor_metadata(spec: sdk.TensorSpec) -> dict[str, Any]:

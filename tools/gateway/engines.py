@@ -56,7 +56,6 @@ class Engines:
     """For use on the event loop. The client's blocking calls run on threads."""
 
     def __init__(self, client: Client, priority: int) -> None:
-        self.versions: dict[str, int] = {}  # of the engines that have been seen to load
         self._client = client
         self._priority = priority
         self._waiting = Counter[str]()  # requests, by engine
@@ -71,11 +70,12 @@ class Engines:
             self._status = self._blocking(partial(self._client.status, CONNECT_TIME))
         return await asyncio.shield(self._status)
 
-    async def state(self, name: str) -> str:
-        states = served(await self.status())
+    async def state(self, name: str) -> tuple[str, int | None]:
+        """Also its plugin's version, which is None until the engine has loaded as it now is."""
+        states = served(status := await self.status())
         if name not in states:
             raise EngineNotFound(f"there is no engine {name!r}")
-        return states[name]
+        return states[name], status["engines"][name]["version"]
 
     @asynccontextmanager
     async def session(self, name: str) -> AsyncIterator[Session]:
@@ -124,7 +124,6 @@ class Engines:
                     await self._spread(name, deadline)  # a reload may have added workers
                 return None
             session = await self._prepare(name, deadline)
-            self.versions[name] = session.info.version
             if not session.info.stateless or name in self._shared:
                 return session
             self._shared[name] = _Shared(session)

@@ -399,3 +399,26 @@ def test_a_port_in_use_is_named(gateway, service):
     ended = inferd("gateway", f"--dir={service.dir}", f"--port={gateway.port}")
     assert ended.returncode == 2
     assert f"cannot listen on port {gateway.port}" in ended.stderr
+
+
+def test_versions_follow_a_reload(tmp_path):
+    source = (Path(__file__).parent / "plugins/puppet.py").read_text()
+    (plugin := tmp_path / "puppet.py").write_text(source)
+    settings = {"plugin_path": [tmp_path], "engines": {"it": {"plugin": "puppet"}}}
+    with (
+        Service(config=settings) as service,
+        Client(service.dir) as client,
+        start(service.dir) as gateway,
+    ):
+
+        def codes(*versions):
+            return [gateway.ask(f"/v2/models/it/versions/{each}/ready")[0] for each in versions]
+
+        assert codes(1, 22) == [200, 404]
+        assert gateway.call("it", "report")[0] == 200
+        plugin.write_text(source.replace("version=1", "version=22"))
+        client.reload()
+        assert codes(1, 22) == [404, 200]
+        assert gateway.ask("/v2/models/it")[1]["versions"] == ["22"]
+        assert gateway.call("it/versions/22", "report")[1]["model_version"] == "22"
+        assert gateway.call("it/versions/1", "report")[0] == 404
