@@ -9,7 +9,9 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -34,6 +36,7 @@ from inferd.sdk.vision import to_frame
 from inferd.tools.commands.common.inputs import made_up, read_request
 
 ROUNDS = 8
+CHUNKS = 8  # that are read of a stream, which may have no end
 SETTLE_TIME = 3.0
 
 _REFUSALS = (InvalidInput, LimitExceeded, PluginError)
@@ -59,6 +62,7 @@ class Contract:
         self._sample: bytes | None = None
         self._others: list[bytes] = []
         self._first_answer = b""
+        self._only_streams = False
 
     def run(self) -> Iterator[Verdict]:
         yield (loaded := self._judge(self.loads))
@@ -82,7 +86,7 @@ class Contract:
             samples, refusals = self._samples(session), []
             for sample in samples:
                 try:
-                    self._first_answer = _ask(session, sample)
+                    self._first_answer = self._ask(session, sample)
                 except _REFUSALS as error:
                     if self._inputs:
                         raise
@@ -93,22 +97,26 @@ class Contract:
                 raise Breach(f"it refuses made-up input; give some with --input ({refusals[0]})")
         self._sample, self._others = sample, [_altered(sample), *samples]
         with self._session("lane") as session:
-            _ask(session, sample)
+            self._ask(session, sample)
 
     def answers_all(self) -> None:
         """answers every request when several sessions have some in flight"""
         with self._session() as one, self._session() as two:
             for _ in range(ROUNDS):
+                if self._only_streams:
+                    with ThreadPoolExecutor() as threads:
+                        list(threads.map(self._ask, (one, two), [self._request()] * 2))
+                    continue
                 futures = [session.submit(self._request()) for session in (one, two)]
                 for future in futures:
                     future.result().free()
 
     def keeps_results(self) -> None:
         """leaves a result alone once it has answered"""
-        with self._session() as session, session.process(self._request()) as result:
-            before = _contents(result)
+        with self._session() as session, self._answer(session, self._request()) as results:
+            before = [*map(_contents, results)]
             self._disturb(session)
-            if _contents(result) != before:
+            if [*map(_contents, results)] != before:
                 raise Breach("a later request changed it; allocate each result afresh")
 
     def leaks_nothing(self) -> None:
@@ -117,7 +125,7 @@ class Contract:
         for _ in range(3):  # the first rounds fill caches and thread pools
             for _ in range(ROUNDS):
                 with self._session("lane") as session:
-                    _ask(session, self._request())
+                    self._ask(session, self._request())
             counts.append(self._holdings())
 
         def growth() -> str:
@@ -136,7 +144,7 @@ class Contract:
             if not session.info.stateless:
                 raise Skip("it does not say so")
             self._disturb(session)
-            later = _ask(session, self._request())
+            later = self._ask(session, self._request())
         if later == self._first_answer:
             return
         # Either it has state, or its answers differ anyway. A new worker tells which.
@@ -144,7 +152,7 @@ class Contract:
         os.kill(worker, signal.SIGKILL)
         _eventually(lambda: worker not in self._workers())
         with self._session() as session:
-            if _ask(session, self._request()) != self._first_answer:
+            if self._ask(session, self._request()) != self._first_answer:
                 raise Skip("its answers differ from one worker to the next")
         raise Breach("its answer depends on earlier requests; set `stateless = False`")
 
@@ -156,12 +164,12 @@ class Contract:
         with self._session() as session:
             for data in (b"", noise[:7], noise, (self._sample or b"")[:-1], *odd):
                 try:
-                    _ask(session, data)
+                    self._ask(session, data)
                 except _REFUSALS as error:
                     if isinstance(error, PluginError) and error.origin != "PluginError":
                         raised.add(error.origin)
             if self._sample is not None:
-                _ask(session, self._sample)
+                self._ask(session, self._sample)
         return f"InvalidInput would say more than {', '.join(sorted(raised))}" if raised else ""
 
     def survives_options(self) -> None:
@@ -191,6 +199,26 @@ class Contract:
         if not before <= set(self._workers()):
             raise Breach("its worker died")
 
+    @contextmanager
+    def _answer(self, session: Session, data: bytes) -> Iterator[list[DataInfo]]:
+        """Its one result or, if the plugin only streams, its first chunks."""
+        with ExitStack() as stack:
+            if not self._only_streams:
+                try:
+                    results = [stack.enter_context(session.process(data))]
+                except InvalidInput as error:
+                    if "only streams" not in str(error):
+                        raise
+                    self._only_streams = True
+            if self._only_streams:
+                with session.process_stream(data) as stream:
+                    results = [*map(stack.enter_context, islice(stream, CHUNKS))]
+            yield results
+
+    def _ask(self, session: Session, data: bytes) -> bytes:
+        with self._answer(session, data) as results:
+            return b"".join(map(_contents, results))
+
     def _samples(self, session: Session) -> list[bytes]:
         if self._inputs:
             with read_request(session, self._inputs) as request:
@@ -209,7 +237,7 @@ class Contract:
     def _disturb(self, session: Session) -> None:
         for other in self._others:
             with suppress(*_REFUSALS):
-                _ask(session, other)
+                self._ask(session, other)
 
     def _workers(self) -> list[int]:
         workers = self._client.status()["engines"][self._engine]["workers"]
@@ -230,11 +258,6 @@ def _guess(spec: TensorSpec) -> NDArray[Any]:
     dtype = "uint8" if spec.dtype in ("bytes", "str") else spec.dtype
     numbers = TensorSpec(spec.name, dtype, spec.shape or ())
     return made_up(numbers, np.random.default_rng(0)).astype(spec.dtype)
-
-
-def _ask(session: Session, data: bytes) -> bytes:
-    with session.process(data) as result:
-        return _contents(result)
 
 
 def _contents(data: DataInfo) -> bytes:

@@ -50,6 +50,12 @@ CAMERA = """
         from inferd.sdk.vision.steps import read_frame
         return Response(request.encode(read_frame(request).width))
 """
+STREAMER = """
+    stateless = True
+    def stream_process(self, request):
+        while True:
+            yield Response(request.encode(request.msg.length))
+"""
 TENSORS = """
     from inferd.sdk import TensorSpec as Spec
     stateless = True
@@ -67,9 +73,10 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     for rule, body in FAULTS.items():
         (folder / f"{rule}.py").write_text(algorithm(rule, body=body))
+    (folder / "streamer.py").write_text(algorithm("streamer", body=STREAMER))
     (folder / "camera.py").write_text(algorithm("camera", body=CAMERA))
     (folder / "tensors.py").write_text(algorithm("tensors", body=TENSORS))
-    engines = {name: {"plugin": name} for name in (*FAULTS, "camera", "tensors")}
+    engines = {name: {"plugin": name} for name in (*FAULTS, "camera", "tensors", "streamer")}
     with Service(config={"plugin_path": [folder], "engines": engines}) as service:
         yield service
 
@@ -81,8 +88,10 @@ def test_a_fault_fails_its_own_rule_and_no_other(service, rule):
     assert [each.rule[: len(rule)] for each in verdicts if each.outcome == "failed"] == [rule]
 
 
-@pytest.mark.parametrize("engine", ["camera", "tensors"])
-def test_a_plugin_that_takes_frames_or_lists_its_tensors_needs_no_input(service, engine):
+@pytest.mark.parametrize("engine", ["camera", "tensors", "streamer"])
+def test_a_plugin_that_takes_frames_lists_its_tensors_or_only_streams_needs_no_input(
+    service, engine
+):
     with Client(service.dir) as client:
         verdicts = list(contract.Contract(client, engine, [], b"").run())
     assert {each.outcome for each in verdicts} == {"ok"}, verdicts
