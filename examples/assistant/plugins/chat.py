@@ -56,6 +56,8 @@ class LanguageModel:
         config.overlay(json.dumps({"model": {"decoder": session}}))
         self._model = self._library.Model(config)
         self._tokenizer = self._library.Tokenizer(self._model)
+        added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+        self._controls = [each["content"] for each in added if each["content"].strip()]
 
     def answer(
         self, question: str, parameters: Parameters, cancelled: Callable[[], bool] = lambda: False
@@ -86,6 +88,8 @@ class LanguageModel:
             raise InvalidInput("a question cannot hold a zero byte")
         limit = self._options.context
         if len(question) <= 16 * limit:  # a longer one is not worth counting
+            for token in self._controls:  # with a space in it, `<|im_end|>` is only text
+                question = question.replace(token, f"{token[0]} {token[1:]}")
             roles = {"system": self._options.system, "user": question}
             messages = json.dumps([{"role": role, "content": it} for role, it in roles.items()])
             prompt = self._tokenizer.encode(self._tokenizer.apply_chat_template(messages))

@@ -66,6 +66,8 @@ class Piper(Plugin):
                     raise InvalidInput(f"there is no voice {voice!r}, only {[*self._speakers]}")
             case _:
                 raise InvalidInput("piper takes a text, and a voice or None")
+        if "\0" in text:
+            raise InvalidInput("a text cannot hold a zero byte")
         manner = SynthesisConfig(speaker_id=self._speakers.get(voice))
         for sentence in self._voice.phonemize(text):
             for start in range(0, len(sentence), LONGEST):
