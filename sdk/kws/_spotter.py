@@ -33,7 +33,7 @@ LIVE_CHUNK = 0.2
 
 #: Seconds of audio for which a call is made, if it comes in chunks that are shorter than a hop. A
 #: call costs more than a wake word's model does.
-_GATHERED = 0.09
+GATHERED = 0.09
 
 _NO_VALUES = len(encode())
 
@@ -114,7 +114,7 @@ class KeywordSpotter:
         self._rate: int = rate
         self._hop: int = 2 * hop  # in bytes, as are the positions below
         self._longest = max(2 * rate // self._hop, 1) * self._hop  # a second's worth
-        self._gathered = 0 if wait else int(_GATHERED * rate / hop) * self._hop
+        self._gathered = 0 if wait else int(GATHERED * rate / hop) * self._hop
         live = 2 * max(hop, int(LIVE_CHUNK * rate))
         self._longest_awaited = live if wait is None else self._longest if wait else -1
         self._on_detection = on_detection

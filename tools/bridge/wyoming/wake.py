@@ -26,10 +26,13 @@ from inferd.sdk import (
     kws,
 )
 from inferd.sdk._channels import on_best_channel
+from inferd.sdk.kws._spotter import GATHERED
 from inferd.tools.bridge.wyoming.connection import Send
 from inferd.tools.bridge.wyoming.events import Event, Format, library, program, to_16_bit
 
-SHORT, GATHERED = 0.03, 0.09  # seconds: chunks below the first are heard together, up to the second
+# Chunks below this many seconds are gathered here, for as long as a spotter would gather them. It
+# would convert each on its own, once for every engine, and could not hear the rest before an event.
+SHORT = 0.03
 RETRY_AFTER = 2.0  # seconds in which a stream leaves an engine alone that has failed it
 PATIENCE = 0.5  # seconds for an engine that has not loaded before, while the others wait
 
