@@ -115,15 +115,20 @@ static void on_outcome(const InferdFrame *frame, const InferdOutcome *given, gpo
     gst_element_post_message(GST_ELEMENT(self), gst_message_new_element(GST_OBJECT(self), fields));
 }
 
-/* Upstream may be unable to say at first, and is then asked again at the next frame. */
+/* Upstream may be unable to say, as v4l2src is without a frame rate. It is then asked again at the
+ * next frame, and counts as live unless it has a duration. */
 static gboolean is_live(GstInferd *self)
 {
     if (!self->asked_upstream) {
         g_autoptr(GstQuery) query = gst_query_new_latency();
-        gboolean live = FALSE;
-        self->asked_upstream = gst_pad_peer_query(GST_BASE_TRANSFORM_SINK_PAD(self), query);
+        GstPad *pad = GST_BASE_TRANSFORM_SINK_PAD(self);
+        gboolean live;
+        gint64 duration;
+        self->asked_upstream = gst_pad_peer_query(pad, query);
         if (self->asked_upstream)
             gst_query_parse_latency(query, &live, NULL, NULL);
+        else
+            live = !gst_pad_peer_query_duration(pad, GST_FORMAT_TIME, &duration) || duration < 0;
         g_atomic_int_set(&self->live, live);
     }
     return g_atomic_int_get(&self->live);
@@ -227,6 +232,9 @@ static gboolean sink_event(GstBaseTransform *base, GstEvent *event)
         break;
     case GST_EVENT_FLUSH_STOP:
         set_flushing(self, FALSE);
+        self->scene_start = self->frames;
+        break;
+    case GST_EVENT_SEGMENT: /* which is all that shows of a seek without a flush */
         self->scene_start = self->frames;
         break;
     case GST_EVENT_STREAM_START:

@@ -1,7 +1,9 @@
 /* Runs the pipeline in its argument. It prints each message, and the regions of each frame that
  * reaches the element "out". Lines on its standard input steer the pipeline and the appsrc "in":
  *
- *     push KIND FILE [OFFSET STRIDE]...    caps CAPS    seek    end    stop
+ *     push KIND FILE [OFFSET STRIDE]...    caps CAPS    seek    segment    end    stop
+ *
+ * Latency queries fail at the element "mute".
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -33,6 +35,12 @@ static GstPadProbeReturn on_frame(GstPad *pad, GstPadProbeInfo *info, gpointer u
     }
     g_print("%s]\n", line->str);
     return GST_PAD_PROBE_OK;
+}
+
+static GstPadProbeReturn on_query(GstPad *pad, GstPadProbeInfo *info, gpointer user)
+{
+    (void)pad, (void)user;
+    return GST_QUERY_TYPE(info->data) == GST_QUERY_LATENCY ? GST_PAD_PROBE_DROP : GST_PAD_PROBE_OK;
 }
 
 static GstBusSyncReply on_message(GstBus *bus, GstMessage *message, gpointer user)
@@ -119,6 +127,11 @@ static void obey(char **words)
     } else if (g_str_equal(words[0], "seek")) {
         g_assert_true(gst_element_seek_simple(pipeline, GST_FORMAT_TIME, GST_SEEK_FLAG_FLUSH, 0));
         g_print("done \n");
+    } else if (g_str_equal(words[0], "segment")) {
+        GstSegment segment;
+        gst_segment_init(&segment, GST_FORMAT_TIME);
+        segment.time = GST_SECOND;
+        g_assert_true(gst_pad_push_event(in->srcpads->data, gst_event_new_segment(&segment)));
     } else if (g_str_equal(words[0], "end")) {
         g_signal_emit_by_name(in, "end-of-stream", &flow);
     } else {
@@ -139,6 +152,10 @@ int main(int argc, char **argv)
     GstElement *out = gst_bin_get_by_name(GST_BIN(pipeline), "out");
     if (out)
         gst_pad_add_probe(out->sinkpads->data, GST_PAD_PROBE_TYPE_BUFFER, on_frame, NULL, NULL);
+    g_autoptr(GstElement) mute = gst_bin_get_by_name(GST_BIN(pipeline), "mute");
+    if (mute)
+        gst_pad_add_probe(mute->srcpads->data, GST_PAD_PROBE_TYPE_QUERY_UPSTREAM, on_query, NULL,
+                          NULL);
     gst_bus_set_sync_handler(pipeline->bus, on_message, NULL, NULL);
     gst_element_set_state(pipeline, GST_STATE_PLAYING);
     for (char line[4096]; fgets(line, sizeof line, stdin);) {

@@ -283,6 +283,21 @@ def test_live_frames_pass_a_busy_worker_and_the_newest_is_looked_at(run, gate):
     assert pipeline.frames_with_results()[-1] == 11
 
 
+def test_no_result_outlives_a_seek_without_a_flush(run):
+    with run(pushed("max-age=100", live=True)) as pipeline:
+        pipeline.push()
+        pipeline.until("result")
+        assert all(pipeline.push())
+        pipeline.do("segment")
+        assert pipeline.push() == [[]]
+
+
+@pytest.mark.parametrize(("duration", "waits"), [("", False), ("duration=1000000000", True)])
+def test_a_source_without_a_latency_is_live_unless_it_has_a_duration(run, duration, waits):
+    with run(pushed(caps=f"{GREY} {duration} ! identity name=mute")) as pipeline:
+        assert all(pipeline.push()) == waits
+
+
 def test_a_result_that_is_too_old_goes_on_no_frame(run):
     with run(pushed("max-age=0", live=True)) as pipeline:
         pipeline.push()
