@@ -67,6 +67,10 @@ class SessionRules:
         return self._latest_only and not (self.opened and self.opened.info.asynchronous)
 
     @property
+    def _has_state(self) -> bool:
+        return self.state is State.READY and not (self.opened and self.opened.info.stateless)
+
+    @property
     def next_deadline(self) -> float:
         return min((c.deadline for c in self.calls.values() if not c.ended), default=math.inf)
 
@@ -120,6 +124,8 @@ class SessionRules:
             self._give_up(call, errors.Cancelled("the call was cancelled"))
         elif call.loss and not self.release:
             self._unreported_loss = call.loss
+        elif call.op is Op.PROCESS and call.stage is Stage.DONE and self._has_state:
+            self.actions.append(do.Cancel(call))  # so that the worker takes it out of the state
 
     def on_time(self, now: float) -> None:
         for call in tuple(self.calls.values()):
@@ -306,8 +312,7 @@ class SessionRules:
 
     def _lose_state(self, text: str) -> bool:
         """Note that the worker is going, and say whether the session had state there."""
-        stateful = self.state is State.READY and not (self.opened and self.opened.info.stateless)
-        if stateful:
+        if stateful := self._has_state:
             self._report(_state_lost(text))
         return stateful
 

@@ -1,5 +1,7 @@
 """A plugin's `check` decides whose fault a failure is, and a failure leaves no trace in a state."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -154,6 +156,21 @@ def test_a_request_that_times_out_or_fails_leaves_the_fed_back_state(client, cha
         with pytest.raises(InvalidInput):
             session.infer(ONE, "fail")
         assert session.infer(ONE, "") == 3
+
+
+def test_a_task_that_is_cancelled_after_its_reply_has_come_leaves_the_state(client, channel):
+    async def cancel_late(session):
+        task = asyncio.create_task(session.infer_async(ONE, ""))
+        await asyncio.sleep(0)
+        with pytest.raises(InvalidInput):
+            session.get_option("none")  # which is answered after the request
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    with client.prepare("sum", channel=channel) as session:
+        asyncio.run(cancel_late(session))
+        assert session.infer(ONE, "") == 1
 
 
 def test_closing_a_stream_after_its_one_chunk_keeps_the_fed_back_state(client, channel):
