@@ -40,7 +40,7 @@ class Segmenter:
         except Unfit as unfit:
             raise LoadFailed(f"{subject}, and {names[at]!r} is no mask: {unfit}") from None
         self.input, embedded = subject.input(training), subject.metadata.labels
-        if self._head.classes == 2 and len(embedded) == 1:
+        if self._head.classes in (2, None) and len(embedded) == 1:
             embedded = ["background", *embedded]
         self.labels = choose_labels(context, options.labels, embedded, self._head.classes)
         # Bytes could also be a matte, which says from 0 to 255 how much of a pixel is covered.
@@ -62,6 +62,6 @@ class Segmenter:
         if unnamed and self._could_be_matte:
             raise PluginError(
                 f"the model gave {unnamed[-1]}, and has {len(self.labels)} labels, so its bytes "
-                "may be the levels of a matte and not classes"
+                "may be the levels of a matte and not classes; see the option `labels`"
             )
         return Segmentation(self.input.mask_to_frame(mask, frame), [*self.labels, *unnamed])

@@ -62,6 +62,15 @@ def test_bytes_are_classes_only_as_far_as_there_are_labels(segmenting):
         segmenting(output * 127, labels=labels).segment(SQUARE)
 
 
+def test_a_lone_label_in_the_file_is_that_of_the_class_1(segmenter, tmp_path):
+    """Ultralytics exports a model with one class so."""
+    notes = {"stride": 32, "task": "semantic", "names": {0: "crack"}}
+    model = onnx_of(tmp_path / "a.onnx", PICTURE, {"y": np.uint8([MASK == 1])}, **notes)
+    classes, labels = segmenter(model, fit="stretch").segment(SQUARE)
+    assert labels == ["background", "crack"]
+    np.testing.assert_array_equal(classes, STRETCHED == 1)
+
+
 def test_more_classes_than_a_byte_holds(segmenting):
     classes, labels = segmenting(MASK[None] * 150).segment(SQUARE)
     assert (classes.dtype, labels[300]) == (np.uint16, "300")
