@@ -28,7 +28,7 @@ class Detector:
         self, context: Context, name: str | None = None, options: DetectorOptions | None = None
     ) -> None:
         options = options or DetectorOptions()
-        subject = Subject(context, name, options, options.head)
+        subject = Subject(context, name, options, options.head, options.labels is not None)
         if options.head is None:
             subject.check_task("detect")
         self._finder = finder = Finder(subject, BOX_HEADS, options)

@@ -51,13 +51,19 @@ class Subject:
     """The engine's `model`, or the one of its `models` by `name`.
 
     `head` is the option of that name. As an attribute, it may also come from the model's file.
+    `labelled` says that the option `labels` is given, which must then fit the head's classes.
     """
 
     def __init__(
-        self, context: Context, name: str | None, options: InputOptions, head: str | None = None
+        self,
+        context: Context,
+        name: str | None,
+        options: InputOptions,
+        head: str | None = None,
+        labelled: bool = False,
     ) -> None:
         self.model, self.metadata = open_described(context, name)
-        self.head = head or self.metadata.head
+        self.head, self.labelled = head or self.metadata.head, labelled
         self.specs, self._options = self.model.outputs, options
         inputs = self.model.inputs
         pictures = [each for each in inputs if each.name not in (SIZES, MASK)]

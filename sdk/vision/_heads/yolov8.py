@@ -33,11 +33,13 @@ class YoloV8(Head):
         grid.check_no_places(rows[:, 4:], cells)
         scores = as_scores(rows[:, 4:], self._table.spec)
         if not labels:  # then nothing says that each column is a class
-            check_mostly_empty(scores.max(axis=1), self.threshold)
-            if np.median(scores.max(axis=1)) > max(10 * np.median(scores, axis=0).min(), 0.05):
+            check_mostly_empty(best := scores.max(axis=1), self.threshold)
+            uneven = np.median(best) > max(10 * np.median(scores, axis=0).min(), 0.05)
+            if uneven and not (subject.head == self.name and subject.labelled):
                 raise Unfit(
                     "some of its scores are seldom faint, like the angle of a turned box, or "
-                    "classes that count only with an objectness"
+                    "classes that count only with an objectness (unless each is a class of its "
+                    "own: then set both `head` and `labels`)"
                 )
             if self.classes == 1 and self._table.is_split(subject.trial(self.training).outputs):
                 raise Unfit("it has one score, and another output that may hold its classes")

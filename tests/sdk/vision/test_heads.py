@@ -167,6 +167,17 @@ def test_a_column_that_is_never_faint_leaves_yolov8_in_doubt(detector, tmp_path)
     assert_finds(detector(model, head="yolov8").detect(SQUARE), PADDED)
 
 
+def test_a_class_with_a_high_floor_needs_the_head_and_its_label(detector, tmp_path):
+    output = np.concatenate([yolo_output("yolov8"), np.full((1, 1, CELLS), 0.1)], axis=1)
+    model, labels = constant_onnx(tmp_path / "a.onnx", output), ["cat", "dog", "rare"]
+    for options in ({"head": "yolov8"}, {"labels": labels}):
+        with pytest.raises(LoadFailed, match="set both `head` and `labels`"):
+            detector(model, **options)
+    with pytest.raises(LoadFailed, match="scores 3 classes, and there are 2 labels"):
+        detector(model, head="yolov8", labels=labels[:2])
+    assert_finds(detector(model, head="yolov8", labels=labels).detect(SQUARE), PADDED)
+
+
 def test_finished_boxes_must_not_move_across_a_picture_that_moves(detector, tmp_path):
     top_right, bottom_left = [0.6, 0.1, 0.9, 0.4, 0.5, 0], [0.1, 0.6, 0.4, 0.9, 0.5, 0]
     nodes = [
