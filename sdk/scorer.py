@@ -57,8 +57,6 @@ class Scorer:
         if given.kind != "f" and given.itemsize > 2:
             raise LoadFailed(f"a classifier takes floats, or integers of 8 or 16 bits, not {given}")
         self.labels = choose_labels(context, labels, self.metadata.labels, _classes(self._output))
-        if softmax and len(self.labels) == 1:
-            raise LoadFailed("the model gives one score, which `softmax` would always make 1")
         self._softmax, calibration = softmax, self.metadata.calibration
         self._calibrator = Calibrator(calibration) if calibration else None
 
@@ -68,7 +66,9 @@ class Scorer:
         scores = real(output, self._output).reshape(len(self.labels))
         if not self._output.scale and not np.isfinite(scores).all():
             raise PluginError("the model gave a score that is not a finite number")
-        if self._softmax:
+        if self._softmax and len(scores) == 1:  # a lone logit is the logarithm of its own odds
+            scores = (1 + np.tanh(scores / 2)) / 2
+        elif self._softmax:
             ops.softmax(scores, scores)
         if self._calibrator:
             return self._calibrator.apply(scores, np.arange(len(scores)))

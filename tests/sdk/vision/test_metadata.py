@@ -89,10 +89,10 @@ def test_numbered_labels_go_by_their_numbers(classifier, tmp_path):
     assert best(classifier(model, labels="labels.txt", range=[0, 1])) == "blue"
 
 
-def test_a_softmax_of_one_score_is_refused(classifier, tmp_path):
+def test_a_lone_logit_becomes_its_probability(classifier, tmp_path):
     model = constant_onnx(tmp_path / "a.onnx", np.array([[-3]]))
-    with pytest.raises(LoadFailed, match="one score, which `softmax` would always make 1"):
-        classifier(model, range=[0, 1], softmax=True)
+    (only,) = classifier(model, range=[0, 1], softmax=True).classify(BLUE)
+    assert only.score == pytest.approx(1 / (1 + np.exp(3)))
 
 
 def test_a_model_with_no_channel_axis_takes_a_picture(classifier, tmp_path):
