@@ -1,7 +1,6 @@
 """An engine moves its workers towards the wanted number, and gives them sessions."""
 
 import math
-import os
 from functools import partial
 from time import monotonic
 
@@ -66,12 +65,14 @@ class Engine:
         """Say why it is not healthy: it cannot answer, or not from the files that are meant."""
         if self.state in ("failed", "restarting"):
             return "; ".join(filter(None, dict.fromkeys([self.error, self.files.holding.outdated])))
-        if self.admission.refusal and not self.workers:
-            return self.error
-        models = [] if self.files.snapshot else [self.config.model, *self.config.models.values()]
-        if missing := [each for each in models if each and not os.access(each, os.F_OK)]:
-            return f"the model {missing[0]} is missing"
-        return self.files.holding.outdated
+        if missing := self.files.missing_model():
+            return self._lack_of_room or f"the model {missing} is missing"
+        return self._lack_of_room or self.files.holding.outdated
+
+    @property
+    def can_start(self) -> bool:
+        """Say whether it has the room and the files to load, as far as is known."""
+        return not self._lack_of_room and (not self.files.missing_model() or self.files.has_older)
 
     @property
     def session_records(self) -> list[SessionRecord]:
@@ -92,6 +93,11 @@ class Engine:
     def stopped(self) -> bool:
         """Say whether no worker is left to wait for. One that is stuck may never exit."""
         return all(worker.state == "stuck" for worker in self.workers)
+
+    @property
+    def _lack_of_room(self) -> str | None:
+        refusal = None if self.workers else self.admission.refusal
+        return refusal and f"there is no room to load it: {refusal}"
 
     @property
     def _title(self) -> str:
@@ -247,8 +253,8 @@ class Engine:
     def _on_admission(self) -> None:
         if self.admission.refusal is None:
             self._reconcile()
-        elif not self.workers:
-            self.error = f"there is no room to load it: {self.admission.refusal}"
+        elif self._lack_of_room:
+            self.error = self._lack_of_room
             log.error("%s cannot start: %s", self._title, self.error)
             self.life.on_unwanted()
             while self.waiting:

@@ -50,6 +50,17 @@ class EngineFiles:
         """This is what its workers start from, once there is such a thing."""
         return self.version.snapshot if self.version and self.holding.in_use else None
 
+    @property
+    def has_older(self) -> bool:
+        """Say whether there is a version to turn to, if the originals do not load."""
+        return bool(self.version or self._earlier_model())
+
+    def missing_model(self) -> str | None:
+        """Name a model that its next worker would look for in vain."""
+        engine = self.setup.engine
+        models = [] if self.snapshot else [engine.model, *engine.models.values()]
+        return next((each for each in models if each and not os.access(each, os.F_OK)), None)
+
     def sizes(self) -> tuple[dict[str, int], dict[str, int]]:
         """Give the sizes of its stored files by digest: of all, and of those in memory."""
         if (version := self.version) is None:
@@ -130,11 +141,10 @@ class EngineFiles:
         """Turn to the last good version, or to a repository's earlier one. Say whether it did."""
         if self.holding.in_use:
             return False
-        folders = [*self.service.model_path, *self._context.source.models]
         if self.version is not None:
             self._use(self.version)
             older = "its last good version"
-        elif model := repository.earlier(folders, self.setup.engine.model):
+        elif model := self._earlier_model():
             self.setup = replace(self.setup, engine=replace(self.setup.engine, model=model))
             older = model
         else:
@@ -142,6 +152,10 @@ class EngineFiles:
         log.error("engine %r cannot load its present files, and turns to %s", self._name, older)
         self.holding.outdated = self.holding.outdated or f"its present files do not load: {error}"
         return True
+
+    def _earlier_model(self) -> str | None:
+        folders = [*self.service.model_path, *self._context.source.models]
+        return repository.earlier(folders, self.setup.engine.model)
 
     def _use(self, version: Version) -> None:
         """An old version brings its settings with it, but admits nobody who has been shut out."""

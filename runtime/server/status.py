@@ -109,6 +109,7 @@ def _engine(engine: Engine, watch: Watch) -> dict[str, Any]:
         "state": engine.state,
         "healthy": problem is None,
         "problem": problem,
+        "can_start": engine.can_start,
         "plugin": engine.config.plugin,
         "version": engine.info and engine.info.version,
         "model": engine.config.model,

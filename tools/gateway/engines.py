@@ -34,11 +34,8 @@ def served(status: Status) -> dict[str, str]:
 
 
 def _state(engine: Status) -> str:
-    """An idle engine may lack room, or its model. One that only has older files still answers."""
-    state, problem = engine["state"], engine["problem"]
-    if state == "idle" and problem and (problem == engine["error"] or not engine["files"]):
-        return "unable to start"
-    return str(state)
+    state: str = engine["state"]
+    return "unable to start" if state == "idle" and not engine["can_start"] else state
 
 
 class _Shared:

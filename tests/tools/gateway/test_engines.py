@@ -42,3 +42,14 @@ def test_an_idle_engine_that_cannot_start_does_not_count_as_ready(tmp_path):
             client.prepare("huge")
         unable = dict.fromkeys(["gone", "huge"], "unable to start")
         assert engines.served(client.status()) == {"fine": "idle", **unable}
+
+
+def test_an_engine_that_lacks_its_model_is_ready_if_an_older_one_will_serve(tmp_path):
+    for version in "12":
+        (tmp_path / "add" / version).mkdir(parents=True)
+    add_constant(tmp_path / "add/1/model.tflite")
+    (tmp_path / "add/2/model.tflite.part").touch()
+    with Service([tmp_path]) as service, Client(service.dir) as client:
+        status = client.status()
+        assert "is missing" in status["engines"]["add"]["problem"]
+        assert engines.served(status) == {"add": "idle"}
