@@ -41,7 +41,8 @@ def write_next_release(folder):
     """The service's package with a higher version, and another default configuration."""
     with tempfile.TemporaryDirectory() as scratch:
         run("dpkg-deb", "--raw-extract", *installing.PACKAGES.glob("inferd_*.deb"), scratch)
-        control, config = Path(scratch, "DEBIAN/control"), Path(scratch, "etc/inferd/inferd.toml")
+        control = Path(scratch, "DEBIAN/control")
+        config = Path(scratch, "usr/share/inferd/inferd.toml")
         control.write_text(re.sub(r"(?m)^Version: .*", r"\g<0>+next", control.read_text()))
         config.write_text(config.read_text() + "# The next release says more.\n")
         Path(scratch).chmod(0o755)
