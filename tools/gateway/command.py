@@ -10,6 +10,7 @@ from typing import TextIO
 import click
 
 from inferd.sdk import Client, ConfigError
+from inferd.sdk.extras import how_to_add
 from inferd.tools.commands.common import options
 
 TOKEN_VARIABLE = "INFERD_GATEWAY_TOKEN"
@@ -72,7 +73,7 @@ def command(
     token = _token(token_file)
     address = _address(host, token)
     if not all(map(find_spec, ("prometheus_client", "starlette", "uvicorn"))):
-        raise ConfigError("the gateway is an extra; run: pip install 'inferd[gateway]'")
+        raise ConfigError(f"the gateway is an extra; {how_to_add('gateway')}")
     from inferd.tools.gateway.app import Gateway
 
     with _listen(address, port) as listener, Client(folder, timeout=timeout) as client:

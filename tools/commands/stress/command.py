@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from inferd.sdk.extras import how_to_add
 from inferd.tools.commands.common import options
 from inferd.tools.commands.common.target import connect, is_model
 from inferd.tools.commands.stress import report
@@ -70,7 +71,7 @@ def command(
         raise click.UsageError("--chaos needs a service of its own: give a model, or --config")
     if plot is not None:
         if importlib.util.find_spec("matplotlib") is None:
-            raise click.UsageError("--plot needs matplotlib; run: pip install 'inferd[plot]'")
+            raise click.UsageError(f"--plot needs matplotlib; {how_to_add('plot')}")
         if plot.suffix not in (".png", ".svg") or not os.access(plot.parent, os.W_OK):
             raise click.UsageError(f"--plot needs a .png or .svg in a writable folder, not {plot}")
     if chaos:
