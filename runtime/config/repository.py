@@ -28,10 +28,14 @@ def model_files(paths: Sequence[str]) -> Found:
     return found
 
 
-def earlier(paths: Sequence[str], model: str | None) -> str | None:
-    """Give the version before this model, if it was found in a repository among `paths`."""
+def earlier(paths: Sequence[str], engine: str, model: str | None) -> str | None:
+    """Give the version before this model, if it is the engine's in a repository among `paths`.
+
+    A table may name any file there, and the numbered folder beside it may hold quite another model.
+    """
     for version in Path(model).parents[:2] if model and model not in paths else ():
-        if version.name.isdecimal() and {*map(str, version.parents[:2])} & {*paths}:
+        is_its_own = version.name.isdecimal() and _name(version.parent) == engine
+        if is_its_own and {*map(str, version.parents[:2])} & {*paths}:
             with suppress(OSError):
                 for each in _versions(version.parent):
                     if int(each.name) < int(version.name) and (files := _in_version(each)):
@@ -58,9 +62,12 @@ def _latest(folder: Path) -> Found:
     versions = _versions(folder)
     for version in versions:
         if files := _in_version(version):
-            name = Path(os.path.normpath(folder)).name
-            return [(name, versions[0] / each.relative_to(version)) for each in files]
+            return [(_name(folder), versions[0] / each.relative_to(version)) for each in files]
     return []
+
+
+def _name(folder: Path) -> str:
+    return Path(os.path.normpath(folder)).name
 
 
 def _versions(folder: Path) -> list[Path]:

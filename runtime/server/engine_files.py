@@ -155,7 +155,7 @@ class EngineFiles:
 
     def _earlier_model(self) -> str | None:
         folders = [*self.service.model_path, *self._context.source.models]
-        return repository.earlier(folders, self.setup.engine.model)
+        return repository.earlier(folders, self._name, self.setup.engine.model)
 
     def _use(self, version: Version) -> None:
         """An old version brings its settings with it, but admits nobody who has been shut out."""

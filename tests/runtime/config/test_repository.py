@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from inferd.runtime.config.reading import ConfigSource, load
+from inferd.runtime.config.repository import earlier
 from inferd.sdk import ConfigError
 
 
@@ -66,3 +67,10 @@ def test_a_file_of_model_path_gets_an_engine_unless_a_table_names_it(tmp_path):
     assert from_model_path(tmp_path, engines=tables) == expected
     with pytest.raises(ConfigError, match="would both be the engine 'a'"):
         from_model_path(tmp_path, engines={"a": {"model": "other.onnx"}})
+
+
+def test_only_a_repositorys_own_engine_turns_to_its_earlier_version(tmp_path):
+    engines(tmp_path, "yard/1/birds.onnx yard/2/people.onnx")
+    paths, model = [str(tmp_path)], str(tmp_path / "yard/2/people.onnx")
+    assert earlier(paths, "yard", model) == str(tmp_path / "yard/1/birds.onnx")
+    assert earlier(paths, "people", model) is None
