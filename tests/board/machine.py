@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 import subprocess
 import time
@@ -45,8 +46,11 @@ class Board:
         return json.loads(self.run("inferd status --json"))
 
     def workers(self, *names):
-        engines = self.status()["engines"]
-        return {name: [worker["pid"] for worker in engines[name]["workers"]] for name in names}
+        """The pids of engines that run apart, as `top` has them. `status` is far slower."""
+        titles = self.run("grep -sH ^inferd: /proc/[0-9]*/comm || true")  # a process may end
+        pids = {name: re.findall(rf"(?m)(\d+)/comm:inferd:{name[:8]}$", titles) for name in names}
+        assert all(pids.values()), titles
+        return pids
 
     def unit(self, name):
         return self.run(f"systemctl show --value -p {name} inferd")

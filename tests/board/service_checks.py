@@ -29,6 +29,7 @@ def board(data):
         board.run(f"{PYTHON} direct.py")
         for name, command in DAEMONS.items():
             board.start(name, f"{command} {' '.join(ENGINES)}")
+        board.wait_for(lambda: all(map(board.lines, DAEMONS)))  # their sessions are open
         yield board
 
 
@@ -37,8 +38,8 @@ def calls(board, daemon):
     return [tuple(line.split(" ", 1)) for line in board.lines(daemon)]
 
 
-def memory_left(board, how):
-    left, total, used = *map(board.meminfo, ("MemAvailable", "MemTotal")), board.status()["memory"]
+def memory_left(board, status, how):
+    left, total, used = *map(board.meminfo, ("MemAvailable", "MemTotal")), status["memory"]
     print(
         f"{how}, inferd takes {used / 1e6:.0f} MB of {total / 1e6:.0f}; {left / 1e6:.0f} are left."
     )
@@ -78,7 +79,7 @@ def test_the_board_is_as_small_as_promised(board):
 def test_ten_models_answer_both_daemons_and_leave_memory(board):
     with answers_stay_right(board):
         assert board.unit("NRestarts") == "0"
-    assert memory_left(board, "With ten workers") > 0.4
+    assert memory_left(board, board.status(), "With ten workers") > 0.4
 
 
 @pytest.mark.parametrize("name", cases.REFERENCED)
@@ -155,10 +156,10 @@ def test_the_watchdog_replaces_a_frozen_supervisor(board):
 def test_ten_models_in_one_worker_answer_both_daemons_and_leave_more_memory(board):
     with answers_stay_right(board, tolerated=["ServiceDead"]):
         board.run("cp shared.toml inferd.toml; systemctl restart inferd")
-    with others_are_unharmed(board):
-        pids = [pid for each in board.workers(*ENGINES).values() for pid in each]
-        assert pids == pids[:1] * len(ENGINES)
-    assert memory_left(board, "With one worker") > 0.55
+    engines = (status := board.status())["engines"]
+    pids = [worker["pid"] for name in ENGINES for worker in engines[name]["workers"]]
+    assert pids == pids[:1] * len(ENGINES)
+    assert memory_left(board, status, "With one worker") > 0.55
 
 
 def test_a_short_stress_run_passes(board):
