@@ -30,10 +30,14 @@ def stress(*arguments):
 
 def test_the_service_passes_under_chaos(tmp_path):
     plot = tmp_path / "plot.svg"
-    report = stress("--chaos", "--duration", 10, "--interval", 0.2, "--clients", 3, "--plot", plot)
+    beside = add_constant(tmp_path / 'a "model".tflite')
+    length = "--duration", 5, "--kills", 8, "--requests", 3000
+    load = "--interval", 0.1, "--clients", 3, "--beside", beside
+    report = stress("--chaos", *length, *load, "--plot", plot)
     assert report["problems"] == []
-    assert report["kills"] > 0
-    assert report["endings"]["right"] > 0
+    assert report["kills"] >= 8
+    assert report["endings"]["right"] >= 3000
+    assert all(report["streams"].values())
     assert [blow for blow in report["blows"] if blow.startswith("damage")]
     assert "descriptors" in plot.read_text()
 
@@ -49,7 +53,8 @@ def test_the_service_passes_under_chaos(tmp_path):
 def test_a_faulty_plugin_fails(tmp_path, fault, seconds, problem):
     engine = {"plugin": "faulty", "options": {"fault": fault}}
     path = write_config(tmp_path / "inferd.toml", config(faulty=engine))
-    report = stress("faulty", "--config", path, "--duration", seconds, "--clients", 1)
+    more = ["--requests", 10**9] if fault == "answers" else []  # which a failed run gives up
+    report = stress("faulty", "--config", path, "--duration", seconds, "--clients", 1, *more)
     assert report["problems"]
     assert all(problem in each for each in report["problems"])
 

@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -44,6 +44,10 @@ _BLOWS = {
     ("stop", "client"): 6,
     ("stop", "server"): 6,
 }
+
+
+def kills(blows: Mapping[str, int]) -> int:
+    return sum(count for blow, count in blows.items() if blow.startswith("kill"))
 
 
 class Chaos:

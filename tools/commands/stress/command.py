@@ -13,7 +13,7 @@ from inferd.tools.commands.common import options
 from inferd.tools.commands.common.target import connect, is_model
 from inferd.tools.commands.stress import report
 from inferd.tools.commands.stress.damage import Damage
-from inferd.tools.commands.stress.run import Run
+from inferd.tools.commands.stress.run import Length, Run
 from inferd.tools.commands.stress.workload import SHARING, Plan
 
 _file = click.Path(exists=True, dir_okay=False)
@@ -30,6 +30,8 @@ _seconds = options.Number(0, 10**7, min_open=True)
 )
 @click.option("--clients", default=4, type=click.IntRange(1), show_default=True, help="Processes.")
 @click.option("--duration", default=30.0, type=_seconds, show_default=True, help="Seconds.")
+@click.option("--requests", default=0, type=click.IntRange(0), help="Go on to this many answers.")
+@click.option("--kills", default=0, type=click.IntRange(0), help="Go on to this many kills.")
 @click.option("--chaos", is_flag=True, help="Kill, stop, reload, unload, damage files.")
 @click.option("--interval", default=0.5, type=_seconds, show_default=True, help="Between blows.")
 @click.option("--seed", default=0, show_default=True, help="Of the calls and the chaos.")
@@ -45,6 +47,8 @@ def command(
     beside: tuple[Path, ...],
     clients: int,
     duration: float,
+    requests: int,
+    kills: int,
     chaos: bool,
     interval: float,
     seed: int,
@@ -65,6 +69,8 @@ def command(
         raise click.UsageError("several targets must be engines, with no --input or --expect")
     if target is None and (inputs or expect or config):
         raise click.UsageError("--input, --expect and --config need a MODEL_OR_ENGINE")
+    if kills and not chaos:
+        raise click.UsageError("--kills needs --chaos")
     if target is not None and beside:
         raise click.UsageError("--beside is for the built-in engines: give no MODEL_OR_ENGINE")
     if chaos and target is not None and not (config or is_model(target)):
@@ -87,7 +93,7 @@ def command(
         run = Run(client, Plan(str(client.dir), target is None, seed, timeout, chaos), clients)
         for each in (engine, *(SHARING if chaos and not targets else targets[1:]), *models):
             run.add(each, inputs, expect)
-        result = run.execute(duration, interval, damage)
+        result = run.execute(Length(duration, requests, kills), interval, damage)
     if as_json:
         options.print_json(report.as_dict(result))
     else:

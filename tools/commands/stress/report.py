@@ -7,6 +7,7 @@ from rich.filesize import decimal
 
 from inferd.runtime.shared.log import printable
 from inferd.tools.commands.common.output import whole
+from inferd.tools.commands.stress.chaos import kills
 from inferd.tools.commands.stress.run import Result
 
 _PANELS = {
@@ -27,7 +28,7 @@ def as_dict(result: Result) -> dict[str, Any]:
         "endings": result.counts,
         "streams": result.streams,
         "evictions": result.evictions,
-        "kills": sum(count for blow, count in result.blows.items() if blow.startswith("kill")),
+        "kills": kills(result.blows),
         "blows": result.blows,
         "idle_service": {"before": result.before._asdict(), "after": result.after._asdict()},
     }

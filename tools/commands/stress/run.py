@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from inferd.sdk import AccessDenied, Client, InferdError, TensorSpec, encode
 from inferd.tools.commands.common.inputs import made_up, read_request, read_tensor
 from inferd.tools.commands.stress import usage
-from inferd.tools.commands.stress.chaos import Chaos
+from inferd.tools.commands.stress.chaos import Chaos, kills
 from inferd.tools.commands.stress.crowd import Crowd
 from inferd.tools.commands.stress.damage import Damage
 from inferd.tools.commands.stress.workload import GRACE, Plan, Target, flatten
@@ -39,6 +40,20 @@ class Result:
     after: usage.Usage
     history: usage.History
     problems: list[str]
+
+
+class Length(NamedTuple):
+    """A run lasts until it has reached all three."""
+
+    seconds: float
+    requests: int
+    kills: int
+
+    def wants_more(self, crowd: Crowd, chaos: Chaos) -> bool:
+        """A run that has failed is not prolonged, since it might never get there."""
+        if chaos.problems or any(crowd.counts[kind] for kind in _BAD):
+            return False
+        return crowd.counts["right"] < self.requests or kills(chaos.dealt) < self.kills
 
 
 def calm_time(duration: float) -> float:
@@ -71,13 +86,13 @@ class Run:
         target.cases = list(zip(requests, answers, strict=True))
         self._plan.engines.append(target)
 
-    def execute(self, duration: float, interval: float, damage: Damage) -> Result:
+    def execute(self, length: Length, interval: float, damage: Damage) -> Result:
         before, history, restarts = self._idle_usage(), usage.History(), self._server_restarts()
-        calm = calm_time(duration)
+        calm = calm_time(length.seconds)
         with closing(Crowd(self._plan, self._size)) as crowd:
             chaos = Chaos(self._supervisor, self._client, crowd, self._plan, interval, damage)
             try:
-                seconds = self._load(crowd, chaos, history, duration, duration - calm)
+                seconds = self._load(crowd, chaos, history, length, calm)
             finally:
                 crowd.is_calm = False  # since closing may reload
                 chaos.close()
@@ -113,7 +128,7 @@ class Run:
         )
 
     def _load(
-        self, crowd: Crowd, chaos: Chaos, history: usage.History, duration: float, calm_at: float
+        self, crowd: Crowd, chaos: Chaos, history: usage.History, length: Length, calm: float
     ) -> float:
         give_up = time.monotonic() + self._plan.timeout
         while not crowd.counts and crowd.members and time.monotonic() < give_up:
@@ -121,26 +136,30 @@ class Run:
         start, sampled, console = time.monotonic(), -math.inf, Console(stderr=True)
         columns = (BarColumn(), TextColumn("{task.description}"))
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-            task, logged = progress.add_task("", total=duration), 0.0
-            while (now := time.monotonic() - start) < duration and crowd.members:
+            task, logged, calm_at = progress.add_task(""), 0.0, length.seconds - calm
+            while True:
+                now = time.monotonic() - start
+                if length.wants_more(crowd, chaos):
+                    calm_at = max(calm_at, now + 0.1)
+                if now >= calm_at + calm or not crowd.members:
+                    return now
                 crowd.is_calm = now > calm_at + self._plan.timeout + GRACE
                 crowd.listen(0.02)
                 if self._plan.chaos and now < calm_at:
                     chaos.step()
                 else:
                     chaos.resume(math.inf)
-                if now - sampled < max(duration / SAMPLES, 0.1):
+                if now - sampled < max(length.seconds / SAMPLES, 0.1):
                     continue
                 sampled = now
                 clients = [("client", each.process) for each in crowd.members if each.answered]
                 history.add(now, usage.measure(usage.service_processes(self._supervisor) + clients))
                 counts = ", ".join(f"{crowd.counts[k]:,} {k}" for k in _ENDINGS if crowd.counts[k])
-                line = f"{now:.0f} s: {counts}, {chaos.dealt.total()} blows"
-                progress.update(task, completed=now, description=line)
+                line = f"{now:.0f} s: {counts}, {kills(chaos.dealt):,} kills"
+                progress.update(task, total=calm_at + calm, completed=now, description=line)
                 if not console.is_terminal and now - logged >= 10:
                     logged = now
                     console.print(line)
-        return now
 
     def _undisturbed_answers(self, target: Target) -> list[bytes]:
         timeout = self._plan.timeout
