@@ -43,7 +43,6 @@ def signal_at(point, call):
             signal.raise_signal(signal.SIGUSR1)
         return trace
 
-    faulthandler.dump_traceback_later(STUCK, exit=True)
     sys._getframe().f_trace_opcodes = True
     with suppress(KeyboardInterrupt, Closed):
         sys.settrace(trace)
@@ -52,6 +51,13 @@ def signal_at(point, call):
         finally:
             sys.settrace(None)
     return next(points) > point
+
+
+def each_point():
+    """Count them, and end this program if one is stuck."""
+    for point in itertools.count():
+        faulthandler.dump_traceback_later(STUCK, exit=True)
+        yield point
 
 
 def calls_of(session, request, growth=0):
@@ -72,7 +78,7 @@ def interrupt_everywhere(folder, channel, kind):
         client.prepare("stateful", channel=channel) as session,
     ):
         with client.encode(np.arange(BIG)) as request:
-            for point in itertools.count():
+            for point in each_point():
                 calls_of(session, request, point)[kind]()
                 reached = signal_at(point, calls_of(session, request, point + 1)[kind])
                 assert session.infer("count") == point + 1
@@ -99,11 +105,11 @@ def call_everywhere(folder, channel, kind):
         client.encode("burn", 0.002) as request,
     ):
         call = calls_of(session, request)[kind]
-        return next(point for point in itertools.count() if not signal_at(point, call))
+        return next(point for point in each_point() if not signal_at(point, call))
 
 
 def close_everywhere(folder, channel, kind):
-    for point in itertools.count():
+    for point in each_point():
         client = Client(folder, timeout=20)
         session = client.prepare("stateful", channel=channel)
         signal.signal(signal.SIGUSR1, lambda *_: client.close())  # noqa: B023
