@@ -82,6 +82,7 @@ def test_chaos_does_not_excuse_a_crash(tmp_path, fault, lines):
     ("cause", "explained"),
     [
         ("was killed by SIGKILL", True),
+        ("may have read stored files that were being damaged and was killed by SIGKILL", True),
         ("was killed by SIGSEGV", False),
         ("was killed by SIGSEGV because of engine 'b'", False),
         ("hung for 2 s (hang_timeout) and was killed by SIGKILL", True),

@@ -13,6 +13,7 @@ import psutil
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from inferd.runtime.shared.log import printable
 from inferd.sdk import AccessDenied, Client, InferdError, TensorSpec, encode
 from inferd.tools.commands.common.inputs import made_up, read_request, read_tensor
 from inferd.tools.commands.stress import usage
@@ -134,6 +135,7 @@ class Run:
         while not crowd.counts and crowd.members and time.monotonic() < give_up:
             crowd.listen(0.1)  # the clock starts with the first ending
         start, sampled, console = time.monotonic(), -math.inf, Console(stderr=True)
+        shown: set[str] = set()
         columns = (BarColumn(), TextColumn("{task.description}"))
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             task, logged, calm_at = progress.add_task(""), 0.0, length.seconds - calm
@@ -157,6 +159,9 @@ class Run:
                 counts = ", ".join(f"{crowd.counts[k]:,} {k}" for k in _ENDINGS if crowd.counts[k])
                 line = f"{now:.0f} s: {counts}, {kills(chaos.dealt):,} kills"
                 progress.update(task, total=calm_at + calm, completed=now, description=line)
+                for kind in _BAD.keys() & crowd.examples.keys() - shown:  # a run may last for hours
+                    shown.add(kind)
+                    console.print(f"{kind}: {printable(crowd.examples[kind])}", markup=False)
                 if not console.is_terminal and now - logged >= 10:
                     logged = now
                     console.print(line)

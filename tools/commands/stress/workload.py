@@ -246,7 +246,8 @@ class Workload:
     def _on_death(self, event: ServiceDeadEvent) -> None:
         if event.scope == "worker":
             crashed = self._plan.built_in and event.engine in SHARING
-            planned = self._plan.chaos and chaos_explains(event.cause, crashed)
+            squeezed = self._plan.built_in and "of the setting `memory`" in event.cause
+            planned = self._plan.chaos and (squeezed or chaos_explains(event.cause, crashed))
             self._endings.append(("death" if planned else "failed", event.cause))
 
     def _report(self) -> None:
@@ -258,10 +259,13 @@ class Workload:
 def chaos_explains(death: str, is_crashed: bool = False) -> bool:
     """A stopped worker may seem hung, and a stopped client may miss a worker's goodbye.
 
-    `is_crashed` says whether the chaos sends SIGSEGV to that engine's worker.
+    The server also ends a worker if the store was damaged while it loaded. `is_crashed` says
+    whether the chaos sends SIGSEGV to that engine's worker.
     """
     death = death.partition(" because of engine ")[0]
     if is_crashed and death.endswith("' was killed by SIGSEGV"):
+        return True
+    if "stored files that were being damaged" in death:
         return True
     if hung := re.search(r"' hung for (\S+) s", death):
         return float(hung[1]) <= LONGEST_STOP
