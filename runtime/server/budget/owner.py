@@ -207,7 +207,7 @@ class MemoryOwner:
             importance=IMPORTANCE[worker.order.engine.importance],
             size=self._size_of(worker),
             state="leaving" if worker.state == "killed" else str(worker.state),
-            has_state=bool(engine.sessions and worker.info and not worker.info.stateless),
+            has_state=_has_state(worker),
             idle_since=max(active_at.get(each, math.inf) for each in engine.workers),
             expected=engine.admission.expected,
             insists=engine.admission.insists,
@@ -221,7 +221,9 @@ class MemoryOwner:
             states = {each.state for each in sample.process.workers}
             if sample.growth and states & {"ready", "leaving"}:
                 leaving = "ready" not in states
-                found.append(Grower(sample, sample.importance, sample.growth, sample.busy, leaving))
+                stateless = not any(map(_has_state, sample.process.workers))
+                facts = sample.importance, sample.growth, sample.busy, leaving, stateless
+                found.append(Grower(sample, *facts))
         return found
 
     def _learn_sizes(self, sample: Sample) -> None:
@@ -267,6 +269,10 @@ def replace(process: Process, reason: str) -> None:
         if worker.state == "ready":
             worker.engine.on_leaving(Leaving(f"it {reason}", idle=False))
     process.drain(f"it {reason}")
+
+
+def _has_state(worker: WorkerRecord) -> bool:
+    return bool(worker.engine.sessions and worker.info and not worker.info.stateless)
 
 
 def _left(room: Room) -> str:

@@ -5,7 +5,9 @@ and the next is used only for the rest:
 
     trim the runtimes -> unload idle engines -> replace what has grown most -> refuse
 
-A running request is killed only if it could not fit even in a fresh worker.
+A leak would have every idle engine unloaded, and be replaced all the same. So where that costs no
+session its state, it is replaced before them. A running request is killed only if it could not fit
+even in a fresh worker.
 """
 
 import math
@@ -55,6 +57,7 @@ class Grower:
     growth: Growth
     busy: bool = False
     leaving: bool = False
+    stateless: bool = False  # so no session would lose anything with it
 
 
 @dataclass
@@ -129,6 +132,12 @@ def plan(
     for each in movable:
         is_idle = now - each.idle_since >= IDLE_AFTER
         if lack - unloaded + max(haste, 0) * is_idle > 0 and (is_idle or each.importance < rank):
+            if room.usable > 0 and (leak := _leak_before(each, room, culprits)):
+                survived = leak.growth.grown - leak.growth.surplus >= NOTABLE * room.total
+                remedy = Do.REPLACE if survived else Do.TRIM, leak.key
+                found.remedies += [] if remedy in found.remedies else [remedy]
+                lack = min(lack, 0)  # the next plan will see what that has freed
+                break
             found.remedies.append((Do.UNLOAD, each.key))
             unloaded += each.size
     lack -= unloaded + sum(each.growth.surplus for each in trimmable if each.busy)
@@ -209,6 +218,13 @@ def _culprits(
     least = max(NOTABLE * room.total, max(map(excess, growers), default=0) / 4, NOTICED)
     notable = [each for each in growers if excess(each) >= least]
     return sorted(notable, key=lambda each: (each.importance, -excess(each)))
+
+
+def _leak_before(engine: Loaded, room: Room, culprits: Sequence[Grower]) -> Grower | None:
+    """Find a process whose replacement costs no more than unloading this engine, and frees more."""
+    least = max(NOTABLE * room.total, engine.size)
+    cheap = (each for each in culprits if each.stateless and each.importance <= engine.importance)
+    return next((each for each in cheap if each.growth.gradual > least), None)
 
 
 def _latest(now: float, growers: Iterable[Grower]) -> Grower | None:

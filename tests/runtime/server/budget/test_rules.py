@@ -60,6 +60,17 @@ def test_the_mildest_remedy_that_is_enough_is_taken():
     assert remedies(10, engines[:1], [leak]) == [(Do.UNLOAD, "old"), (Do.REPLACE, "leak")]
 
 
+def test_a_leak_that_costs_no_state_goes_before_idle_engines():
+    engines, sizes = [loaded("old", 10, idle=90), loaded("new", 10)], [*range(21, 90)]
+    leak = grower("leak", sizes, stateless=True)
+    assert remedies(20, engines, [leak]) == [(Do.REPLACE, "leak")]
+    cache = grower("cache", sizes, trimmed=False, stateless=True)
+    assert remedies(20, engines, [cache]) == [(Do.TRIM, "cache")]
+    assert remedies(20, [loaded("large", 200)], [leak]) == [(Do.UNLOAD, "large")]
+    assert remedies(20, [loaded("spare", 10, BACKGROUND)], [leak]) == [(Do.UNLOAD, "spare")]
+    assert (Do.UNLOAD, "old") in remedies(5, engines, [leak])  # there is no time to wait for it
+
+
 def test_a_cache_that_fits_is_left_alone_however_it_warms():
     for step in (1, 10, 60):
         assert remedies(26, growers=[grower("cache", [*range(20, 400, step)])]) == []
