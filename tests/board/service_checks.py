@@ -15,6 +15,8 @@ from tests.board.cases import ENGINES
 from tests.board.machine import AS_CAMERA, PYTHON
 
 DAEMONS = {"python": f"{PYTHON} /srv/daemon.py", "c": "/srv/daemon"}
+# Further configurations, by the line that each adds to the ten engines.
+VARIANTS = {"critical": 'importance = "critical"', "shared": 'process = "ten"'}
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +25,8 @@ def board(data):
         installing.compile_programs(files)
         config = cases.write(data, files, preload=True)
         (files / "inferd.toml").write_text(config)
-        shared = config.replace("preload = true", 'preload = true\nprocess = "ten"')
-        (files / "shared.toml").write_text(shared)
+        for name, line in VARIANTS.items():
+            (files / f"{name}.toml").write_text(config.replace("preload =", f"{line}\npreload ="))
     with machine.boot(folder, mips=250) as board:  # which halves the work in the stress run
         board.run(f"{PYTHON} direct.py")
         for name, command in DAEMONS.items():
@@ -124,6 +126,14 @@ def test_a_slow_leak_is_replaced_before_any_call_fails(board):
     assert board.kernel_kills() == kills
 
 
+def test_daemons_go_on_after_a_restart(board):
+    """From here on the ten are critical. Any other idle engine gives way to a growing request."""
+    before = board.unit("MainPID")
+    with answers_stay_right(board, tolerated=["ServiceDead"]):
+        board.run("cp critical.toml inferd.toml; systemctl restart inferd")
+    assert board.unit("MainPID") != before
+
+
 @pytest.mark.parametrize("kind", ["flood", "shared"])
 def test_a_leak_within_one_request_fails_only_that(board, kind):
     with others_are_unharmed(board):
@@ -135,13 +145,6 @@ def test_the_kernel_kills_only_the_process_that_took_the_memory(board):
     with others_are_unharmed(board):
         assert "SIGKILL" in board.run(f"{AS_CAMERA} {PYTHON} leak.py child 1")
     assert board.kernel_kills() == kills + 1
-
-
-def test_daemons_go_on_after_a_restart(board):
-    before = board.unit("MainPID")
-    with answers_stay_right(board, tolerated=["ServiceDead"]):
-        board.run("systemctl restart inferd")
-    assert board.unit("MainPID") != before
 
 
 def test_the_watchdog_replaces_a_frozen_supervisor(board):
