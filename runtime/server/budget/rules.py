@@ -128,11 +128,13 @@ def plan(
     lack -= sum(each.growth.surplus for each in trimmable if not each.busy)
     haste = 2 * max((each.growth.rise for each in growers), default=0) * room.hard
     rank = max((each.importance for each in _askers(loading, demand)), default=-1)
+    # A worker is trimmed or replaced between its requests, and a demand may be holding one up.
+    can_wait = not demand and room.before_the_end > 0
     unloaded = 0
     for each in movable:
         is_idle = now - each.idle_since >= IDLE_AFTER
         if lack - unloaded + max(haste, 0) * is_idle > 0 and (is_idle or each.importance < rank):
-            if room.usable > 0 and (leak := _leak_before(each, room, culprits)):
+            if can_wait and (leak := _leak_before(each, room, culprits)):
                 survived = leak.growth.grown - leak.growth.surplus >= NOTABLE * room.total
                 remedy = Do.REPLACE if survived else Do.TRIM, leak.key
                 found.remedies += [] if remedy in found.remedies else [remedy]

@@ -69,6 +69,12 @@ def test_a_leak_that_costs_no_state_goes_before_idle_engines():
     assert remedies(20, [loaded("large", 200)], [leak]) == [(Do.UNLOAD, "large")]
     assert remedies(20, [loaded("spare", 10, BACKGROUND)], [leak]) == [(Do.UNLOAD, "spare")]
     assert (Do.UNLOAD, "old") in remedies(5, engines, [leak])  # there is no time to wait for it
+    assert plan(NOW, room(-1, hard=False), engines, [leak]).remedies == [(Do.REPLACE, "leak")]
+
+
+def test_idle_engines_give_way_to_the_result_that_a_leaking_worker_waits_for():
+    leak, result = grower("leak", [*range(21, 90)], stateless=True), Demand("leak", NORMAL, MB, NOW)
+    assert remedies(20, [loaded("old", 10)], [leak], result) == [(Do.UNLOAD, "old")]
 
 
 def test_a_cache_that_fits_is_left_alone_however_it_warms():
