@@ -239,7 +239,7 @@ class Hardware(Npu):
             if self.programs:
                 remedy = "Export it again, with that operator left on the CPU"
             raise LoadFailed(f"{error}. {remedy}") from None
-        return [driver.Job(self._driver, each, sizes) for each in programs]
+        return [driver.Job(self._driver, *each) for each in zip(programs, sizes, strict=True)]
 
 
 def _arena_for(programs: Sequence[Program]) -> NDArray[np.uint8]:

@@ -14,8 +14,8 @@ import mmap
 import os
 import time
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import Structure, c_int64, c_uint32, c_uint64
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -180,17 +180,24 @@ class Job:
             raise PluginError("the NPU stopped before the end of the job; see the kernel's log")
 
 
-def sizes_for(programs: Iterable[Program]) -> dict[int, int]:
-    """The bytes of each region that a model has: enough for its parts, and for the driver."""
-    sizes = Counter({ARENA: 1})
+def sizes_for(programs: Sequence[Program]) -> list[dict[int, int]]:
+    """For each part, the bytes of its regions: enough for all that share them, and for the driver.
+
+    A TFLite model's parts share their constants too, and each part of a .pte file has its own.
+    """
+    shared = Counter({ARENA: 1})
+    constants: defaultdict[int, Counter[int]] = defaultdict(Counter)
     for each in programs:
         own = {CONSTANTS: len(each.constants), ARENA: each.arena_size, FAST: each.fast_size}
         own |= each.apart
         asked = needs(each.payload)
         if strange := [region for region in asked if not own.get(region)]:
             raise LoadFailed(f"its commands use region {min(strange)}, which the model lacks")
-        sizes |= Counter(own) | asked
-    return {region: size + -size % _RECEIPT for region, size in sizes.items()}
+        wanted = Counter(own) | asked
+        constants[id(each.constants)] |= Counter({CONSTANTS: wanted.pop(CONSTANTS, 0)})
+        shared |= wanted
+    parts = (shared | constants[id(each.constants)] for each in programs)
+    return [{region: size + -size % _RECEIPT for region, size in each.items()} for each in parts]
 
 
 def _with_receipt(stream: bytes, address: int, regions: Iterable[int]) -> bytes:

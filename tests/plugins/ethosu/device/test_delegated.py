@@ -30,7 +30,7 @@ X = np.arange(32, dtype="int8").reshape(1, 2, 4, 4)
 pytestmark = pytest.mark.usefixtures("fake")
 
 
-def copying(config=U65_256, before=b"", ends=((32, 0, 3), (32, 0, 4)), length=32):
+def copying(config=U65_256, before=b"", ends=((32, 0, 3), (32, 0, 4)), length=32, weights=0):
     """A part with regions of its own, which copies its input by way of the fast scratch."""
     stream = encode("DMA0_LEN", length)
     for source, destination in (((3, 0), (2, 4096)), ((2, 4096), (4, 0))):
@@ -39,7 +39,7 @@ def copying(config=U65_256, before=b"", ends=((32, 0, 3), (32, 0, 4)), length=32
         stream += encode("DMA_START") + encode("DMA_WAIT")
     stream += before + encode("STOP", 0xFFFF)
     head = struct.pack("<4s12x3I4s8xI4xI", b"COP2", 1, len(stream) + 28, 24, b"VEUM", config, 2)
-    return pte.ethos_u_blob(head + stream, b"", 0, [ends[0]], [ends[1]])
+    return pte.ethos_u_blob(head + stream, bytes(weights), 0, [ends[0]], [ends[1]])
 
 
 def alone(path, blob, order=None):
@@ -93,6 +93,16 @@ def test_the_fast_scratch_is_as_large_as_the_commands_need(on_npu, tmp_path, req
     on_npu(alone(tmp_path / "m.pte", copying()), device="ethos-u").run([X])
     _, buffers, sram_size = request.getfixturevalue("fake").last_job
     assert (sorted(buffers), sram_size) == ([1, 3, 4], 4096 + 32)
+
+
+def test_each_part_takes_only_the_memory_of_its_own_weights(on_npu, tmp_path, request):
+    b = pte.Builder()
+    x = y = b.tensor("int8", X.shape)
+    for weights in (2**20, 64, 0, 64):
+        y = b.delegate("EthosUBackend", copying(weights=weights), [y], b.tensor("int8", X.shape))
+    model = on_npu(b.save(tmp_path / "m.pte", [x], [y]), device="ethos-u")
+    np.testing.assert_array_equal(model.run([X])[0], X)
+    assert 1 < request.getfixturevalue("fake").node.stat().st_size / 2**20 < 1.5
 
 
 def test_a_dump_has_the_conversions_and_the_npus_operations(on_npu, exported, sample):
