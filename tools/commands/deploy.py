@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from inferd.plugins.ethosu.compiler.vela import read_model
+from inferd.plugins.ethosu.compiler.vela import is_tosa, read_model
 from inferd.plugins.ethosu.device.compiled import programs
 from inferd.runtime.config import reading as configuration
 from inferd.runtime.loader.registry import Registry
@@ -50,7 +50,7 @@ def command(
     registry = Registry(config.plugin_path, cautious=True)
     deployment = registry.find(Deployment, kind)
     data = read_raw(model, npu.MAX_MODEL)
-    if found := programs(read_model(data)):
+    if not is_tosa(data) and (found := programs(read_model(data))):
         _check_compiled(found[0].payload.accelerator.name, accelerator, how)
     elif accelerator is None:
         raise click.UsageError("The model is not compiled yet, so give --accelerator.")

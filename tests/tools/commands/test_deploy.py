@@ -12,6 +12,7 @@ from inferd.plugins.ethosu.emulator.payload import Payload
 from inferd.sdk import Service
 from inferd.tools.cli import main
 from tests.plugins.ethosu.compiler.models import chain, two_ways
+from tests.plugins.ethosu.device.test_delegated import tosa_sum
 from tests.plugins.ethosu.networks import Network
 from tests.plugins.ethosu.operators import lstm
 from tests.support.tflite import run_in_process
@@ -130,6 +131,12 @@ def test_a_real_model_hears_yes(cli, data):
     )
     (scores,) = Firmware().run(features.reshape(1, 49, 10, 1))
     np.testing.assert_array_equal(scores[0], expected)
+
+
+def test_a_tosa_graph_is_compiled_first(cli, tmp_path):
+    (tmp_path / "sum.tosa").write_bytes(tosa_sum())
+    cli("deploy", "sum.tosa", "--accelerator=ethos-u85-128")
+    assert "SUM_INPUT_COUNT 2" in (tmp_path / "sum.h").read_text()
 
 
 def test_a_compiled_model_is_packaged_as_it_is(cli, tmp_path):
