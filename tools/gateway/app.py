@@ -210,7 +210,7 @@ class Gateway:
         started, name = monotonic(), request.path_params["name"]
         generation = Generation(await self._bodies.read(request, request.scope["holder"]))
         async with unless_abandoned(request), self._engines.session(name) as session:
-            await self._check_version(request, session.info.version)
+            await self._check_version(request, session.info.version, may_be_old=True)
             async with aclosing(generation.texts(session)) as texts:
                 yield generation, texts
         self._metrics.latency.labels(name).observe(monotonic() - started)
@@ -270,10 +270,12 @@ class Gateway:
         await self._check_version(request, version)
         return _health({"name": name}, "ready", None)
 
-    async def _check_version(self, request: Request, known: int) -> None:
+    async def _check_version(
+        self, request: Request, known: int, *, may_be_old: bool = False
+    ) -> None:
         """A session learns of a reload only with its next call, so the service decides."""
         name, asked = request.path_params["name"], request.path_params.get("version")
-        if asked not in (None, str(known)):
+        if asked is not None and (may_be_old or asked != str(known)):
             _, latest = await self._engines.state(name)
             if asked != str(known := latest or known):
                 raise sdk.EngineNotFound(f"engine {name!r} has version {known}, not {asked!r}")

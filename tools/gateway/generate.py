@@ -47,7 +47,7 @@ class Generation:
 
     async def texts(self, session: Session) -> AsyncGenerator[str, None]:
         """Run it. Closing the iterator cancels."""
-        self._head |= {"model_name": session.engine, "model_version": str(session.info.version)}
+        self._session = session
         async with session.stream_async(*self._values) as chunks:
             async for text in chunks:
                 if not isinstance(text, str):
@@ -56,7 +56,12 @@ class Generation:
                 yield text
 
     def response(self, text: str) -> bytes:
-        return msgspec.json.encode({**self._head, "text_output": text})
+        """The session has the version only once it has been answered, if there was a reload."""
+        model = {
+            "model_name": self._session.engine,
+            "model_version": str(self._session.info.version),
+        }
+        return msgspec.json.encode({**self._head, **model, "text_output": text})
 
 
 def event(line: bytes) -> bytes:

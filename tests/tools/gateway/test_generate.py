@@ -1,10 +1,11 @@
 """Triton's `generate` and `generate_stream`."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from inferd.sdk import InvalidInput, Service
+from inferd.sdk import Client, InvalidInput, Service
 from inferd.tools.gateway.generate import Generation
 from tests.support import wait_until
 from tests.tools.gateway.test_gateway import config, start
@@ -118,3 +119,19 @@ def test_a_caller_that_hangs_up_cancels(gateway, endpoint, before, tmp_path):
 def test_a_malformed_request_is_refused_with_its_cause(body, cause):
     with pytest.raises(InvalidInput, match=cause):
         Generation(bytearray(body))
+
+
+def test_versions_follow_a_reload(tmp_path):
+    source = (Path(__file__).parent / "plugins/writer.py").read_text()
+    (plugin := tmp_path / "writer.py").write_text(source)
+    settings = {"plugin_path": [tmp_path], "engines": {"it": {"plugin": "writer"}}}
+    with (
+        Service(config=settings) as service,
+        Client(service.dir) as client,
+        start(service.dir) as gateway,
+    ):
+        assert generate(gateway, "a", model="it")[1]["model_version"] == "1"
+        plugin.write_text(source.replace("version=1", "version=22"))
+        client.reload()
+        assert generate(gateway, "a", model="it/versions/1")[0] == 404
+        assert generate(gateway, "a", model="it")[1]["model_version"] == "22"
