@@ -10,6 +10,7 @@ import pytest
 from inferd.sdk import DeadlineExceeded, LimitExceeded, ServiceDeadEvent
 from inferd.tools.commands.stress.chaos import Chaos
 from inferd.tools.commands.stress.crowd import Crowd, Member
+from inferd.tools.commands.stress.run import Length
 from inferd.tools.commands.stress.usage import Usage, residue
 from inferd.tools.commands.stress.workload import Plan, Progress, Workload
 
@@ -46,6 +47,14 @@ def test_no_blow_explains_an_error_in_the_calm():
             crowd._read(Member(SimpleNamespace(stdout=output), 0.0))
     crowd.close()
     assert crowd.counts == {"interrupted": 2, "failed": 2}
+
+
+def test_a_run_is_not_prolonged_for_a_service_that_stays_dead():
+    crowd, chaos = Crowd(plan(), 0), SimpleNamespace(problems=[], dealt={})
+    assert Length(1, 10, 10).wants_more(crowd, chaos)
+    crowd._answered -= 60
+    assert not Length(1, 10, 10).wants_more(crowd, chaos)
+    crowd.close()
 
 
 def test_a_blow_that_fails_is_a_problem():

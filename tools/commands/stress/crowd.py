@@ -35,6 +35,7 @@ class Crowd:
         self._seeds = itertools.count(plan.seed * 1_000_003)
         self._selector = selectors.DefaultSelector()
         self._stopping = False
+        self._answered = time.monotonic()
         for _ in range(size):
             self._spawn()
 
@@ -47,6 +48,10 @@ class Crowd:
             if silence > 4 * (self._plan.timeout + GRACE) and not member.killed:
                 self._note("lost", f"a client's call has not returned for {silence:.0f} s")
                 self.kill(member)
+
+    def has_stalled(self) -> bool:
+        """Say whether nobody has had an answer for as long as a request may take."""
+        return time.monotonic() - self._answered > self._plan.timeout + GRACE
 
     def kill(self, member: Member) -> None:
         member.killed = True
@@ -91,7 +96,7 @@ class Crowd:
         for line in lines:
             progress = msgspec.json.decode(line, type=Progress)
             if progress.counts.keys() & {"right", "wrong"}:
-                member.answered = member.heard
+                self._answered = member.answered = member.heard
             for kind in progress.counts.keys() & {"interrupted", "death"} if self.is_calm else ():
                 example = f"long after the last blow: {progress.examples[kind]}"
                 self._note("failed", example, progress.counts.pop(kind))

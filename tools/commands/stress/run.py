@@ -51,8 +51,8 @@ class Length(NamedTuple):
     kills: int
 
     def wants_more(self, crowd: Crowd, chaos: Chaos) -> bool:
-        """A run that has failed is not prolonged, since it might never get there."""
-        if chaos.problems or any(crowd.counts[kind] for kind in _BAD):
+        """A run that has failed or stalled is not prolonged, since it might never get there."""
+        if chaos.problems or crowd.has_stalled() or any(crowd.counts[kind] for kind in _BAD):
             return False
         return crowd.counts["right"] < self.requests or kills(chaos.dealt) < self.kills
 
@@ -151,7 +151,8 @@ class Run:
                     chaos.step()
                 else:
                     chaos.resume(math.inf)
-                if now - sampled < max(length.seconds / SAMPLES, 0.1):
+                span = max(length.seconds, now) if now < calm_at else length.seconds
+                if now - sampled < max(span / SAMPLES, 0.1):  # so a prolonged run keeps few more
                     continue
                 sampled = now
                 clients = [("client", each.process) for each in crowd.members if each.answered]

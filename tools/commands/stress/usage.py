@@ -86,14 +86,13 @@ class History:
         for (role, pid), series in self.by_process.items():
             if role == "template":
                 series = [each for each in series if each[0] > series[0][0] + _IMPORT_TIME]
-            quarter = len(series) // 4
-            if quarter < 2 or series[-1][0] - series[0][0] < shortest_life:
+            if len(series) < 8 or (life := series[-1][0] - series[0][0]) < shortest_life:
                 continue
-            for name, drift in _DRIFT.items():
-                values = [getattr(usage, name) for _, usage in series[-3 * quarter :]]
-                floors = [
-                    min(values[start : start + quarter]) for start in range(0, len(values), quarter)
-                ]
+            quarters: list[list[Usage]] = [[], [], [], []]
+            for when, usage in series:
+                quarters[min(int(4 * (when - series[0][0]) / life), 3)].append(usage)
+            for name, drift in _DRIFT.items() if all(quarters) else ():
+                floors = [min(getattr(usage, name) for usage in each) for each in quarters[1:]]
                 if all(after - before > drift / 2 for before, after in itertools.pairwise(floors)):
                     steps = ", ".join(map(str, floors))
                     yield f"{_LABELS.get(name, name)} of {role} {pid} kept growing: {steps}"
