@@ -10,6 +10,12 @@ from inferd.sdk.metadata import Calibration
 _TINY = 1e-16  # stands in for 0 under a logarithm
 
 
+def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    """This form cannot overflow."""
+    shares: NDArray[Any] = (1 + np.tanh(logits / 2)) / 2
+    return shares
+
+
 class Calibrator:
     """Applies a sigmoid of its own to the score of each class."""
 
@@ -27,5 +33,5 @@ class Calibrator:
             values = np.log(np.maximum(raw, _TINY))
         if self._transform == "logit":
             values -= np.log(np.maximum(1 - raw, _TINY))
-        shares = (1 + np.tanh((slope * values + offset) / 2)) / 2  # which cannot overflow
+        shares = sigmoid(slope * values + offset)
         return np.where(raw < least, self._default, scale * shares).astype(np.float32)

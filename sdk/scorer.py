@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferd.sdk import ops
-from inferd.sdk._calibration import Calibrator
+from inferd.sdk._calibration import Calibrator, sigmoid
 from inferd.sdk.kinds import Framework, LoadFailed, describe
 from inferd.sdk.labels import read_labels, scored
 from inferd.sdk.metadata import Metadata
@@ -67,7 +67,7 @@ class Scorer:
         if not self._output.scale and not np.isfinite(scores).all():
             raise PluginError("the model gave a score that is not a finite number")
         if self._softmax and len(scores) == 1:  # a lone logit is the logarithm of its own odds
-            scores = (1 + np.tanh(scores / 2)) / 2
+            scores = sigmoid(scores)
         elif self._softmax:
             ops.softmax(scores, scores)
         if self._calibrator:

@@ -32,7 +32,9 @@ class Detector:
         if options.head is None:
             subject.check_task("detect")
         self._finder = finder = Finder(subject, BOX_HEADS, options)
-        self.input, self.family, count = finder.input, finder.head.name, finder.head.classes
+        self.input, count = finder.input, finder.head.classes
+        self.family = finder.head.name
+        """The `head` that the model was found to have."""
         embedded = scored(subject.metadata.labels, count)[:count]
         self.labels = choose_labels(context, options.labels, embedded, count)
         self._numbers: dict[str, list[int]] = {}

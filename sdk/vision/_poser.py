@@ -27,7 +27,9 @@ class Poser:
         if options.head is None:
             subject.check_task("pose")
         self._finder = Finder(subject, POSE_HEADS, options)
-        self.input, self.family = self._finder.input, self._finder.head.name
+        self.input = self._finder.input
+        self.family = self._finder.head.name
+        """The `head` that the model was found to have."""
 
     def estimate(
         self,

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from inferd.sdk import ops
+from inferd.sdk._calibration import sigmoid
 from inferd.sdk.scorer import real
 from inferd.sdk.vision._heads.detr_table import check_queries
 from inferd.sdk.vision._heads.head import (
@@ -72,8 +74,6 @@ class DetrLogits(Head):
 
     def _scores(self, logits: Floats) -> Floats:
         if not self._softmax:
-            sigmoid: Floats = (1 + np.tanh(logits / 2)) / 2  # which cannot overflow
-            return sigmoid
-        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
-        shares: Floats = powers[:, :-1] / powers.sum(axis=1, keepdims=True)
-        return shares
+            return sigmoid(logits)
+        ops.softmax(shares := np.empty_like(logits), logits)
+        return shares[:, :-1]
