@@ -14,7 +14,7 @@ COLUMNS = {
     "triton": "Triton",
     "mosec http": "mosec",
 }
-# These are shown in their one row, and take no part in the ratios.
+# These are listed below the table, and take no part in the ratios.
 ASIDES = {
     "inferd shared": "inferd, one shared worker",
     "iceoryx2 blocking": "iceoryx2, blocking",
@@ -61,16 +61,18 @@ def figures(row: Row, samples: dict[str, list[float | None]]) -> dict[str, float
 
 def table(samples: Samples) -> str:
     lines = [["Case", *COLUMNS.values(), "ZeroMQ, times better", "Lane, times better"]]
+    asides = []
     for row, values in _rows(samples):
-        title = f"{row.title} ({row.unit})"
-        asides = [
-            f"{ASIDES[name]}: {_cell(row, name, values)}" for name in ASIDES if name in values
-        ]
         cells = [_cell(row, column, values) for column in COLUMNS]
         gains = [_gain(row, values, channel) for channel in CHANNELS]
-        lines.append([". ".join([title, *asides]), *cells, *gains])
+        lines.append([f"{row.title} ({row.unit})", *cells, *gains])
+        asides += [
+            f"- {row.title}: {_cell(row, name, values)} {row.unit} for {ASIDES[name]}"
+            for name in ASIDES
+            if name in values
+        ]
     head, *body = (f"| {' | '.join(line)} |" for line in lines)
-    return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
+    return "\n".join([head, "|---" * len(lines[0]) + "|", *body, "", *asides, ""])
 
 
 def plot(samples: Samples, path: Path) -> None:
