@@ -368,7 +368,7 @@ def plugin_interface_impl(
         name: What an engine's `plugin` names. Write it as a literal.
         version: The plugin's own. An engine gets the highest, unless it sets `version`.
         api: The plugin API version that it was written for: `"1.0"`.
-        algorithm_type: The number by which the basic tier, `inferd.sdk.aie`, finds it.
+        algorithm_type: The number by which `inferd.sdk.aie` finds it.
     """
 
     def declare(cls: P) -> P:

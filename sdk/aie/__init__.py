@@ -1,4 +1,4 @@
-"""The basic tier: the calls of the OpenHarmony AI Engine, with its arguments and return codes.
+"""The calls of the OpenHarmony AI Engine, with its arguments and return codes.
 
     init -> prepare -> sync_process or async_process, set_option, get_option -> release -> destroy
 

@@ -1,4 +1,4 @@
-"""The calls of the basic tier."""
+"""The AI Engine's client calls."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The structures and callback interfaces of the basic tier."""
+"""The AI Engine's structures and callback interfaces."""
 
 import os
 from abc import ABC, abstractmethod

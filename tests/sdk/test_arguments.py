@@ -107,7 +107,7 @@ def test_the_compiler(client):
     assert not found, "\n".join(found)
 
 
-def test_the_basic_tier(service):
+def test_the_calls_of_the_ai_engine(service):
     info, output = aie.ClientInfo(), aie.DataInfo()
     good = {"config_info": aie.ConfigInfo(dir=service.dir), "client_info": info, "callback": None}
     good |= {"algorithm_info": aie.AlgorithmInfo(algorithm_type=7, algorithm_version=1)}
