@@ -184,7 +184,7 @@ class Gateway:
         """The head waits for the first text, so that an error before it still gets its status."""
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            started, last = False, b""
+            started, last, scope["is_stream"] = False, b"", True
             try:
                 async with self._generating(request) as (generation, texts):
                     text = await anext(texts, None)
@@ -209,8 +209,8 @@ class Gateway:
         """A request and its texts. Leaving the block cancels it, and so does a hang-up."""
         started, name = monotonic(), request.path_params["name"]
         generation = Generation(await self._bodies.read(request, request.scope["holder"]))
-        async with unless_abandoned(request), self._engines.session(name) as session:
-            await self._check_version(request, session.info.version, may_be_old=True)
+        async with unless_abandoned(request), self._engines.session(name, alone=True) as session:
+            await self._check_version(request, session.info.version)
             async with aclosing(generation.texts(session)) as texts:
                 yield generation, texts
         self._metrics.latency.labels(name).observe(monotonic() - started)
@@ -270,12 +270,10 @@ class Gateway:
         await self._check_version(request, version)
         return _health({"name": name}, "ready", None)
 
-    async def _check_version(
-        self, request: Request, known: int, *, may_be_old: bool = False
-    ) -> None:
+    async def _check_version(self, request: Request, known: int) -> None:
         """A session learns of a reload only with its next call, so the service decides."""
         name, asked = request.path_params["name"], request.path_params.get("version")
-        if asked is not None and (may_be_old or asked != str(known)):
+        if asked not in (None, str(known)):
             _, latest = await self._engines.state(name)
             if asked != str(known := latest or known):
                 raise sdk.EngineNotFound(f"engine {name!r} has version {known}, not {asked!r}")

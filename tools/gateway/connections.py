@@ -65,6 +65,8 @@ class Connection(H11Protocol):
         if self._read_timer is not None:
             self._read_timer.cancel()
             self._read_timer = None
+        if self._has_request and self.cycle.scope.get("is_stream"):
+            self._read_by = 0.0  # each text has the whole time
 
     def on_response_complete(self) -> None:
         self._read_by = 0.0

@@ -1,7 +1,8 @@
 """The gateway's sessions, and its view of the service.
 
 HTTP callers are strangers to each other. They share the sessions of a stateless engine, one for
-each of its workers; with any other engine, each request gets a session of its own.
+each of its workers; with any other engine, each request gets a session of its own. So does a
+stream, since one that waits for its turn holds up the rest of its session.
 """
 
 import asyncio
@@ -75,7 +76,7 @@ class Engines:
         return states[name], status["engines"][name]["version"]
 
     @asynccontextmanager
-    async def session(self, name: str) -> AsyncIterator[Session]:
+    async def session(self, name: str, *, alone: bool = False) -> AsyncIterator[Session]:
         """Waiting requests leave some connections to other engines, and some to health probes."""
         waiting, eighth = self._waiting, most_connections() / 8
         if waiting[name] >= 6 * eighth:
@@ -84,7 +85,7 @@ class Engines:
             raise QueueFull(f"the gateway has {waiting.total()} requests that wait for engines")
         waiting[name] += 1
         try:
-            async with self._session(name) as session:
+            async with self._session(name, alone) as session:
                 yield session
         finally:
             waiting[name] -= 1
@@ -92,8 +93,8 @@ class Engines:
                 del waiting[name]
 
     @asynccontextmanager
-    async def _session(self, name: str) -> AsyncIterator[Session]:
-        own = await self._open(name)
+    async def _session(self, name: str, alone: bool) -> AsyncIterator[Session]:
+        own = await self._open(name, alone)
         if own is not None:
             try:
                 yield own
@@ -109,19 +110,19 @@ class Engines:
             shared.in_flight[session] -= 1
             shared.last_used = monotonic()
 
-    async def _open(self, name: str) -> Session | None:
+    async def _open(self, name: str, alone: bool) -> Session | None:
         """A session for the caller alone, or None once the engine has shared ones."""
         deadline = monotonic() + self._client.timeout
         if name not in self._opening:
             await self.state(name)  # so that made-up names leave nothing behind
         async with self._opening.setdefault(name, asyncio.Lock()):
             shared = self._shared.get(name)
-            if shared is not None and shared.stateless:
+            if shared is not None and shared.stateless and not alone:
                 if all(shared.in_flight.values()) and monotonic() - shared.last_spread > IDLE_TIME:
                     await self._spread(name, deadline)  # a reload may have added workers
                 return None
             session = await self._prepare(name, deadline)
-            if not session.info.stateless or name in self._shared:
+            if alone or not session.info.stateless or name in self._shared:
                 return session
             self._shared[name] = _Shared(session)
             self._close_when_idle(name)

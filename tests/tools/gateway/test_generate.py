@@ -1,6 +1,7 @@
 """Triton's `generate` and `generate_stream`."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -135,3 +136,32 @@ def test_versions_follow_a_reload(tmp_path):
         client.reload()
         assert generate(gateway, "a", model="it/versions/1")[0] == 404
         assert generate(gateway, "a", model="it")[1]["model_version"] == "22"
+
+
+def test_a_stream_that_waits_for_its_turn_holds_up_no_inference():
+    with (
+        Service(config=config(it={"plugin": "ticker"})) as service,
+        Client(service.dir) as client,
+        start(service.dir) as gateway,
+        gateway.connect() as running,
+        gateway.connect() as waiting,
+    ):
+        for each in (running, waiting):
+            each.request("POST", "/v2/models/it/generate_stream", '{"text_input": ""}')
+        wait_until(lambda: client.status()["engines"]["it"]["queued"] == 1)
+        x = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+        body = {"inputs": [x], "parameters": {"timeout": 10_000_000}}
+        assert gateway.ask("/v2/models/it/infer", body)[0] == 200
+
+
+def test_a_stream_that_is_being_read_outlasts_the_timeout():
+    with (
+        Service(config=config(it={"plugin": "writer", "preload": True})) as service,
+        start(service.dir, "--timeout=3") as gateway,
+        gateway.connect() as connection,
+    ):
+        connection.request("POST", "/v2/models/it/generate_stream", '{"text_input": "endless"}')
+        with connection.getresponse() as response:
+            for _ in range(200):  # more slowly than the plugin writes
+                assert response.read(400_000)
+                time.sleep(0.02)

@@ -4,6 +4,7 @@ import json
 import time
 from pathlib import Path
 
+from inferd.sdk import TensorSpec
 from inferd.sdk.plugin import InvalidInput, Plugin, Response, decode, plugin_interface_impl
 
 
@@ -25,6 +26,20 @@ class Writer(Plugin):
             yield Response(request.encode(special.get(word, word)))
         while text == "endless":
             yield Response(request.encode("x" * 100_000))
+
+
+@plugin_interface_impl(name="ticker", version=1, api="1.0")
+class Ticker(Plugin):
+    stateless = True
+    inputs = outputs = (TensorSpec("x", "float32", (1,)),)
+
+    def sync_process(self, request):
+        return Response(request.encode(*decode(request.msg)))
+
+    def stream_process(self, request):
+        while True:
+            time.sleep(0.02)
+            yield Response(request.encode("tick"))
 
 
 @plugin_interface_impl(name="shouter", version=1, api="1.0")
