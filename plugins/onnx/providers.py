@@ -74,7 +74,7 @@ def _register(ort: Any, name: str, target: Target) -> None:
     with _lock:
         if name in _registered:
             return
-        if not (library := target.provider_library or _packaged(name)):
+        if not (library := _packaged(name) or target.provider_library):
             raise LoadFailed(
                 f"this ONNX Runtime has no provider {name!r}, but {ort.get_available_providers()}. "
                 "If it is a plugin, install its package or set `provider_library`"

@@ -25,6 +25,9 @@ def test_a_provider_is_looked_for_in_the_installed_packages(model, tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(LoadFailed, match=r"'ToyProvider' did not start: .*libtoy\.so"):
         opened(model, providers=["ToyProvider"])
+    (bare := tmp_path / "libbare.so").touch()
+    with pytest.raises(LoadFailed, match=r"'ToyProvider' did not start: .*libtoy\.so"):
+        opened(model, providers=["ToyProvider", "Bare"], provider_library=str(bare))
     with pytest.raises(LoadFailed, match=r"no provider 'Other'.* set `provider_library`"):
         opened(model, providers=["Other"])
 
