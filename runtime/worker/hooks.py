@@ -70,6 +70,7 @@ class Hooks:
         self.streams: dict[Job, Stream] = {}
         self.max_streams = max(self._plugin.max_streams, 1) if loaded.streams else 0
         self.calling: Sequence[Job] = ()  # those for which a hook runs with the lookout open
+        self._alone: list[Job] = []  # of a batch that has failed, and yet to run
         self._config, self._page, self._loop, self._lookout = config, page, loop, lookout
         self._on_answered, self._on_unfit, self._on_stream = on_answered, on_unfit, on_stream
         self._asynchronous = info.asynchronous
@@ -81,7 +82,7 @@ class Hooks:
     @property
     def started(self) -> tuple[Job, ...]:
         """The requests that the plugin has, and has yet to answer."""
-        return *self.calling, *self.held, *self.streams
+        return *self.calling, *self._alone, *self.held, *self.streams
 
     def run(self, job: Job) -> None:
         session, call, start = job.session, job.call, monotonic()
@@ -105,8 +106,9 @@ class Hooks:
             log.debug("a batch of %d failed, so each runs alone: %s", len(jobs), error)
         self._tell_watchers(jobs, start)
         if len(responses) != len(jobs):
-            for job in jobs:
-                self.run(job)
+            self._alone = [*jobs]
+            while self._alone:
+                self.run(self._alone.pop(0))
             return
         for job, request, response in zip(jobs, requests, responses, strict=True):
             self._finish(job, request, _answer_of(job, response))

@@ -215,6 +215,18 @@ def test_every_request_of_a_batch_hears_of_its_cancel(client, gate):
     assert answer(futures[0]) == "cut short"
 
 
+def test_a_cancel_reaches_a_request_that_waits_to_run_alone_after_its_batch(client, gate):
+    session, gates = client.prepare("batched"), [Gate(f"{gate.path}-{n}") for n in "ab"]
+    holding = submit(session, "until_cancelled", gate.path)
+    gate.wait_reached()
+    first, second = (submit(session, "until_cancelled", each.path) for each in gates)
+    holding.cancel()
+    gates[0].wait_reached()  # so their batch has failed, for it takes only a path
+    second.cancel()
+    first.cancel()
+    wait_for_the_cancel(gates[1])
+
+
 def test_a_chunk_that_slips_in_as_a_stream_closes_is_not_given(session):
     stream = session.stream("count")
     assert next(stream) == 0
