@@ -6,6 +6,7 @@ import shlex
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ import msgspec
 import numpy as np
 
 from inferd.ipc.errors import DeadlineExceeded, EngineNotFound, LoadFailed, ServiceDead
+from inferd.sdk._channels import on_best_channel
 from inferd.sdk.client import Client
 from inferd.sdk.session import Session
 
@@ -121,8 +123,7 @@ class Served:
         return self._path is not None and model.name == self._path.name  # hidden from this user
 
     def _open(self, name: str) -> Session:
-        lane = "lane" in self._engines[name]["channels"]  # which is faster, and loads no libzmq
-        session = self._client.prepare(name, channel="lane" if lane else "zmq")
+        session = on_best_channel(partial(self._client.prepare, name))
         try:
             engine = self._status().get(name)
             if engine is None or not self._has_model(engine):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from inferd.ipc.arguments import expect, seconds
 from inferd.ipc.codec import decode
 from inferd.ipc.errors import InvalidInput
+from inferd.sdk._channels import on_best_channel
 from inferd.sdk.client import Client
 from inferd.sdk.npu._models import Compilation, VelaSettings, check_accelerator
 from inferd.sdk.npu._operations import (
@@ -46,7 +48,7 @@ class Codegen:
     def __init__(self, client: Client, *, engine: str = "npu-codegen", timeout: float = 600.0):
         expect("client", client, Client, "a Client")
         self.timeout = seconds(timeout)
-        self.session = client.prepare(engine, channel="lane", poll=False)
+        self.session = on_best_channel(partial(client.prepare, engine, poll=False))
         self._encoded: set[tuple[str, int, int]] = set()  # accelerator, length and block depth
 
     def compile(
