@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <gst/allocators/allocators.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "inferd.h"
@@ -53,6 +54,14 @@ static GstMemory *take_spare(InferdAllocator *self, gsize size)
     }
 }
 
+/* All elements share the process's descriptors, and a frame that is sent takes a second one.
+ * The kernel gives out the lowest that is free, so a new one shows how many are in use. */
+static gboolean is_scarce(int fd)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) || (rlim_t)fd > limit.rlim_cur / 3;
+}
+
 static GstMemory *make(InferdAllocator *self, gsize size)
 {
     if (g_atomic_int_get(&self->memfds) >= MAX_MEMFDS)
@@ -61,7 +70,7 @@ static GstMemory *make(InferdAllocator *self, gsize size)
     if (fd < 0)
         return NULL;
     /* With every page reserved now, running out is an error here and not a SIGBUS later. */
-    if (posix_fallocate(fd, 0, (off_t)size) ||
+    if (is_scarce(fd) || posix_fallocate(fd, 0, (off_t)size) ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)) {
         close(fd);
         return NULL;

@@ -260,6 +260,14 @@ def test_shared_memory_is_reused_when_a_later_element_changes_pixels_or_metadata
     assert len({inode for _, inode in memories.values()}) <= 8
 
 
+def test_full_queues_leave_descriptors_for_the_requests(element, service):
+    source = f"videotestsrc num-buffers=70 ! {GREY},framerate=200/1"
+    line = f"{source} ! queue min-threshold-buffers=70 ! inferd engine=looker dir={service.dir}"
+    chains = f"{line} ! fakesink".split() * 4
+    printed = c.run("prlimit", "--nofile=256", element.launch, "-m", *chains, env=element.env)
+    assert printed.count(b"json=") == 4 * 70
+
+
 def test_from_a_file_each_frame_gets_its_own_result(run):
     with run(pushed()) as pipeline:
         frames = pipeline.push(5)
