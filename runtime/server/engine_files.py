@@ -129,6 +129,11 @@ class EngineFiles:
         """A reload has found that its version is what is configured."""
         self.holding.in_use, self.holding.outdated = self.version is not None, None
 
+    def on_missed_update(self, error: str) -> None:
+        """Its present files do not load, so any version that it has is older than is configured."""
+        if self.version is not None:
+            self.holding.outdated = f"its present files do not load: {error}"
+
     def on_store_failed(self, error: str) -> bool:
         """Say whether there is another store to try, since a full disk must not stop a device."""
         if self._store == self._keeper.temporary:

@@ -57,6 +57,8 @@ class EngineLife:
         self._move(State.PAUSED_IDLE, State.PAUSED)
 
     def on_paused(self) -> None:
+        if self.state is State.PARKED:  # no timer would end its wait
+            self.not_before = 0.0
         self._move(State.PAUSED, *ACTIVE, State.PARKED)
         self._move(State.PAUSED_IDLE, State.IDLE)
 

@@ -171,6 +171,8 @@ class Reload:
                 context.outdated = None
             for name in () if self._only else summary["unchanged"]:
                 self._engines[name].files.on_unchanged()
+            for name in self._outdated & self._failed.keys():
+                self._engines[name].files.on_missed_update(self._failed[name])
         context.on_accepted()
 
     def _compare(self, new: Config) -> Steps:
