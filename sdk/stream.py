@@ -16,6 +16,7 @@ from inferd.ipc.window import MAX_CHUNKS
 from inferd.sdk._client.awaiting import settle
 from inferd.sdk._client.call import Outcome, Result
 from inferd.sdk._client.driver import Driver
+from inferd.sdk._client.link import Ticket
 
 T = TypeVar("T")
 
@@ -74,13 +75,14 @@ class _Reader(Generic[T]):
         timeout: float,
     ) -> None:
         self._driver, self._read, self._inbox = driver, read, _Inbox()
-        ticket = driver.submit(
-            Op.STREAM, operation, data, lent, timeout, self._inbox.on_end, self._inbox.on_chunk
-        )
-        self._id, self._credit_due = ticket.call.id, 0.0
-        self._cancel = weakref.finalize(self, driver.withdraw, ticket)
+        self._credit_due, self._broken_off = 0.0, False
+        listeners = self._inbox.on_end, self._inbox.on_chunk, self._own
+        driver.submit(Op.STREAM, operation, data, lent, timeout, *listeners)
+
+    def _own(self, ticket: Ticket) -> None:
+        self._id = ticket.call.id
+        self._cancel = weakref.finalize(self, self._driver.withdraw, ticket)
         self._cancel.atexit = False
-        self._broken_off = False
 
     def close(self) -> None:
         """Cancel the request, and drop the chunks that are unread. This never waits.
@@ -88,7 +90,9 @@ class _Reader(Generic[T]):
         Any thread may call it. For one that waits for a chunk, the iteration then ends.
         """
         self._inbox.close()
-        self._cancel()
+        if pending := self._cancel.peek():  # calling it would disarm it before its work is done
+            self._driver.withdraw(*pending[2])
+            self._cancel.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -107,6 +111,7 @@ class _Reader(Generic[T]):
 
     def _open(self, item: _Item, end: type[Exception]) -> T:
         if self._broken_off:
+            self._inbox.close()  # which leaves an item for the next read
             raise Cancelled("this stream was closed when a wait for its next chunk was interrupted")
         if self._inbox.closed:  # perhaps by another thread, which has dropped earlier chunks
             item = None
@@ -161,11 +166,13 @@ class AsyncStream(_Reader[T]):
     async def __anext__(self) -> T:
         self._check_process()
         try:
-            item = await self._next_item()
+            chunk = self._open(await self._next_item(), StopAsyncIteration)
+        except (StopAsyncIteration, InferdError):
+            raise
         except BaseException:
             self._break_off()
             raise
-        return self._open(item, StopAsyncIteration)
+        return chunk
 
     async def aclose(self) -> None:
         """Do what `close` does."""

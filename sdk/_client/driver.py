@@ -122,11 +122,17 @@ class Driver:
         timeout: float,
         on_end: Callable[[Outcome], object],
         on_chunk: Callable[[int, Result], object] | None = None,
+        on_ticket: Callable[[Ticket], object] | None = None,
     ) -> Ticket:
-        """Start a call. If the rules refuse it, this raises their error."""
+        """Start a call. If the rules refuse it, this raises their error.
+
+        A signal can keep the result from the caller. `on_ticket` gets it before anything is sent.
+        """
         deadline = monotonic() + timeout
         call = Call(next(self.rules.ids), op, option, data, lent, timeout, deadline)
         ticket = Ticket(call, on_end, on_chunk)
+        if on_ticket is not None:
+            on_ticket(ticket)
         try:
             lend(call, lent)
             if self._send_from_here(ticket):

@@ -271,20 +271,65 @@ def test_a_worker_over_its_memory_limit_still_answers_the_reader_of_a_stream(cli
         assert session.infer("state")["pid"] != old
 
 
-def test_a_signal_never_makes_a_part_pass_for_the_whole(client):
+@pytest.fixture
+def interrupted(client):
+    """A session, while SIGUSR1 raises KeyboardInterrupt."""
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    try:
-        with client.prepare("words", channel="lane") as session:
-            for point in itertools.count():
-                stream, found = session.stream("count", 2), []
-                reached = signal_at(point, partial(found.extend, stream))
-                with suppress(Cancelled):
-                    assert [*found, *stream] == [0, 1]
-                if not reached:
-                    break
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
+    with client.prepare("words", channel="lane") as session:
+        yield session
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_signal_never_makes_a_part_pass_for_the_whole(interrupted):
+    for point in itertools.count():
+        stream, found = interrupted.stream("count", 2), []
+        reached = signal_at(point, partial(found.extend, stream))
+        with suppress(Cancelled):
+            assert [*found, *stream] == [0, 1]
+        if not reached:
+            break
     assert point > 20
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_signal_loses_no_chunk_of_a_task_in_silence(interrupted):
+    def take(stream, found):
+        step = anext(stream)
+        try:
+            while True:
+                step.send(None)
+        except StopIteration as stop:
+            found.append(stop.value)
+
+    async def main():
+        for point in itertools.count():
+            stream, found = interrupted.stream_async("count", 2), []
+            wait_until(lambda stream=stream: stream._inbox.items.qsize() == 3)
+            reached = signal_at(point, partial(take, stream, found))
+            with suppress(Cancelled):
+                assert found + [each async for each in stream] == [0, 1]
+            if not reached:
+                return point
+
+    assert asyncio.run(main()) > 20
+
+
+@pytest.mark.parametrize("step", ["open", "close"])
+def test_a_signal_leaves_no_stream_without_a_reader(interrupted, step):
+    for point in itertools.count():
+        streams = []
+        if step == "open":
+            endless = map(interrupted.stream, ["count"])
+            reached = signal_at(point, partial(streams.extend, endless))
+        else:
+            streams.append(interrupted.stream("count"))
+            reached = signal_at(point, streams[0].close)
+        if not reached:
+            streams[0].close()
+            break
+        streams.clear()
+        assert list(interrupted.stream("count", 1, timeout=5)) == [0]
+    assert point > 10
 
 
 def test_a_client_that_stands_still_keeps_all_its_streams(service, client, gate):
@@ -379,8 +424,9 @@ def test_streams_for_asyncio(service, channel, gate):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(anext(stream), 0.01)
             await asyncio.to_thread(wait_for_the_cancel, gate)
-            with pytest.raises(Cancelled):
-                await anext(stream)
+            for _ in range(3):
+                with pytest.raises(Cancelled):
+                    await asyncio.wait_for(anext(stream), 5)
             with pytest.raises(EngineNotFound):
                 await client.prepare_async("none")
 
