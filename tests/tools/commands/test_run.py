@@ -2,6 +2,7 @@ import json
 import os
 
 import numpy as np
+import onnx
 import pytest
 import soundfile
 from click.testing import CliRunner
@@ -69,6 +70,13 @@ def test_a_model_file_gets_a_service_of_its_own(service, folder):
     done = inferd("run", "add.tflite", "row.npy", cwd=folder)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "y: float32 (1, 4)\n[[ 2.  3. 10.  5.]]\nhighest: index 2, 10\n"
+
+
+def test_a_model_with_no_inputs_needs_no_file(run, tmp_path):
+    text = "g () => (float[1] y) { y = Constant<value = float[1] {3.0}>() }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {text}')
+    onnx.save(model, tmp_path / "three.onnx")
+    assert run(tmp_path / "three.onnx", "--json")["outputs"][0]["value"] == [3]
 
 
 def test_a_raw_file_fills_the_free_dimension(run):

@@ -18,7 +18,7 @@ MAX_MADE_UP = 2**26  # elements of one input
 def read_request(session: Session, arguments: Sequence[str]) -> DataInfo:
     """Each argument is a path, or NAME=PATH for one of the engine's inputs."""
     client: Client = session.client
-    if session.inputs:
+    if session.inputs or session.info.plugin == "model":
         specs = {spec.name: spec for spec in session.inputs}
         arrays = {
             name: read_tensor(path, specs[name]) if name in specs else read_npy(path)
