@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from inferd.runtime.config.declarations import installed
+from inferd.runtime.config.settings import Config
 from inferd.sdk import Client, EngineNotFound, InferdError, QueueFull, Session
 from inferd.sdk._channels import on_best_channel
 from inferd.tools.commands.common.target import CONNECT_TIME
@@ -23,6 +24,7 @@ from inferd.tools.gateway.connections import most_connections
 
 # An open session makes the service refuse a model with other tensors, so idle ones are closed.
 IDLE_TIME = 2.0
+_SESSIONS = Config().max_client_sessions
 
 Status = dict[str, Any]
 T = TypeVar("T")
@@ -59,7 +61,7 @@ class Engines:
         self._waiting = Counter[str]()  # requests, by engine
         self._threads = ThreadPoolExecutor(64, "inferd-gateway")
         self._shared: dict[str, _Shared] = {}
-        self._opening: dict[str, asyncio.Lock] = {}
+        self._opening: dict[tuple[str, bool], asyncio.Lock] = {}  # by name, and whether alone
         self._status: asyncio.Future[Status] | None = None
 
     async def status(self) -> Status:
@@ -77,8 +79,11 @@ class Engines:
 
     @asynccontextmanager
     async def session(self, name: str, *, alone: bool = False) -> AsyncIterator[Session]:
-        """Waiting requests leave some connections to other engines, and some to health probes."""
-        waiting, eighth = self._waiting, most_connections() / 8
+        """Waiting requests leave some connections to other engines, and some to health probes.
+
+        Each may have a session of its own, so they leave some of the client's sessions too.
+        """
+        waiting, eighth = self._waiting, min(most_connections(), _SESSIONS) / 8
         if waiting[name] >= 6 * eighth:
             raise QueueFull(f"the gateway has {waiting[name]} requests that wait for {name!r}")
         if waiting.total() >= 7 * eighth:
@@ -113,9 +118,9 @@ class Engines:
     async def _open(self, name: str, alone: bool) -> Session | None:
         """A session for the caller alone, or None once the engine has shared ones."""
         deadline = monotonic() + self._client.timeout
-        if name not in self._opening:
+        if (name, alone) not in self._opening:
             await self.state(name)  # so that made-up names leave nothing behind
-        async with self._opening.setdefault(name, asyncio.Lock()):
+        async with self._opening.setdefault((name, alone), asyncio.Lock()):
             shared = self._shared.get(name)
             if shared is not None and shared.stateless and not alone:
                 if all(shared.in_flight.values()) and monotonic() - shared.last_spread > IDLE_TIME:
@@ -151,7 +156,7 @@ class Engines:
 
     def _close_when_idle(self, name: str) -> None:
         shared = self._shared[name]
-        busy = any(shared.in_flight.values()) or self._opening[name].locked()
+        busy = any(shared.in_flight.values()) or self._opening[name, False].locked()
         if busy or monotonic() - shared.last_used < IDLE_TIME:
             asyncio.get_running_loop().call_later(IDLE_TIME / 2, self._close_when_idle, name)
             return

@@ -71,6 +71,19 @@ def test_requests_that_wait_for_an_engine_leave_room_for_a_probe_and_for_others(
         assert gateway.call("puppet", "count")[0] == 200
 
 
+def test_generations_that_wait_leave_sessions_for_other_engines():
+    request = post(b"/v2/models/it/generate_stream", b'{"text_input": ""}')
+    with (
+        Service(config=config(it={"plugin": "ticker"})) as service,
+        start(service.dir) as gateway,
+        ExitStack() as stack,
+    ):
+        for _ in range(200):
+            last = connect(stack, gateway, request)
+        last.settimeout(10)
+        assert last.recv(12) == b"HTTP/1.1 503"
+
+
 def test_answers_that_nobody_reads_are_bounded_and_then_dropped(service):
     command = {"name": "command", "datatype": "BYTES", "shape": [], "data": [f"zeros {24 * MIB}"]}
     body = json.dumps({"inputs": [command], "parameters": {"binary_data_output": True}}).encode()
