@@ -1,8 +1,6 @@
 """An engine's request for the memory to load a worker, and what it knows of its own size."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.server.context import Context
@@ -16,17 +14,18 @@ class Admission:
 
     def __init__(self, context: Context, name: str, on_answer: Callable[[], None]) -> None:
         self.expected = 0  # the size of a worker that has just loaded
+        self.inherited = 0  # what the engine that this one is to replace expects
         self.insists = False
         self.refusal: str | None = None  # for as long as there is no room
         self._context, self._name, self._on_answer = context, name, on_answer
         self._is_waiting = self._is_granted = False
 
-    def is_granted(self, config: EngineConfig, is_candidate: bool) -> bool:
+    def is_granted(self, config: EngineConfig, model_size: int, is_candidate: bool) -> bool:
         """Say whether a worker may start now. A critical engine starts even with no room."""
         if self._is_granted or self._is_waiting:
             granted, self._is_granted = self._is_granted, False
             return granted
-        self.expected = self.expected or _least_size(config)
+        self.expected = self.expected or max(self.inherited, _least_size(config, model_size))
         self.insists, self.refusal = config.importance == "critical" and not is_candidate, None
         asking = self._name, config, self.expected, self._on_room, PATIENCE, self.insists
         self._is_waiting = not self._context.ask_for_room(*asking)
@@ -49,13 +48,9 @@ class Admission:
         self._is_granted = False
 
 
-def _least_size(config: EngineConfig) -> int:
+def _least_size(config: EngineConfig, model_size: int) -> int:
     """A runtime repacks its weights, so a model is taken to need its size on disk.
 
     A user's plugin may read any part of its files, so its load has to show what it needs.
     """
-    size = 0 if config.process else BARE_WORKER
-    if config.plugin == "model" and config.model:
-        with suppress(OSError):
-            size += Path(config.model).stat().st_size
-    return size
+    return (0 if config.process else BARE_WORKER) + (model_size if config.plugin == "model" else 0)

@@ -8,7 +8,7 @@ from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
 from inferd.ipc.messages import EngineInfo
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server import descriptors
-from inferd.runtime.server.admission import Admission
+from inferd.runtime.server.admission import BARE_WORKER, Admission
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_files import EngineFiles
@@ -253,6 +253,10 @@ class Engine:
     def _on_admission(self) -> None:
         if self.admission.refusal is None:
             self._reconcile()
+        elif self._turns_to_a_smaller_version():
+            self.admission.expected = 0
+            self._context.on_accepted()
+            self._reconcile()
         elif self._lack_of_room:
             self.error = self._lack_of_room
             log.error("%s cannot start: %s", self._title, self.error)
@@ -260,6 +264,13 @@ class Engine:
             while self.waiting:
                 self.waiting.pop().refuse(LimitExceeded(f"{self} cannot start: {self.error}"))
         self._context.on_engine_changed()
+
+    def _turns_to_a_smaller_version(self) -> bool:
+        """After a restart, an update that does not fit must not keep the last good version out."""
+        lack, stored = self._lack_of_room, sum(self.files.sizes()[0].values())
+        if not lack or self.is_candidate or self.files.version is None:
+            return False
+        return stored + BARE_WORKER < self.admission.expected and self.files.on_load_failed(lack)
 
     def _reconcile(self) -> None:
         refusal = self._spawn()
@@ -282,7 +293,9 @@ class Engine:
         while self.life.may_spawn(monotonic()) and len(self.workers) < self.config.workers:
             if not self.files.is_checked(self._on_files_checked):
                 break
-            if not self.admission.is_granted(self.config, self.is_candidate):
+            if not self.admission.is_granted(
+                self.config, self.files.model_size(), self.is_candidate
+            ):
                 break
             limit = math.inf if self.is_candidate else context.config.max_workers
             shares = bool(self.config.process) and self.may_share and not self.files.holding.apart

@@ -7,6 +7,7 @@ the same, or if they do not load. No version is used before its digests have bee
 import os
 from binascii import crc32
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -60,6 +61,16 @@ class EngineFiles:
         engine = self.setup.engine
         models = [] if self.snapshot else [engine.model, *engine.models.values()]
         return next((each for each in models if each and not os.access(each, os.F_OK)), None)
+
+    def model_size(self) -> int:
+        """Give the size of the file `model` that its next worker would load, or 0."""
+        if model := self.setup.engine.model:
+            path = Path(model)
+            if snapshot := self.snapshot:
+                path = self._keeper.store_of(snapshot).place(snapshot.version, model)
+            with suppress(OSError):
+                return path.stat().st_size
+        return 0
 
     def sizes(self) -> tuple[dict[str, int], dict[str, int]]:
         """Give the sizes of its stored files by digest: of all, and of those in memory."""
@@ -128,6 +139,7 @@ class EngineFiles:
     def on_unchanged(self) -> None:
         """A reload has found that its version is what is configured."""
         self.holding.in_use, self.holding.outdated = self.version is not None, None
+        self._configured = self.setup
 
     def on_missed_update(self, error: str) -> None:
         """Its present files do not load, so any version that it has is older than is configured."""

@@ -249,7 +249,7 @@ class Reload:
             candidate.files.replaces = old.files.holding
         if candidate.config.process and (self._check_only or not candidate.is_needed(old)):
             candidate.may_share = False
-        candidate.admission.expected = old.admission.expected if old and old.workers else 0
+        candidate.admission.inherited = old.admission.expected if old and old.workers else 0
         candidate.start()
         yield lambda: candidate.settled
         refusal = None if candidate.workers else candidate.admission.refusal

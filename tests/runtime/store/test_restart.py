@@ -154,6 +154,25 @@ def test_a_damaged_copy_is_never_served(device, tmp_path, capfd):
         added(client)
 
 
+def test_a_damaged_copy_does_not_bring_back_a_withdrawn_configuration(tmp_path):
+    add_constant(tmp_path / "add.tflite", 1)
+    settings = {"state_dir": tmp_path / "state", "engines": {"add": {"model": "add.tflite"}}}
+    file = write_config(tmp_path / "inferd.toml", settings)
+    with Service(config=file) as service, Client(service.dir) as client:
+        assert added(client) == 1
+    good = file.read_text()
+    file.write_text(good.replace("add.tflite", "other.tflite"))
+    with Service(config=file) as service, Client(service.dir) as client:
+        assert added(client) == 1
+        file.write_text(good)
+        client.reload()
+        client.unload("add")
+        add_constant(tmp_path / "other.tflite", 7)
+        (copy,) = (tmp_path / "state").rglob("add.tflite")
+        overwrite(copy, b"x")
+        assert added(client) == 1
+
+
 def test_a_second_service_leaves_the_store_of_the_first_alone(device, capfd):
     with device.boot() as first:
         assert added(first) == 1

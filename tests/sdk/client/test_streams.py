@@ -309,7 +309,8 @@ def test_a_signal_loses_no_chunk_of_a_task_in_silence(interrupted):
             with suppress(Cancelled):
                 assert found + [each async for each in stream] == [0, 1]
             if not reached:
-                return point
+                break
+        return point
 
     assert asyncio.run(main()) > 20
 
