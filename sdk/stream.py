@@ -77,7 +77,11 @@ class _Reader(Generic[T]):
         self._driver, self._read, self._inbox = driver, read, _Inbox()
         self._credit_due, self._broken_off = 0.0, False
         listeners = self._inbox.on_end, self._inbox.on_chunk, self._own
-        driver.submit(Op.STREAM, operation, data, lent, timeout, *listeners)
+        try:
+            driver.submit(Op.STREAM, operation, data, lent, timeout, *listeners)
+        except InferdError:
+            self._cancel.detach()  # its caller hears of this, so a loss is not reported again
+            raise
 
     def _own(self, ticket: Ticket) -> None:
         self._id = ticket.call.id

@@ -15,21 +15,22 @@ class Admission:
     def __init__(self, context: Context, name: str, on_answer: Callable[[], None]) -> None:
         self.expected = 0  # the size of a worker that has just loaded
         self.inherited = 0  # what the engine that this one is to replace expects
+        self.within_reach = 0  # the room that could be made, when it last lacked some
         self.insists = False
         self.refusal: str | None = None  # for as long as there is no room
         self._context, self._name, self._on_answer = context, name, on_answer
-        self._is_waiting = self._is_granted = False
+        self.is_waiting = self._is_granted = False
 
     def is_granted(self, config: EngineConfig, model_size: int, is_candidate: bool) -> bool:
         """Say whether a worker may start now. A critical engine starts even with no room."""
-        if self._is_granted or self._is_waiting:
+        if self._is_granted or self.is_waiting:
             granted, self._is_granted = self._is_granted, False
             return granted
         self.expected = self.expected or max(self.inherited, _least_size(config, model_size))
         self.insists, self.refusal = config.importance == "critical" and not is_candidate, None
         asking = self._name, config, self.expected, self._on_room, PATIENCE, self.insists
-        self._is_waiting = not self._context.ask_for_room(*asking)
-        return not self._is_waiting
+        self.is_waiting = not self._context.ask_for_room(*asking)
+        return not self.is_waiting
 
     def on_outgrown(self, size: int) -> None:
         """Each load that is stopped raises the estimate, so that it is refused in the end.
@@ -39,11 +40,12 @@ class Admission:
         self.expected = max(size, self.expected) + BARE_WORKER
 
     def on_room(self, within_reach: int) -> None:
+        self.within_reach = within_reach
         if within_reach >= self.expected:
             self.refusal = None
 
     def _on_room(self, refusal: str | None) -> None:
-        self._is_waiting, self._is_granted, self.refusal = False, refusal is None, refusal
+        self.is_waiting, self._is_granted, self.refusal = False, refusal is None, refusal
         self._on_answer()
         self._is_granted = False
 

@@ -270,7 +270,8 @@ class Engine:
         lack, stored = self._lack_of_room, sum(self.files.sizes()[0].values())
         if not lack or self.is_candidate or self.files.version is None:
             return False
-        return stored + BARE_WORKER < self.admission.expected and self.files.on_load_failed(lack)
+        most = min(self.admission.expected, self.admission.within_reach)
+        return stored + BARE_WORKER < most and self.files.on_load_failed(lack)
 
     def _reconcile(self) -> None:
         refusal = self._spawn()

@@ -4,8 +4,10 @@ import os
 
 import pytest
 
-from inferd.sdk import Client, LoadFailed, Service
+from inferd.sdk import Client, LimitExceeded, LoadFailed, Service
+from tests.runtime.server.budget.test_owner import MB, PLUGIN, engine
 from tests.runtime.store.test_restart import added, kill
+from tests.support.plugins import algorithm
 from tests.support.rig import Listening
 from tests.support.served import write_config
 from tests.support.tflite import add_constant
@@ -17,7 +19,7 @@ def test_it_stays_out_after_a_reload_the_servers_death_and_a_restart(tmp_path):
     file = write_config(tmp_path / "inferd.toml", settings)
     with Service(config=file) as service, Listening(service.dir) as client:
         assert added(client) == 1
-        os.truncate(add_constant(model, 2), 210 * 10**6)
+        os.truncate(add_constant(model, 2), 210 * MB)
         with pytest.raises(LoadFailed, match="no room"):
             client.reload()
         assert added(client) == 1
@@ -29,3 +31,19 @@ def test_it_stays_out_after_a_reload_the_servers_death_and_a_restart(tmp_path):
         add_constant(model, 3)
         client.reload()
         assert (added(client), client.status()["healthy"]) == (3, True)
+
+
+def test_a_shortage_that_keeps_both_versions_out_does_not_undo_it(tmp_path):
+    os.truncate(model := add_constant(tmp_path / "add.tflite", 1), 80 * MB)
+    (tmp_path / "hog.py").write_text(algorithm("hog", body=PLUGIN))
+    engines = {"add": {"model": "add.tflite"}, "hog": engine(200, importance="critical")}
+    settings = {"memory": "300 MB", "state_dir": tmp_path / "state", "plugin_path": ["."]}
+    file = write_config(tmp_path / "inferd.toml", settings | {"engines": engines})
+    with Service(config=file) as service, Client(service.dir) as client:
+        assert added(client) == 1
+    os.truncate(add_constant(model, 2), 81 * MB)
+    with Service(config=file) as service, Client(service.dir) as client:
+        with client.prepare("hog"), pytest.raises(LimitExceeded):
+            added(client)
+        client.unload("hog")
+        assert (added(client), client.status()["healthy"]) == (2, True)

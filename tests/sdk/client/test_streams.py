@@ -20,6 +20,7 @@ from inferd.sdk import (
     InvalidInput,
     PluginError,
     Service,
+    StateLost,
     Superseded,
     WorkerDied,
     decode,
@@ -41,6 +42,7 @@ def service():
         "small": STREAMER | {"memory_limit": "60 MB", "dump_memory": "1 MiB"},
         "batched": STREAMER | {"max_batch": 2},
         "pair": {"plugin": "two-streams"},
+        "chat": {"plugin": "stateful-streamer"},
         "rig": {},
         "threaded": {"plugin": "threaded"},
     }
@@ -225,6 +227,14 @@ def test_a_cancel_reaches_a_request_that_waits_to_run_alone_after_its_batch(clie
     second.cancel()
     first.cancel()
     wait_for_the_cancel(gates[1])
+
+
+def test_a_stream_reports_a_loss_of_state_once(client):
+    with client.prepare("chat") as session:
+        client.reload(engines=["chat"])
+        with pytest.raises(StateLost):
+            list(session.stream("count", 2))
+        assert list(session.stream("count", 2)) == [0, 1]
 
 
 def test_a_chunk_that_slips_in_as_a_stream_closes_is_not_given(session):

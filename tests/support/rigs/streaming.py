@@ -105,6 +105,11 @@ class Streamer(Plugin):
             self.until_cancelled(request, path)
 
 
+@plugin_interface_impl(name="stateful-streamer", version=1, api="1.0")
+class StatefulStreamer(Streamer):
+    stateless = False
+
+
 @plugin_interface_impl(name="two-streams", version=1, api="1.0")
 class TwoStreams(Streamer):
     max_streams = 2
