@@ -9,8 +9,10 @@ import numpy as np
 import psutil
 import pytest
 
+from inferd.sdk import Client, Service
 from inferd.tools.commands.stress.chaos import Chaos
 from inferd.tools.commands.stress.crowd import Member
+from inferd.tools.commands.stress.damage import Damage
 from inferd.tools.commands.stress.run import SAMPLES, calm_time
 from inferd.tools.commands.stress.usage import History, Usage
 from inferd.tools.commands.stress.workload import Plan, chaos_explains
@@ -91,6 +93,17 @@ def test_chaos_does_not_excuse_a_crash(tmp_path, fault, lines):
 )
 def test_chaos_explains_only_the_deaths_that_it_can_cause(cause, explained):
     assert chaos_explains(f"the worker of engine 'a' {cause}") == explained
+
+
+def test_the_last_good_bytes_of_a_model_are_never_damaged(tmp_path, monkeypatch):
+    damage = Damage(tmp_path, seed=0)
+    file = damage.make_built_in({})
+    monkeypatch.setenv("STATE_DIRECTORY", str(damage.state_dir))
+    with Service(config=file) as service, Client(service.dir) as client:
+        for engine, is_stored in (("first", False), ("probe", True)):
+            client.prepare(engine).close()
+            with damage.of_an_original() as victim:
+                assert (victim is not None) == is_stored
 
 
 def test_no_blow_hides_a_request_that_is_stuck():

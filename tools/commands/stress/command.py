@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -82,6 +83,7 @@ def command(
             raise click.UsageError(f"--plot needs a .png or .svg in a writable folder, not {plot}")
     if chaos:
         os.environ.setdefault("INFERD_LOG", "critical")  # deaths are the plan
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its clients end with it
     with ExitStack() as stack:
         own = stack.enter_context(tempfile.TemporaryDirectory(prefix="inferd-stress-"))
         damage = Damage(Path(own), seed)

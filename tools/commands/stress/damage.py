@@ -75,7 +75,8 @@ class Damage:
     def of_an_original(self) -> Iterator[Path | None]:
         """Damage one of the built-in engine's files for a while, but never its last good bytes."""
         copies = self._accepted_copies()
-        if not (self._originals and copies) or self._damaged.intersection(copies):
+        is_stored = any(each.name == "weights.bin" for each in copies)  # a damaged one is dropped
+        if not (self._originals and is_stored) or self._damaged.intersection(copies):
             yield None
             return
         victim = self._random.choice(list(self._originals))
