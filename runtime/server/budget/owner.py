@@ -98,7 +98,8 @@ class MemoryOwner:
         self._follow_clients(now)
         for engine in self._engines.values():
             if engine.admission.refusal or engine.admission.is_waiting:
-                engine.admission.on_room(rules.within_reach(now, room, self._loaded()))
+                rank = IMPORTANCE[engine.config.importance]
+                engine.admission.on_room(rules.within_reach(now, room, self._loaded(), rank))
         return self._decide(now, room)
 
     def beside(self, worker: WorkerRecord) -> int:

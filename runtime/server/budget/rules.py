@@ -158,10 +158,11 @@ def promised_to(loading: Iterable[Loaded]) -> int:
     return sum(max(each.expected - each.size, 0) for each in loading)
 
 
-def within_reach(now: float, room: Room, loaded: Sequence[Loaded]) -> int:
-    """Give the room that a load would get if it asked now."""
-    idle = (each for each in _movable(loaded, None, ()) if now - each.idle_since >= IDLE_AFTER)
-    return room.spare + sum(each.size for each in idle)
+def within_reach(now: float, room: Room, loaded: Sequence[Loaded], importance: int) -> int:
+    """Give the room that a load of this importance would get if it asked now."""
+    movable = _movable(loaded, None, ())
+    able = (e for e in movable if now - e.idle_since >= IDLE_AFTER or e.importance < importance)
+    return room.usable + sum(each.size for each in able)
 
 
 def _end_of_wait(demand: Demand, loaded: Sequence[Loaded], under_way: bool, fits: bool) -> float:

@@ -156,9 +156,10 @@ def test_a_candidate_that_has_been_tried_gives_way_to_the_version_that_serves():
     assert remedies(100, [tried], asked=demand(200)) == [(Do.UNLOAD, "new")]
 
 
-def test_the_room_of_idle_engines_is_within_reach():
+def test_the_room_of_idle_and_lesser_engines_is_within_reach():
     engines = [loaded("idle", 50), loaded("busy", 70, idle=None), loaded("wake", 9, CRITICAL)]
-    assert within_reach(NOW, room(100), engines) == room(150).spare
+    assert within_reach(NOW, room(100), engines, NORMAL) == room(150).usable
+    assert within_reach(NOW, room(100), engines, CRITICAL) == room(220).usable
 
 
 def test_nobody_gives_way_to_a_load_that_cannot_fit():
