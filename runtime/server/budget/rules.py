@@ -162,7 +162,7 @@ def within_reach(now: float, room: Room, loaded: Sequence[Loaded], importance: i
     """Give the room that a load of this importance would get if it asked now."""
     movable = _movable(loaded, None, ())
     able = (e for e in movable if now - e.idle_since >= IDLE_AFTER or e.importance < importance)
-    return room.usable + sum(each.size for each in able)
+    return max(room.usable, room.spare + sum(each.size for each in able))
 
 
 def _end_of_wait(demand: Demand, loaded: Sequence[Loaded], under_way: bool, fits: bool) -> float:

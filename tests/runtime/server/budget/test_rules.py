@@ -158,8 +158,15 @@ def test_a_candidate_that_has_been_tried_gives_way_to_the_version_that_serves():
 
 def test_the_room_of_idle_and_lesser_engines_is_within_reach():
     engines = [loaded("idle", 50), loaded("busy", 70, idle=None), loaded("wake", 9, CRITICAL)]
-    assert within_reach(NOW, room(100), engines, NORMAL) == room(150).usable
-    assert within_reach(NOW, room(100), engines, CRITICAL) == room(220).usable
+    assert within_reach(NOW, room(100), engines, NORMAL) == room(150).spare
+    assert within_reach(NOW, room(100), engines, CRITICAL) == room(220).spare
+
+
+@given(st.integers(0, 120), st.integers(0, 60), st.integers(1, 200))
+def test_a_load_is_refused_only_beyond_what_is_within_reach(free, idle, size):
+    state = NOW, room(free), [loaded("idle", idle)]
+    refused = plan(*state, [], Demand("new", NORMAL, size * MB, NOW - 0.5, 2.0)).granted is False
+    assert refused == (size * MB > within_reach(*state, NORMAL))
 
 
 def test_nobody_gives_way_to_a_load_that_cannot_fit():
