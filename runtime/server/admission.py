@@ -7,6 +7,7 @@ from inferd.runtime.server.context import Context
 
 BARE_WORKER = 8 * 2**20
 PATIENCE = 2.0  # seconds that a load waits for another engine to fall idle
+SECOND_PATIENCE = 0.25  # of another version, when the first has waited in vain
 
 
 class Admission:
@@ -15,22 +16,38 @@ class Admission:
     def __init__(self, context: Context, name: str, on_answer: Callable[[], None]) -> None:
         self.expected = 0  # the size of a worker that has just loaded
         self.inherited = 0  # what the engine that this one is to replace expects
-        self.within_reach = 0  # the room that could be made, when it last lacked some
         self.insists = False
         self.refusal: str | None = None  # for as long as there is no room
         self._context, self._name, self._on_answer = context, name, on_answer
-        self.is_waiting = self._is_granted = False
+        self._is_waiting = self._is_granted = False
+        self._set_aside = 0  # what the engine's other version expects
+        self._patience = PATIENCE
 
     def is_granted(self, config: EngineConfig, model_size: int, is_candidate: bool) -> bool:
         """Say whether a worker may start now. A critical engine starts even with no room."""
-        if self._is_granted or self.is_waiting:
+        if self._is_granted or self._is_waiting:
             granted, self._is_granted = self._is_granted, False
             return granted
         self.expected = self.expected or max(self.inherited, _least_size(config, model_size))
         self.insists, self.refusal = config.importance == "critical" and not is_candidate, None
-        asking = self._name, config, self.expected, self._on_room, PATIENCE, self.insists
-        self.is_waiting = not self._context.ask_for_room(*asking)
-        return not self.is_waiting
+        asking = self._name, config, self.expected, self._on_room, self._patience, self.insists
+        self._is_waiting = not self._context.ask_for_room(*asking)
+        return not self._is_waiting
+
+    def turn_to(self, config: EngineConfig, model_size: int) -> bool:
+        """Ask for another version from now on, if it may be smaller. Say whether it may."""
+        other = self._set_aside or _least_size(config, model_size)
+        if other >= self.expected:
+            return False
+        self.expected, self._set_aside, self._patience = other, self.expected, SECOND_PATIENCE
+        return True
+
+    def turn_back(self) -> None:
+        self.expected, self._set_aside, self._patience = self._set_aside, self.expected, PATIENCE
+
+    def on_settled(self) -> None:
+        """There is only one version to ask for."""
+        self._set_aside, self._patience = 0, PATIENCE
 
     def on_outgrown(self, size: int) -> None:
         """Each load that is stopped raises the estimate, so that it is refused in the end.
@@ -40,12 +57,11 @@ class Admission:
         self.expected = max(size, self.expected) + BARE_WORKER
 
     def on_room(self, within_reach: int) -> None:
-        self.within_reach = within_reach
-        if within_reach >= self.expected:
+        if within_reach >= min(self.expected, self._set_aside or self.expected):
             self.refusal = None
 
     def _on_room(self, refusal: str | None) -> None:
-        self.is_waiting, self._is_granted, self.refusal = False, refusal is None, refusal
+        self._is_waiting, self._is_granted, self.refusal = False, refusal is None, refusal
         self._on_answer()
         self._is_granted = False
 

@@ -8,10 +8,10 @@ from inferd.ipc.errors import InferdError, LimitExceeded, LoadFailed
 from inferd.ipc.messages import EngineInfo
 from inferd.runtime.config.settings import Config, EngineConfig
 from inferd.runtime.server import descriptors
-from inferd.runtime.server.admission import BARE_WORKER, Admission
+from inferd.runtime.server.admission import Admission
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
-from inferd.runtime.server.engine_files import EngineFiles
+from inferd.runtime.server.engine_files import EngineFiles, Undo
 from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
 from inferd.runtime.server.sharing import process_for
 from inferd.runtime.server.worker import WorkerRecord
@@ -36,6 +36,7 @@ class Engine:
         self.admission = Admission(context, name, self._on_admission)
         self.may_share = True  # unless it is a candidate that will not be needed
         self._context = context
+        self._undo: Undo | None = None  # while it tries its last good version, for want of room
 
     def __str__(self) -> str:
         return f"engine {self.name!r}"
@@ -174,7 +175,18 @@ class Engine:
             self.info = loaded.info
             log.info("%s is ready", worker)
             self.life.on_loaded()
+            if self._undo:
+                log.error("%s serves its last good version: %s", self, self.files.holding.outdated)
+                self._context.on_accepted()
+            self._end_trial()
             self._context.on_engine_changed()
+
+    def on_unchanged(self) -> None:
+        """A reload has found that its version, if it has one, is what is configured."""
+        if not self.files.snapshot:  # so the estimate is of files that may have gone
+            self.admission.expected = 0
+        self._end_trial()
+        self.files.on_unchanged()
 
     def on_leaving(self, notice: Leaving) -> None:
         if notice.idle:
@@ -251,13 +263,14 @@ class Engine:
         self._context.on_engine_changed()
 
     def _on_admission(self) -> None:
-        if self.admission.refusal is None:
-            self._reconcile()
-        elif self._turns_to_a_smaller_version():
-            self.admission.expected = 0
-            self._context.on_accepted()
+        if self.admission.refusal is None or self._tries_a_smaller_version():
             self._reconcile()
         elif self._lack_of_room:
+            if self._undo:  # neither fits, so the shortage says nothing against the update
+                self._undo()
+                self._undo = None
+                self.admission.turn_back()
+                self._context.on_accepted()
             self.error = self._lack_of_room
             log.error("%s cannot start: %s", self._title, self.error)
             self.life.on_unwanted()
@@ -265,13 +278,20 @@ class Engine:
                 self.waiting.pop().refuse(LimitExceeded(f"{self} cannot start: {self.error}"))
         self._context.on_engine_changed()
 
-    def _turns_to_a_smaller_version(self) -> bool:
+    def _tries_a_smaller_version(self) -> bool:
         """After a restart, an update that does not fit must not keep the last good version out."""
-        lack, stored = self._lack_of_room, sum(self.files.sizes()[0].values())
-        if not lack or self.is_candidate or self.files.version is None:
+        lack = self._lack_of_room
+        if not lack or self.is_candidate or not (undo := self.files.try_last_good(lack)):
             return False
-        most = min(self.admission.expected, self.admission.within_reach)
-        return stored + BARE_WORKER < most and self.files.on_load_failed(lack)
+        if self.admission.turn_to(self.config, self.files.model_size()):
+            self._undo = undo
+            return True
+        undo()
+        return False
+
+    def _end_trial(self) -> None:
+        self._undo = None
+        self.admission.on_settled()
 
     def _reconcile(self) -> None:
         refusal = self._spawn()

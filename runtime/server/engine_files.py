@@ -22,6 +22,8 @@ from inferd.runtime.shared import control as c
 from inferd.runtime.shared.log import log
 from inferd.runtime.store.snapshot import Setup, Snapshot, Version
 
+Undo = Callable[[], None]
+
 _INSTALLED_AT = Path(__file__).stat().st_mtime_ns
 
 
@@ -169,6 +171,19 @@ class EngineFiles:
         log.error("engine %r cannot load its present files, and turns to %s", self._name, older)
         self.holding.outdated = self.holding.outdated or f"its present files do not load: {error}"
         return True
+
+    def try_last_good(self, error: str) -> Undo | None:
+        """Turn to the version that is in reserve, if there is one, and give the way back."""
+        if self.version is None or self.holding.in_use:
+            return None
+        setup, holding, outdated = self.setup, self.holding, self.holding.outdated
+
+        def undo() -> None:
+            self.setup, holding.in_use, holding.outdated = setup, False, outdated
+
+        self._use(self.version)
+        self.on_missed_update(error)
+        return undo
 
     def _earlier_model(self) -> str | None:
         folders = [*self.service.model_path, *self._context.source.models]

@@ -170,7 +170,7 @@ class Reload:
             if self._read == context.config:
                 context.outdated = None
             for name in () if self._only else summary["unchanged"]:
-                self._engines[name].files.on_unchanged()
+                self._engines[name].on_unchanged()
             for name in self._outdated & self._failed.keys():
                 self._engines[name].files.on_missed_update(self._failed[name])
         context.on_accepted()

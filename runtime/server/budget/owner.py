@@ -97,7 +97,7 @@ class MemoryOwner:
                 self._note(sample.process.workers, f"gave back {_mb(freed)}, {_left(room)}")
         self._follow_clients(now)
         for engine in self._engines.values():
-            if engine.admission.refusal or engine.admission.is_waiting:
+            if engine.admission.refusal:
                 rank = IMPORTANCE[engine.config.importance]
                 engine.admission.on_room(rules.within_reach(now, room, self._loaded(), rank))
         return self._decide(now, room)
