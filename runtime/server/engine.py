@@ -12,7 +12,7 @@ from inferd.runtime.server.admission import Admission
 from inferd.runtime.server.clients import SessionRecord
 from inferd.runtime.server.context import Context
 from inferd.runtime.server.engine_files import EngineFiles, Undo
-from inferd.runtime.server.engine_life import EngineLife, LoadFailure, State
+from inferd.runtime.server.engine_life import ACTIVE, EngineLife, LoadFailure, State
 from inferd.runtime.server.sharing import process_for
 from inferd.runtime.server.worker import WorkerRecord
 from inferd.runtime.shared.control import Leaving, Loaded
@@ -74,6 +74,11 @@ class Engine:
     def can_start(self) -> bool:
         """Say whether it has the room and the files to load, as far as is known."""
         return not self._lack_of_room and (not self.files.missing_model() or self.files.has_older)
+
+    @property
+    def may_turn_back(self) -> bool:
+        """Say whether it is only trying its last good version."""
+        return self._undo is not None
 
     @property
     def session_records(self) -> list[SessionRecord]:
@@ -251,6 +256,8 @@ class Engine:
             return True
         if self.life.state is not State.PARKED or not self.files.on_load_failed(error):
             return False
+        self.admission.expected = 0  # that was the size of the files that have failed
+        self._end_trial()
         for worker in tuple(self.workers):
             if worker.state == "loading":
                 worker.drain("it loads the files that have failed")
@@ -266,14 +273,10 @@ class Engine:
         if self.admission.refusal is None or self._tries_a_smaller_version():
             self._reconcile()
         elif self._lack_of_room:
-            if self._undo:  # neither fits, so the shortage says nothing against the update
-                self._undo()
-                self._undo = None
-                self.admission.turn_back()
-                self._context.on_accepted()
             self.error = self._lack_of_room
             log.error("%s cannot start: %s", self._title, self.error)
             self.life.on_unwanted()
+            self._turn_back_if_stopped()
             while self.waiting:
                 self.waiting.pop().refuse(LimitExceeded(f"{self} cannot start: {self.error}"))
         self._context.on_engine_changed()
@@ -289,12 +292,21 @@ class Engine:
         undo()
         return False
 
+    def _turn_back_if_stopped(self) -> None:
+        """The last good version has not loaded, so the shortage says nothing against the update."""
+        if self._undo and not self.workers and self.life.state not in (*ACTIVE, State.RETIRED):
+            self._undo()
+            self._undo = None
+            self.admission.turn_back()
+            self._context.on_accepted()
+
     def _end_trial(self) -> None:
         self._undo = None
         self.admission.on_settled()
 
     def _reconcile(self) -> None:
         refusal = self._spawn()
+        self._turn_back_if_stopped()
         if self.state == "failed":
             refusal = LoadFailed(f"{self} cannot load: {self.error}")
         open_workers = [each for each in self.workers if each.state in ("loading", "ready")]

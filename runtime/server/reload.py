@@ -192,7 +192,8 @@ class Reload:
             # An engine that is loading for the first time may have read the earlier files.
             loading = old[name].workers and not old[name].files.snapshot
             other_reserve = version and version.setup != old[name].files.setup
-            if loading or other_reserve or not _same_settings(old[name], new):
+            unsure = loading or old[name].may_turn_back
+            if unsure or other_reserve or not _same_settings(old[name], new):
                 self._outdated.add(name)
         context.keeper.in_background(changed_files, on_done)
         yield lambda: bool(results)

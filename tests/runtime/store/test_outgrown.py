@@ -82,6 +82,22 @@ def test_a_shortage_that_keeps_both_versions_out_does_not_undo_it(tmp_path):
         assert (added(client), client.status()["healthy"]) == (2, True)
 
 
+def test_nor_does_it_when_the_last_good_version_finds_room_but_no_worker(tmp_path):
+    (tmp_path / "hog.py").write_text(algorithm("hog", body=PLUGIN))
+    model = add_constant(tmp_path / "add.tflite", 1)
+    engines = {"add": {"model": "add.tflite"}, "hog": engine(200, importance="critical")}
+    settings = {"memory": "300 MB", "state_dir": tmp_path / "state", "plugin_path": ["."]}
+    file = write_config(tmp_path / "inferd.toml", settings | {"max_workers": 1, "engines": engines})
+    with Service(config=file) as service, Client(service.dir) as client:
+        assert added(client) == 1
+    os.truncate(add_constant(model, 2), 81 * MB)
+    with Service(config=file) as service, Client(service.dir) as client:
+        with client.prepare("hog"), pytest.raises(LimitExceeded, match="max_workers"):
+            added(client)
+        client.unload("hog")
+        assert (added(client), client.status()["healthy"]) == (2, True)
+
+
 def test_nor_does_it_where_only_a_load_shows_the_size(install):
     with Service(config=install(1, 120)) as service, Client(service.dir) as client:
         assert version(client) == 1
