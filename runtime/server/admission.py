@@ -1,13 +1,15 @@
 """An engine's request for the memory to load a worker, and what it knows of its own size."""
 
+import sys
 from collections.abc import Callable
+from time import monotonic
 
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.server.context import Context
 
 BARE_WORKER = 8 * 2**20
 PATIENCE = 2.0  # seconds that a load waits for another engine to fall idle
-SECOND_PATIENCE = 0.25  # of another version, when the first has waited in vain
+SECOND_PATIENCE = 0.25  # at least, of another version, when the first has used up the rest
 
 
 class Admission:
@@ -21,7 +23,7 @@ class Admission:
         self._context, self._name, self._on_answer = context, name, on_answer
         self._is_waiting = self._is_granted = False
         self._set_aside = 0  # what the engine's other version expects
-        self._patience = PATIENCE
+        self._patience, self._asked_at = PATIENCE, 0.0
 
     def is_granted(self, config: EngineConfig, model_size: int, is_candidate: bool) -> bool:
         """Say whether a worker may start now. A critical engine starts even with no room."""
@@ -30,6 +32,7 @@ class Admission:
             return granted
         self.expected = self.expected or max(self.inherited, _least_size(config, model_size))
         self.insists, self.refusal = config.importance == "critical" and not is_candidate, None
+        self._asked_at = monotonic()
         asking = self._name, config, self.expected, self._on_room, self._patience, self.insists
         self._is_waiting = not self._context.ask_for_room(*asking)
         return not self._is_waiting
@@ -39,8 +42,13 @@ class Admission:
         other = self._set_aside or _least_size(config, model_size)
         if other >= self.expected:
             return False
-        self.expected, self._set_aside, self._patience = other, self.expected, SECOND_PATIENCE
+        self.expected, self._set_aside = other, self.expected
+        self._patience = max(self._asked_at + PATIENCE - monotonic(), SECOND_PATIENCE)
         return True
+
+    def rule_out(self) -> None:
+        """The version that it has turned to is broken, so no room is to be asked for it again."""
+        self.expected = sys.maxsize
 
     def turn_back(self) -> None:
         self.expected, self._set_aside, self._patience = self._set_aside, self.expected, PATIENCE

@@ -254,6 +254,10 @@ class Engine:
     def _has_other_files(self, failed: WorkerRecord, error: str) -> bool:
         if failed.load_error and failed.load_error.by_store and self.files.on_store_failed(error):
             return True
+        if self._undo and self.life.state is State.PARKED and not self.workers:
+            self.admission.rule_out()
+            self._turn_back_if_stopped()
+            return True
         if self.life.state is not State.PARKED or not self.files.on_load_failed(error):
             return False
         self.admission.expected = 0  # that was the size of the files that have failed

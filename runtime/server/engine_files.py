@@ -158,8 +158,22 @@ class EngineFiles:
 
     def on_load_failed(self, error: str) -> bool:
         """Turn to the last good version, or to a repository's earlier one. Say whether it did."""
+        if older := self._turn_to_older(error):
+            log.error("engine %r cannot load its present files, and turns to %s", self._name, older)
+        return older is not None
+
+    def try_last_good(self, error: str) -> Undo | None:
+        """Turn to the version that is in reserve, if there is one, and give the way back."""
+        setup, holding, outdated = self.setup, self.holding, self.holding.outdated
+
+        def undo() -> None:
+            self.setup, holding.in_use, holding.outdated = setup, False, outdated
+
+        return undo if self.version and self._turn_to_older(error) else None
+
+    def _turn_to_older(self, error: str) -> str | None:
         if self.holding.in_use:
-            return False
+            return None
         if self.version is not None:
             self._use(self.version)
             older = "its last good version"
@@ -167,23 +181,9 @@ class EngineFiles:
             self.setup = replace(self.setup, engine=replace(self.setup.engine, model=model))
             older = model
         else:
-            return False
-        log.error("engine %r cannot load its present files, and turns to %s", self._name, older)
-        self.holding.outdated = self.holding.outdated or f"its present files do not load: {error}"
-        return True
-
-    def try_last_good(self, error: str) -> Undo | None:
-        """Turn to the version that is in reserve, if there is one, and give the way back."""
-        if self.version is None or self.holding.in_use:
             return None
-        setup, holding, outdated = self.setup, self.holding, self.holding.outdated
-
-        def undo() -> None:
-            self.setup, holding.in_use, holding.outdated = setup, False, outdated
-
-        self._use(self.version)
-        self.on_missed_update(error)
-        return undo
+        self.holding.outdated = self.holding.outdated or f"its present files do not load: {error}"
+        return older
 
     def _earlier_model(self) -> str | None:
         folders = [*self.service.model_path, *self._context.source.models]

@@ -16,6 +16,7 @@ APP = """
     def load(self, context):
         self.stateless, self.kept = True, []
         context.accept({table!r})
+        {first}
         for _ in range({size} // 5):
             self.kept.append(b"x" * 5_000_000)
             __import__("time").sleep(0.01)
@@ -33,8 +34,8 @@ def install(tmp_path):
     engines = {"app": {"plugin": "app"}, "hog": engine(170, importance="critical")}
     settings = {"memory": "300 MB", "state_dir": tmp_path / "state", "plugin_path": ["."]}
 
-    def install(version, size):
-        body = APP.format(table=str(table), size=size, version=version)
+    def install(version, size, first=""):
+        body = APP.format(table=str(table), size=size, version=version, first=first)
         (tmp_path / "app.py").write_text(algorithm("app", body=body))
         return write_config(tmp_path / "inferd.toml", settings | {"engines": engines})
 
@@ -106,6 +107,19 @@ def test_nor_does_it_where_only_a_load_shows_the_size(install):
             for _ in range(2):
                 with pytest.raises(LimitExceeded):
                     version(client)
+        client.unload("hog")
+        assert (version(client), client.status()["healthy"]) == (2, True)
+
+
+def test_a_last_good_version_that_is_broken_does_not_hold_up_the_update(install, tmp_path):
+    (library := tmp_path / "library").touch()
+    file = install(1, 120, first=f"__import__('os').stat({str(library)!r})")
+    with Service(config=file) as service, Client(service.dir) as client:
+        assert version(client) == 1
+    library.unlink()
+    with Service(config=install(2, 120)) as service, Client(service.dir) as client:
+        with client.prepare("hog"), pytest.raises(LimitExceeded):
+            version(client)
         client.unload("hog")
         assert (version(client), client.status()["healthy"]) == (2, True)
 
