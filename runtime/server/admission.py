@@ -1,11 +1,11 @@
 """An engine's request for the memory to load a worker, and what it knows of its own size."""
 
-import sys
 from collections.abc import Callable
 from time import monotonic
 
 from inferd.runtime.config.settings import EngineConfig
 from inferd.runtime.server.context import Context
+from inferd.runtime.server.engine_life import RETRY_PARKED_AFTER
 
 BARE_WORKER = 8 * 2**20
 PATIENCE = 2.0  # seconds that a load waits for another engine to fall idle
@@ -23,6 +23,7 @@ class Admission:
         self._context, self._name, self._on_answer = context, name, on_answer
         self._is_waiting = self._is_granted = False
         self._set_aside = 0  # what the engine's other version expects
+        self._ruled_out_until = 0.0
         self._patience, self._asked_at = PATIENCE, 0.0
 
     def is_granted(self, config: EngineConfig, model_size: int, is_candidate: bool) -> bool:
@@ -40,15 +41,15 @@ class Admission:
     def turn_to(self, config: EngineConfig, model_size: int) -> bool:
         """Ask for another version from now on, if it may be smaller. Say whether it may."""
         other = self._set_aside or _least_size(config, model_size)
-        if other >= self.expected:
+        if other >= self.expected or monotonic() < self._ruled_out_until:
             return False
         self.expected, self._set_aside = other, self.expected
         self._patience = max(self._asked_at + PATIENCE - monotonic(), SECOND_PATIENCE)
         return True
 
     def rule_out(self) -> None:
-        """The version that it has turned to is broken, so no room is to be asked for it again."""
-        self.expected = sys.maxsize
+        """The version that it has turned to does not load, so it rests as a parked engine does."""
+        self.expected, self._ruled_out_until = 0, monotonic() + RETRY_PARKED_AFTER
 
     def turn_back(self) -> None:
         self.expected, self._set_aside, self._patience = self._set_aside, self.expected, PATIENCE

@@ -165,11 +165,16 @@ class EngineFiles:
     def try_last_good(self, error: str) -> Undo | None:
         """Turn to the version that is in reserve, if there is one, and give the way back."""
         setup, holding, outdated = self.setup, self.holding, self.holding.outdated
+        if not (self.version and self._turn_to_older(error)):
+            return None
+        own_reason = holding.outdated
 
         def undo() -> None:
-            self.setup, holding.in_use, holding.outdated = setup, False, outdated
+            self.setup, holding.in_use = setup, False
+            if holding.outdated == own_reason:  # or a reload has been refused meanwhile
+                holding.outdated = outdated
 
-        return undo if self.version and self._turn_to_older(error) else None
+        return undo
 
     def _turn_to_older(self, error: str) -> str | None:
         if self.holding.in_use:

@@ -1,9 +1,11 @@
 """An update that does not fit in memory leaves the last good version serving."""
 
 import os
+import time
 
 import pytest
 
+from inferd.runtime.server.engine_life import RETRY_PARKED_AFTER
 from inferd.sdk import Client, LimitExceeded, LoadFailed, Service
 from tests.runtime.server.budget.test_owner import MB, PLUGIN, engine
 from tests.runtime.store.test_restart import added, kill
@@ -122,6 +124,21 @@ def test_a_last_good_version_that_is_broken_does_not_hold_up_the_update(install,
             version(client)
         client.unload("hog")
         assert (version(client), client.status()["healthy"]) == (2, True)
+
+
+def test_a_last_good_version_that_fails_for_a_while_is_tried_again(install, tmp_path):
+    (device := tmp_path / "device").touch()
+    file = install(1, 10, first=f"__import__('os').stat({str(device)!r})")
+    with Service(config=file) as service, Client(service.dir) as client:
+        assert version(client) == 1
+    device.unlink()
+    with Service(config=install(2, 400)) as service, Client(service.dir) as client:
+        with pytest.raises(LimitExceeded):
+            version(client)
+        assert not client.status()["healthy"]
+        device.touch()
+        time.sleep(RETRY_PARKED_AFTER)
+        assert version(client) == 1
 
 
 def test_large_files_that_it_does_not_load_do_not_keep_the_last_good_version_out(install, tmp_path):
