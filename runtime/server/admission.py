@@ -41,7 +41,7 @@ class Admission:
     def turn_to(self, config: EngineConfig, model_size: int) -> bool:
         """Ask for another version from now on, if it may be smaller. Say whether it may."""
         other = self._set_aside or _least_size(config, model_size)
-        if other >= self.expected or monotonic() < self._ruled_out_until:
+        if other >= self.expected or self._asked_at < self._ruled_out_until:
             return False
         self.expected, self._set_aside = other, self.expected
         self._patience = max(self._asked_at + PATIENCE - monotonic(), SECOND_PATIENCE)
