@@ -2,6 +2,8 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +12,7 @@ from inferd.sdk import Client, LimitExceeded, LoadFailed, Service
 from tests.runtime.server.budget.test_owner import MB, PLUGIN, engine
 from tests.runtime.store.test_restart import added, kill
 from tests.support.plugins import algorithm
-from tests.support.rig import Listening
+from tests.support.rig import Gate, Listening
 from tests.support.served import write_config
 from tests.support.tflite import add_constant
 
@@ -25,6 +27,22 @@ APP = """
 
     def sync_process(self, request):
         return Response(request.encode({version}))
+"""
+GATED = """
+    def load(self, context):
+        import os, time
+        self.stateless, self.options, self.kept = True, context.options, []
+        for _ in range(self.options.get("size", 0) // 5):
+            self.kept.append(b"x" * 5_000_000)
+            time.sleep(0.01)
+        if gate := self.options.get("gate"):
+            open(gate + ".reached", "w").close()
+            while not os.path.exists(gate):
+                time.sleep(0.002)
+        os.stat(self.options.get("device", "/"))
+
+    def sync_process(self, request):
+        return Response(request.encode(self.options["version"]))
 """
 
 
@@ -158,3 +176,72 @@ def test_a_reload_forgets_the_size_of_files_that_never_loaded(install):
         install(2, 10)
         client.reload()
         assert version(client) == 2
+
+
+@pytest.fixture
+def trial(tmp_path):
+    """An update of the settings has found no room, and the last good version is held in its load.
+
+    `fail` ends that load for want of a device, so that the engine turns back.
+    """
+    gate, device = Gate(tmp_path / "trial"), tmp_path / "device"
+    update = Gate(tmp_path / "update")  # so that its load cannot end before the budget has seen it
+    (tmp_path / "hog.py").write_text(algorithm("hog", body=PLUGIN))
+    (tmp_path / "app.py").write_text(algorithm("app", body=GATED))
+    settings = {"memory": "300 MB", "state_dir": tmp_path / "state", "plugin_path": ["."]}
+    last_good = {"version": 1, "gate": gate.path, "device": str(device)}
+
+    def configure(options, **others):
+        app, hog = {"plugin": "app", "options": options}, engine(170, importance="critical")
+        engines = others | {"app": app, "hog": hog}
+        return write_config(tmp_path / "inferd.toml", settings | {"engines": engines})
+
+    def fail():
+        device.unlink()
+        gate.open()
+        with pytest.raises(LimitExceeded):
+            asked.result()
+        device.touch()
+        update.open()
+
+    gate.open()
+    device.touch()
+    with Service(config=configure(last_good)) as service, Client(service.dir) as client:
+        assert version(client) == 1
+    (tmp_path / "trial").unlink()
+    (tmp_path / "trial.reached").unlink()
+    file = configure({"version": 2, "size": 120, "gate": update.path})
+    with (
+        ThreadPoolExecutor() as pool,
+        Service(config=file) as service,
+        Client(service.dir) as client,
+    ):
+        client.prepare("hog").close()
+        asked = pool.submit(version, client)
+        gate.wait_reached()
+        yield SimpleNamespace(
+            client=client, pool=pool, last_good=last_good, configure=configure, fail=fail
+        )
+
+
+def test_turning_back_keeps_the_reason_of_a_reload_that_was_refused_meanwhile(trial, tmp_path):
+    trial.configure({"version": 3, "device": str(tmp_path / "missing")})
+    with pytest.raises(LoadFailed, match="missing"):
+        trial.client.reload()
+    trial.fail()
+    trial.client.unload("hog")
+    assert version(trial.client) == 2
+    status = trial.client.status()["engines"]["app"]
+    assert not status["healthy"] and "a reload was refused" in status["problem"]
+
+
+def test_an_update_that_is_withdrawn_during_the_trial_does_not_come_back(trial, gate):
+    slow = {"plugin": "app", "options": {"gate": gate.path}, "importance": "critical"}
+    trial.configure(trial.last_good, slow=slow)
+    reloaded = trial.pool.submit(trial.client.reload)
+    gate.wait_reached()  # so the reload has compared the settings, and cannot end yet
+    trial.fail()
+    gate.open()
+    reloaded.result()
+    trial.client.unload("hog")
+    assert (version(trial.client), trial.client.status()["healthy"]) == (1, True)
