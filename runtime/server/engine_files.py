@@ -195,9 +195,14 @@ class EngineFiles:
         return repository.earlier(folders, self._name, self.setup.engine.model)
 
     def _use(self, version: Version) -> None:
-        """An old version brings its settings with it, but admits nobody who has been shut out."""
+        """An old version brings its settings with it, except for who gets in, and how."""
         now = self._configured.engine
-        engine = replace(version.setup.engine, allow=now.allow, allow_dumps=now.allow_dumps)
+        engine = replace(
+            version.setup.engine,
+            allow=now.allow,
+            allow_dumps=now.allow_dumps,
+            channels=now.channels,
+        )
         self.setup, self.holding.in_use = replace(version.setup, engine=engine), True
 
     def _on_checked(

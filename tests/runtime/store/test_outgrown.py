@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from inferd.runtime.server.engine_life import RETRY_PARKED_AFTER
-from inferd.sdk import Client, LimitExceeded, LoadFailed, Service
+from inferd.sdk import Client, InvalidInput, LimitExceeded, LoadFailed, Service
 from tests.runtime.server.budget.test_owner import MB, PLUGIN, engine
 from tests.runtime.store.test_restart import added, kill
 from tests.support.plugins import algorithm
@@ -245,3 +245,22 @@ def test_an_update_that_is_withdrawn_during_the_trial_does_not_come_back(trial, 
     reloaded.result()
     trial.client.unload("hog")
     assert (version(trial.client), trial.client.status()["healthy"]) == (1, True)
+
+
+@pytest.mark.parametrize("old, new", [("lane", "zmq"), ("zmq", "lane")])
+def test_the_last_good_version_takes_the_present_channels(tmp_path, old, new):
+    def config(channel):
+        engines = {"add": {"model": "add.tflite", "channels": [channel]}}
+        settings = {"memory": "200 MB", "state_dir": tmp_path / "state", "engines": engines}
+        return write_config(tmp_path / "inferd.toml", settings)
+
+    model = add_constant(tmp_path / "add.tflite", 1)
+    with Service(config=config(old)) as service, Client(service.dir) as client:
+        client.prepare("add", channel=old).close()
+    os.truncate(add_constant(model, 2), 210 * MB)
+    with Service(config=config(new)) as service, Client(service.dir) as client:
+        for _ in range(2):
+            client.prepare("add", channel=new).close()
+        with pytest.raises(InvalidInput, match=f"only the channel '{new}'"):
+            client.prepare("add", channel=old)
+        assert "no room" in client.status()["engines"]["add"]["problem"]
