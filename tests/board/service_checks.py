@@ -140,10 +140,16 @@ def test_a_leak_within_one_request_fails_only_that(board, kind):
         assert board.run(f"{AS_CAMERA} {PYTHON} leak.py {kind} 1").startswith("WorkerDied")
 
 
+def test_a_leak_in_a_plugins_child_fails_only_its_request(board):
+    """The server kills the worker, unless the kernel is first to kill the child."""
+    with others_are_unharmed(board):
+        assert "SIGKILL" in board.run(f"{AS_CAMERA} {PYTHON} leak.py child 1")
+
+
 def test_the_kernel_kills_only_the_process_that_took_the_memory(board):
     kills = board.kernel_kills()
     with others_are_unharmed(board):
-        assert "SIGKILL" in board.run(f"{AS_CAMERA} {PYTHON} leak.py child 1")
+        assert "exit status 137" in board.run(f"{AS_CAMERA} {PYTHON} leak.py orphan 1")
     assert board.kernel_kills() == kills + 1
 
 

@@ -4,6 +4,7 @@ import sys
 
 from inferd.sdk.plugin import Plugin, Response, plugin_interface_impl
 
+HOG = [sys.executable, "-c", "kept = [b'x' * 1_000_000 for _ in range(1000)]"]
 kept = []
 
 
@@ -21,7 +22,9 @@ class Leaky(Plugin):
             case b"shared":
                 while True:
                     kept.append(mmap.mmap(-1, 2**20, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-            case b"child":  # which the server does not watch, and so leaves to the kernel
-                code = "kept = [b'x' * 1_000_000 for _ in range(1000)]"
-                subprocess.run([sys.executable, "-c", code], check=True)
+            case b"child":
+                subprocess.run(HOG, check=True)
+            case b"orphan":  # which the server does not watch, and so leaves to the kernel
+                detached = ["sh", "-c", '("$@"; echo "exit status $?") &', "sh", *HOG]
+                raise RuntimeError(subprocess.check_output(detached, text=True))
         return Response(b"")
