@@ -149,7 +149,7 @@ def test_a_leak_in_a_plugins_child_fails_only_its_request(board):
 def test_the_kernel_kills_only_the_process_that_took_the_memory(board):
     kills = board.kernel_kills()
     with others_are_unharmed(board):
-        assert "exit status 137" in board.run(f"{AS_CAMERA} {PYTHON} leak.py orphan 1")
+        assert "SIGKILL" in board.run(f"{AS_CAMERA} {PYTHON} leak.py unmarked 1")
     assert board.kernel_kills() == kills + 1
 
 

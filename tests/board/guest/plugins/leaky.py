@@ -1,9 +1,11 @@
 import mmap
+import resource
 import subprocess
 import sys
 
 from inferd.sdk.plugin import Plugin, Response, plugin_interface_impl
 
+RLIMIT_LOCKS = 10  # which marks a worker and its descendants
 HOG = [sys.executable, "-c", "kept = [b'x' * 1_000_000 for _ in range(1000)]"]
 kept = []
 
@@ -24,7 +26,11 @@ class Leaky(Plugin):
                     kept.append(mmap.mmap(-1, 2**20, mmap.MAP_SHARED | mmap.MAP_POPULATE))
             case b"child":
                 subprocess.run(HOG, check=True)
-            case b"orphan":  # which the server does not watch, and so leaves to the kernel
-                detached = ["sh", "-c", '("$@"; echo "exit status $?") &', "sh", *HOG]
-                raise RuntimeError(subprocess.check_output(detached, text=True))
+            case b"unmarked":  # a child that the server cannot find, and so leaves to the kernel
+                mark, most = resource.getrlimit(RLIMIT_LOCKS)
+                resource.setrlimit(RLIMIT_LOCKS, (most, most))
+                try:
+                    subprocess.run(HOG, check=True)
+                finally:
+                    resource.setrlimit(RLIMIT_LOCKS, (mark, most))
         return Response(b"")
