@@ -44,12 +44,14 @@ def signal_at(point, call):
         return trace
 
     sys._getframe().f_trace_opcodes = True
+    gc.disable()  # a collection runs other libraries' callbacks, which would swallow the interrupt
     with suppress(KeyboardInterrupt, Closed):
         sys.settrace(trace)
         try:
             call()
         finally:
             sys.settrace(None)
+            gc.enable()
     return next(points) > point
 
 
