@@ -218,7 +218,8 @@ def test_repeated_kills_while_loading_too_leave_the_server_as_it_was(tmp_path, g
         gate.open()
         assert answer(waiting) == pid
         assert engine_status(client, "rig")["restarts"] == 4
-        wait_until(lambda: held() == before)
+        # `before` may count a file that the server had open for a moment.
+        wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
 
 
 @pytest.mark.parametrize(
