@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 
@@ -206,7 +207,11 @@ def test_repeated_kills_while_loading_too_leave_the_server_as_it_was(tmp_path, g
             files = len(list(service.dir.iterdir()))
             return server.num_fds(), psutil.Process(supervisor).num_fds(), files
 
-        pid, before = session.infer("pid"), held()
+        pid, counts = session.infer("pid"), []
+        for _ in range(10):  # the server has some files open only for a moment
+            counts.append(held())
+            time.sleep(0.02)
+        before = min(counts)
         on_load.write_text(gate.path)
         for _ in range(4):
             os.kill(pid, signal.SIGKILL)
@@ -218,8 +223,7 @@ def test_repeated_kills_while_loading_too_leave_the_server_as_it_was(tmp_path, g
         gate.open()
         assert answer(waiting) == pid
         assert engine_status(client, "rig")["restarts"] == 4
-        # `before` may count a file that the server had open for a moment.
-        wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
+        wait_until(lambda: held() == before)
 
 
 @pytest.mark.parametrize(
